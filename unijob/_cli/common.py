@@ -1,0 +1,66 @@
+"""What the commands share: finding the application and its backend, and printing."""
+
+import functools
+import json
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import click
+
+from unijob._config.settings import settings
+from unijob._run.delivery import printable
+from unijob._seam.base import Adapter
+from unijob._worker.app import App
+from unijob.errors import ConfigurationError
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def split(values: Iterable[str]) -> tuple[str, ...]:
+    """A repeatable option's values, each of which may list several with commas or spaces."""
+    return tuple(dict.fromkeys(word for value in values for word in value.replace(",", " ").split()))
+
+
+def with_app(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command -A and --url, and pass it the loaded application."""
+
+    @click.option("-A", "--app", "modules", multiple=True, metavar="MODULE", help="Load this module (or UNIJOB_APP).")
+    @click.option("--url", metavar="URL", help="Use this backend, whatever configure() or UNIJOB_URL says.")
+    @functools.wraps(command)
+    def load(modules: Sequence[str], url: str | None, **options: Any) -> None:
+        app = App(split(modules or [os.environ.get("UNIJOB_APP", "")]), url)
+        app.load()
+        command(app, **options)
+
+    return load
+
+
+def chosen_adapter() -> Adapter:
+    if settings().chosen is None:
+        raise ConfigurationError(
+            "No backend is configured. Give --url, set UNIJOB_URL, or load with -A a module that calls "
+            "unijob.configure(...). The simplest URL is huey+sqlite:///jobs.db"
+        )
+    return settings().adapter
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, whole: int = 1) -> None:
+    """Print cells as plain text. The first `whole` columns are never wrapped, so that they can be copied."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False)
+    for index, heading in enumerate(headings):
+        table.add_column(heading, no_wrap=index < whole, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    console = Console()
+    if not console.is_terminal:
+        console.width = 10_000  # one line a row, for grep
+    console.print(table)

@@ -1,0 +1,168 @@
+"""`unijob failed`: the parked jobs."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+
+import click
+
+from unijob._cli.common import chosen_adapter, json_option, print_json, print_table, with_app
+from unijob._run.delivery import printable
+from unijob._wire.envelope import Envelope
+from unijob._wire.parked import Parked
+from unijob._worker.app import App
+from unijob.errors import UnreadableMessage
+
+_job_option = click.option("--job", "pattern", metavar="GLOB", help="Select the jobs whose name matches.")
+_all_option = click.option("--all", "everything", is_flag=True, help="Select every parked job.")
+_ids_argument = click.argument("ids", nargs=-1, metavar="[ID]...")
+
+
+@click.group()
+def failed() -> None:
+    """Inspect, retry or discard parked jobs."""
+
+
+@failed.command("list")
+@_job_option
+@_all_option
+@json_option
+@with_app
+def list_(app: App, pattern: str | None, everything: bool, as_json: bool) -> None:
+    """List parked jobs, oldest first."""
+    found = _read((), pattern)
+    if as_json:
+        print_json([_summary(parked) for parked in found])
+    elif found:
+        rows = [[each.id, each.job or "?", each.queue, f"{each.failed_at:%F %T}", str(each.error)] for each in found]
+        print_table(["ID", "Job", "Queue", "Failed at (UTC)", "Error"], rows)
+    else:
+        click.echo("No parked jobs.")
+
+
+@failed.command()
+@click.argument("id")
+@json_option
+@with_app
+def show(app: App, id: str, as_json: bool) -> None:
+    """Show one parked job, with its arguments and traceback."""
+    found = _read([id], None)
+    _require_all([id], {parked.id for parked in found})
+    parked = found[-1]
+    details: dict[str, object] = {**_summary(parked), "message": parked.payload.decode(errors="backslashreplace")}
+    with contextlib.suppress(UnreadableMessage):
+        envelope = Envelope.loads(parked.payload)
+        del details["message"]
+        details |= {
+            "priority": envelope.priority,
+            "attempt": envelope.attempt,
+            "enqueued_at": envelope.enqueued_at.isoformat(),
+            "arguments": bytes(envelope.arguments).decode(errors="backslashreplace"),
+        }
+    if as_json:
+        print_json(details | {"traceback": parked.error.traceback})
+        return
+    for name, value in details.items():
+        click.echo(f"{name + ':':13}{printable(str(value))}")
+    for line in ["", *parked.error.traceback.splitlines()]:
+        click.echo(printable(line))
+
+
+@failed.command()
+@_ids_argument
+@_job_option
+@_all_option
+@json_option
+@with_app
+def retry(app: App, ids: Sequence[str], pattern: str | None, everything: bool, as_json: bool) -> None:
+    """Send parked jobs again, with their counts reset."""
+    adapter = chosen_adapter()
+    unreadable: list[str] = []
+
+    def send(parked: Parked) -> bool:
+        try:
+            adapter.send([parked.revived()])
+        except UnreadableMessage:
+            unreadable.append(parked.id)
+            return False
+        return True
+
+    _remove(ids, pattern, everything, send, "retried", as_json)
+    if unreadable:
+        raise click.ClickException(
+            f"These messages cannot be read, and stay parked: {', '.join(unreadable)}. "
+            "See `unijob failed show`, then discard them or retry them with a newer unijob."
+        )
+
+
+@failed.command()
+@_ids_argument
+@_job_option
+@_all_option
+@json_option
+@with_app
+def discard(app: App, ids: Sequence[str], pattern: str | None, everything: bool, as_json: bool) -> None:
+    """Delete parked jobs for good."""
+    _remove(ids, pattern, everything, lambda parked: True, "discarded", as_json)
+
+
+def _read(ids: Sequence[str], pattern: str | None) -> list[Parked]:
+    found = []
+
+    def keep(parked: Parked) -> bool:
+        found.append(parked)
+        return False
+
+    _sweep(ids, pattern, keep)
+    return sorted(found, key=lambda parked: parked.failed_at)
+
+
+def _remove(
+    ids: Sequence[str], pattern: str | None, everything: bool, act: Callable[[Parked], bool], verb: str, as_json: bool
+) -> None:
+    if not (ids or pattern or everything) or (ids and everything):
+        raise click.UsageError("Say which jobs: give their IDs, --job GLOB or --all.")
+    done: list[str] = []
+
+    def visit(parked: Parked) -> bool:
+        if removed := act(parked):
+            done.append(parked.id)
+        return removed
+
+    try:
+        seen = _sweep(ids, pattern, visit)
+    finally:
+        if as_json:
+            print_json({verb: done})
+        else:
+            click.echo(f"{verb.capitalize()} {len(done)} {'job' if len(done) == 1 else 'jobs'}.")
+    _require_all(ids, seen)
+
+
+def _sweep(ids: Sequence[str], pattern: str | None, visit: Callable[[Parked], bool]) -> set[str]:
+    """Visit the selected records, and return their ids."""
+    wanted, seen = set(ids), set()
+
+    def select(parked: Parked) -> bool:
+        if (wanted and parked.id not in wanted) or (pattern and not fnmatchcase(parked.job or "", pattern)):
+            return False
+        seen.add(parked.id)
+        return visit(parked)
+
+    chosen_adapter().sweep_parked(select)
+    return seen
+
+
+def _require_all(ids: Sequence[str], seen: set[str]) -> None:
+    if missing := [printable(id) for id in ids if id not in seen]:
+        raise click.ClickException(f"No parked job has the ID {', '.join(missing)}. See `unijob failed list`.")
+
+
+def _summary(parked: Parked) -> dict[str, str | None]:
+    return {
+        "id": parked.id,
+        "job": parked.job,
+        "queue": parked.queue,
+        "failed_at": parked.failed_at.isoformat(),
+        "error": str(parked.error),
+    }

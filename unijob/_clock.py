@@ -1,0 +1,28 @@
+"""Time: the one clock that the core reads, and durations as users give them."""
+
+from datetime import UTC, datetime, timedelta
+from numbers import Real
+
+from unijob.errors import InvalidOption
+
+Duration = float | timedelta
+
+LONGEST = timedelta(days=36_500)
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+def duration(option: str, value: object) -> timedelta:
+    """Read seconds or a timedelta, from zero to a hundred years."""
+    if isinstance(value, timedelta):
+        seconds = value.total_seconds()
+    elif isinstance(value, Real) and not isinstance(value, bool):
+        seconds = value if isinstance(value, int) else float(value)
+    else:
+        hint = " For a point in time, use wait_until." if isinstance(value, datetime) else ""
+        raise InvalidOption(f"{option}={value!r} is not a duration; give a number of seconds or a timedelta.{hint}")
+    if not 0 <= seconds <= LONGEST.total_seconds():
+        raise InvalidOption(f"{option}={value!r} is out of range; give a duration from 0 seconds to 100 years.")
+    return timedelta(seconds=seconds)

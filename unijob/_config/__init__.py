@@ -1,0 +1,1 @@
+"""Configuration: options, rules, the declared jobs and the chosen backend."""

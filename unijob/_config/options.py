@@ -1,0 +1,78 @@
+"""A job's options, as the decorator and the host's overrides give them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypedDict
+
+from unijob._clock import Duration
+from unijob._config import checks
+from unijob._config.retry import ErrorClasses, Retry
+from unijob._wire.envelope import DEFAULT_PRIORITY, DEFAULT_QUEUE
+from unijob.errors import InvalidOption
+
+_WISHES = ("queue", "priority", "timeout", "retry")
+
+
+class GivenOptions(TypedDict, total=False):
+    # A ParamSpec in these callables would break the inference of the job's own signature.
+    queue: str | Callable[..., str] | None
+    priority: int | Callable[..., int] | None
+    timeout: Duration | None
+    retry: Retry | Sequence[Retry] | None
+    discard_on: ErrorClasses | None
+    aliases: Sequence[str] | None
+    optional: Sequence[str] | None
+
+
+@dataclass(frozen=True)
+class Options:
+    queue: str | Callable[..., str] = DEFAULT_QUEUE
+    priority: int | Callable[..., int] = DEFAULT_PRIORITY
+    timeout: timedelta | None = None
+    retry: tuple[Retry, ...] = ()
+    discard_on: tuple[type[BaseException], ...] = ()
+    aliases: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()
+
+    def named_queues(self) -> list[str]:
+        return [queue for queue in (self.queue, *(rule.queue for rule in self.retry)) if isinstance(queue, str)]
+
+
+def read(given: Mapping[str, object], owner: str) -> dict[str, Any]:
+    """Check options, and return them as fields of `Options`. None stands for the default."""
+    checks.known(given, _READERS, owner)
+    try:
+        return {
+            name: getattr(Options, name) if value is None else _READERS[name](value) for name, value in given.items()
+        }
+    except InvalidOption as error:
+        raise InvalidOption(f"{owner}: {error}") from None
+
+
+def _rules(value: object) -> tuple[object, ...]:
+    rules = checks.several(value)
+    if not all(isinstance(rule, Retry) for rule in rules):
+        raise InvalidOption(f"retry={value!r} is not a rule; give unijob.Retry(attempts=...), or a list of them.")
+    return rules
+
+
+def _wishes(value: object) -> tuple[object, ...]:
+    names = checks.several(value)
+    for name in names:
+        if name not in _WISHES:
+            raise InvalidOption(
+                f"{name!r} cannot be optional; choose from {', '.join(_WISHES)}. A delay is never optional."
+            )
+    return names
+
+
+_READERS: dict[str, Callable[[object], object]] = {
+    "queue": lambda value: value if callable(value) else checks.queue(value),
+    "priority": lambda value: value if callable(value) else checks.priority(value),
+    "timeout": checks.timeout,
+    "retry": _rules,
+    "discard_on": lambda value: checks.error_classes("discard_on", value),
+    "aliases": lambda value: tuple(map(checks.job_name, checks.several(value))),
+    "optional": _wishes,
+}

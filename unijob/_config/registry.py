@@ -1,0 +1,85 @@
+"""The declared jobs and their queues. A message can name nothing else."""
+
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from typing import Any
+
+from unijob._config.options import Options
+from unijob._config.settings import Settings, is_glob, settings
+from unijob._wire.arguments import ArgumentCodec
+from unijob._wire.envelope import DEFAULT_QUEUE
+from unijob.errors import ConfigurationError, InvalidOption, suggestion
+
+
+class Declaration:
+    """A function with its name and options."""
+
+    def __init__(self, name: str, function: Callable[..., Any], declared: Options, origin: str) -> None:
+        self.name = name
+        self.function = function
+        self.declared = declared
+        self.origin = origin
+        self.codec = ArgumentCodec(name, function)
+        self._resolved: tuple[Settings, Options] | None = None
+
+    @property
+    def options(self) -> Options:
+        """The declared options under the host's overrides."""
+        current = settings()
+        if self._resolved is None or self._resolved[0] is not current:
+            self._resolved = current, current.override(self.name, self.declared)
+        return self._resolved[1]
+
+
+_jobs: dict[str, Declaration] = {}
+_aliases: dict[str, str] = {}
+
+
+def add(job: Declaration) -> None:
+    for name in (job.name, *job.declared.aliases):
+        other = _jobs.get(_aliases.get(name, name))
+        # The same function may come twice: a module is reloaded, or runs as __main__ and is imported too.
+        if other and other.origin != job.origin:
+            raise ConfigurationError(
+                f"{job.origin} and {other.origin} both claim the job name {name!r}; change one's name= or aliases=."
+            )
+    _jobs[job.name] = job
+    _aliases.update(dict.fromkeys(job.declared.aliases, job.name))
+    _named_queues.cache_clear()
+
+
+def jobs() -> list[Declaration]:
+    return list(_jobs.values())
+
+
+def find(name: str) -> Declaration | None:
+    return _jobs.get(name) or next((job for job in jobs() if name in job.options.aliases), None)
+
+
+def require_current(job: Declaration) -> None:
+    """Refuse a job that a factory has made again under its name, since a worker would run the other function."""
+    if _jobs[job.name] is not job and "<locals>" in job.origin:
+        raise ConfigurationError(f"{job.name} was declared again, and replaced; give each such job its own name=.")
+
+
+def known_queues() -> list[str]:
+    return sorted(_named_queues(settings()))
+
+
+def require_known(queue: str) -> None:
+    current = settings()
+    named = _named_queues(current)
+    if queue not in named and not any(fnmatchcase(queue, pattern) for pattern in current.queues):
+        raise InvalidOption(
+            f"the queue {queue!r} is unknown.{suggestion(queue, named)} Known queues: {', '.join(sorted(named))}. "
+            "Name a new one, or a glob for it, in configure(queues=[...])."
+        )
+
+
+@lru_cache(maxsize=1)
+def _named_queues(current: Settings) -> frozenset[str]:
+    every = [options for job in jobs() for options in (job.declared, job.options)]
+    every += [Options(**changes) for changes in current.overrides.values()]
+    listed = [queue for queue in current.queues if not is_glob(queue)]
+    return frozenset([DEFAULT_QUEUE, *listed, *(queue for options in every for queue in options.named_queues())])

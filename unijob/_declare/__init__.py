@@ -1,0 +1,1 @@
+"""Declaring: the decorator and the job object."""

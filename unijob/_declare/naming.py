@@ -1,0 +1,33 @@
+"""A job's default name, which must be the same in the producer and in the worker."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+
+def origin(function: Callable[..., object]) -> str:
+    """`module.function`, with a script named as the module that a worker would import it as."""
+    module = function.__module__
+    if module in ("__main__", "__mp_main__"):
+        module = _script_name(module)
+    return f"{module}.{function.__qualname__}"
+
+
+def default_name(function: Callable[..., object]) -> str:
+    module = origin(function).removesuffix(function.__qualname__)
+    return module + function.__qualname__.rpartition("<locals>.")[2]
+
+
+def _script_name(name: str) -> str:
+    module = sys.modules[name]
+    if spec := getattr(module, "__spec__", None):
+        return str(spec.name)
+    file = Path(getattr(module, "__file__", "")).absolute()
+    if not file.is_file():
+        return name
+    parts = [file.stem]
+    for folder in file.parents:
+        if not (folder / "__init__.py").is_file():
+            break
+        parts.insert(0, folder.name)
+    return ".".join(parts)

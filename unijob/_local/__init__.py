@@ -1,0 +1,1 @@
+"""The two adapters that need no broker."""

@@ -1,0 +1,92 @@
+"""`thread://`: a pool in this process, for development. Its jobs end with the process."""
+
+import heapq
+import itertools
+import logging
+import os
+import threading
+from collections.abc import Sequence
+from datetime import datetime
+
+from unijob import _clock
+from unijob._run.delivery import JobFailed, deliver
+from unijob._seam.base import Adapter
+from unijob._seam.capabilities import Capabilities, TimeoutLevel
+from unijob._seam.url import BackendURL
+from unijob._wire.envelope import Envelope
+from unijob._wire.parked import Parked
+from unijob.errors import ConfigurationError
+
+log = logging.getLogger("unijob")
+
+_CAPABILITIES = Capabilities(timeout=TimeoutLevel.PYTHON)
+_LOOK_FOR_EXIT = 0.1
+
+
+class ThreadAdapter(Adapter):
+    name = "thread://"
+
+    def __init__(self, url: BackendURL, prefix: str | None) -> None:
+        threads = url.query.get("threads", "4")
+        if url.host or url.query.keys() - {"threads"} or not threads.isdecimal() or not int(threads):
+            raise ConfigurationError("thread:// takes only a number of threads, as in thread://?threads=4")
+        self._size = int(threads)
+        self._pools: dict[int, _Pool] = {}  # by process, since a forked child has none of the threads
+        self.parked: list[Parked] = []
+
+    def capabilities(self, queue: str) -> Capabilities:
+        return _CAPABILITIES
+
+    def send(self, envelopes: Sequence[Envelope]) -> None:
+        pid = os.getpid()
+        pool = self._pools.get(pid) or self._pools.setdefault(pid, _Pool(self, self._size))
+        pool.add(envelopes)
+
+    def park(self, parked: Parked) -> None:
+        self.parked.append(parked)
+
+
+class _Pool:
+    """Its threads are no daemons, so the process waits for them; they leave when nothing is left to wait for."""
+
+    def __init__(self, adapter: Adapter, size: int) -> None:
+        self._adapter = adapter
+        self._size = size
+        self._threads = 0
+        self._changed = threading.Condition()
+        self._order = itertools.count()
+        self._ready: list[tuple[int, int, Envelope]] = []
+        self._delayed: list[tuple[datetime, int, Envelope]] = []
+
+    def add(self, envelopes: Sequence[Envelope]) -> None:
+        with self._changed:
+            for envelope in envelopes:
+                heapq.heappush(self._delayed, (envelope.run_at or _clock.now(), next(self._order), envelope))
+                if self._threads < self._size:
+                    threading.Thread(target=self._work, name="unijob", daemon=False).start()
+                    self._threads += 1
+            self._changed.notify_all()
+
+    def _work(self) -> None:
+        while envelope := self._next():
+            try:
+                deliver(self._adapter, envelope.dumps(), envelope.queue)
+            except JobFailed as failed:
+                log.error("\n".join([str(failed), *getattr(failed, "__notes__", [])]))
+
+    def _next(self) -> Envelope | None:
+        with self._changed:
+            while True:
+                now = _clock.now()
+                while self._delayed and self._delayed[0][0] <= now:
+                    envelope = heapq.heappop(self._delayed)[2]
+                    heapq.heappush(self._ready, (envelope.priority, next(self._order), envelope))
+                if self._ready:
+                    return heapq.heappop(self._ready)[2]
+                if not self._delayed or not threading.main_thread().is_alive():
+                    break
+                self._changed.wait(min((self._delayed[0][0] - now).total_seconds(), _LOOK_FOR_EXIT))
+            self._threads -= 1
+            if self._delayed and not self._threads:
+                log.warning("The process ends with %d delayed jobs, which thread:// cannot keep.", len(self._delayed))
+            return None

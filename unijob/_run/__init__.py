@@ -1,0 +1,1 @@
+"""Running: from a delivered message to its outcome."""

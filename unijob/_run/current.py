@@ -1,0 +1,45 @@
+"""What a job can know about its own run, and how it asks for another."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass
+from datetime import datetime
+
+from unijob._clock import Duration, duration
+from unijob.errors import NoCurrentJob
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """One run of a job. `attempt` starts at 1 and grows with each retry."""
+
+    id: str
+    name: str
+    queue: str
+    priority: int
+    attempt: int
+    enqueued_at: datetime
+
+
+running: ContextVar[Run] = ContextVar("unijob.running")
+
+
+def current() -> Run:
+    """The run that this code is part of.
+
+    log.info("attempt %d of %s", unijob.current().attempt, unijob.current().id)
+    """
+    run = running.get(None)
+    if run is None:
+        raise NoCurrentJob("unijob.current() works only inside a run. A plain call of a job is not one; enqueue it.")
+    return run
+
+
+class Later(BaseException):
+    """Raise it in a job to run the job again after `wait`. It uses no attempt, and passes through `except Exception`.
+
+    raise unijob.Later(30)
+    """
+
+    def __init__(self, wait: Duration) -> None:
+        super().__init__(wait)
+        self.wait = duration("wait", wait)

@@ -1,0 +1,78 @@
+"""The policy: which outcome follows from each way that a delivery can end."""
+
+from datetime import timedelta
+
+from unijob import _clock
+from unijob._config.registry import Declaration
+from unijob._run.current import Later
+from unijob._run.outcome import Outcome
+from unijob._seam.base import Adapter
+from unijob._send.refusal import refusal
+from unijob._wire.envelope import Envelope
+from unijob._wire.parked import Failure
+from unijob.errors import JobCrashed, UnknownJob
+
+MAX_CRASHES = 5
+
+_UNKNOWN_PATIENCE = timedelta(minutes=30)
+_UNKNOWN_WAITS = timedelta(seconds=2), timedelta(seconds=55)  # the longest leaves room for lateness within a minute
+
+
+def after_error(job: Declaration, envelope: Envelope, error: BaseException, adapter: Adapter) -> Outcome:
+    options, can = job.options, adapter.capabilities(envelope.queue)
+    if isinstance(error, Later):
+        if not can.delay:
+            return Outcome("parked", envelope, Failure.of(refusal("delay", job.name, envelope.queue, adapter)))
+        return Outcome("again", _after(error.wait, envelope))
+    failure = Failure.of(error)
+    if isinstance(error, options.discard_on):
+        return Outcome("discarded", envelope, failure)
+    index = rule_for(job, error)
+    if index is None or not can.retry:
+        return Outcome("parked", envelope, failure)
+    rule = options.retry[index]
+    failures = [*envelope.failures, *[0] * (index + 1 - len(envelope.failures))]
+    failures[index] += 1
+    if rule.attempts is not None and failures[index] >= rule.attempts:
+        return Outcome("discarded" if rule.then == "discard" else "parked", envelope, failure)
+    try:
+        wait = rule.wait_after(failures[index], error)
+    except Exception as broken:
+        note = f"{failure.message} (not retried, because the rule's wait failed: {Failure.of(broken)})"
+        return Outcome("parked", envelope, Failure(failure.type, note, failure.traceback))
+    queue = rule.queue if rule.queue and adapter.capabilities(rule.queue).queue else envelope.queue
+    moves = rule.priority is not None and adapter.capabilities(queue).priority
+    priority = rule.priority if moves else envelope.priority
+    retry = envelope.replace(attempt=envelope.attempt + 1, failures=tuple(failures), queue=queue, priority=priority)
+    return Outcome("again", _after(wait, retry), failure)
+
+
+def rule_for(job: Declaration, error: BaseException) -> int | None:
+    """The place of the first retry rule that matches."""
+    return next((index for index, rule in enumerate(job.options.retry) if isinstance(error, rule.on)), None)
+
+
+def after_crash(envelope: Envelope, how: str) -> Outcome:
+    """The job's process died, perhaps through no fault of the job's, so this uses no attempt."""
+    envelope = envelope.replace(crashes=envelope.crashes + 1)
+    if envelope.crashes < MAX_CRASHES:
+        return Outcome("again", envelope.replace(run_at=None), Failure.of(JobCrashed(f"its process {how}")))
+    reason = f"its run began {envelope.crashes} times and never ended; the last time its process {how}"
+    return Outcome("parked", envelope, Failure.of(JobCrashed(reason)))
+
+
+def when_unknown(envelope: Envelope, adapter: Adapter) -> Outcome:
+    """In a rolling deploy, a worker that knows the job may be about to start."""
+    now = _clock.now()
+    since = envelope.unknown_since or now
+    reason = f"this worker has no job {envelope.job!r}; load its module with -A, or add that name to a job's aliases"
+    failure = Failure.of(UnknownJob(reason))
+    if now - since >= _UNKNOWN_PATIENCE or not adapter.capabilities(envelope.queue).delay:
+        return Outcome("parked", envelope, failure)
+    shortest, longest = _UNKNOWN_WAITS
+    wait = min(max(now - since, shortest), longest)
+    return Outcome("again", envelope.replace(run_at=now + wait, unknown_since=since), failure)
+
+
+def _after(wait: timedelta, envelope: Envelope) -> Envelope:
+    return envelope.replace(run_at=_clock.now() + wait if wait else None, unknown_since=None)

@@ -1,0 +1,1 @@
+"""What the core asks of an adapter. `unijob.adapter` makes it public."""

@@ -1,0 +1,82 @@
+"""The class that every adapter extends."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from unijob._seam.capabilities import Capabilities
+from unijob._wire.envelope import Envelope
+from unijob._wire.parked import Parked
+from unijob.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from unijob._worker.worker import Worker
+
+
+@dataclass(frozen=True)
+class Counts:
+    """The jobs of one queue; None where the broker cannot tell. A delayed job that is due counts as ready."""
+
+    ready: int | None
+    delayed: int | None
+    running: int | None
+    failed: int | None
+
+
+class Adapter(ABC):
+    """Moves envelopes for one backend, and decides nothing.
+
+    An adapter that is chosen by URL is built as `cls(url, prefix)`, and must not touch the network there.
+    """
+
+    name: str
+    """Shown in messages, so it holds no password."""
+
+    batch_size = 500
+    """The most envelopes that `send` gets at once."""
+
+    @abstractmethod
+    def capabilities(self, queue: str) -> Capabilities:
+        """What is honoured on that queue."""
+
+    @abstractmethod
+    def send(self, envelopes: Sequence[Envelope]) -> None:
+        """Hand them to the broker, in order, and return once it has confirmed them all.
+
+        Called from any thread, and after a fork. Raises `BrokerError` within 10 s when the broker doesn't answer.
+        """
+
+    @abstractmethod
+    def park(self, parked: Parked) -> None:
+        """Add a record to the failed set."""
+
+    def work(self, worker: Worker) -> None:
+        """Run the backend's worker until `worker.stopping` is set and every delivery is acknowledged."""
+        raise self._lacks("has no worker to start")
+
+    def queues(self) -> list[str]:
+        """The queues that the broker knows of."""
+        return []
+
+    def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
+        raise self._lacks("cannot count jobs from another process")
+
+    def busy(self, queues: Sequence[str]) -> bool:
+        """Whether a job on these queues is due or running."""
+        return any(each.ready or each.running for each in self.counts(queues).values())
+
+    def sweep_parked(self, visit: Callable[[Parked], bool]) -> None:
+        """Call `visit` with each record that is in the failed set now, and remove it if that returns True."""
+        raise self._lacks("has no failed set that another process can read")
+
+    def _lacks(self, what: str) -> ConfigurationError:
+        return ConfigurationError(
+            f"{self.name} {what}. Name a backend with a broker in --url, configure(...) or UNIJOB_URL, "
+            "such as huey+sqlite:///jobs.db."
+        )
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"

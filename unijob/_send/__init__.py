@@ -1,0 +1,1 @@
+"""Sending: from a call to an envelope in the adapter's hands."""

@@ -1,0 +1,84 @@
+"""A call that is checked and encoded, and the envelope that it becomes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from inspect import signature
+from typing import Any
+
+from msgspec import Raw
+
+from unijob import _clock
+from unijob._config import checks, registry
+from unijob._config.registry import Declaration
+from unijob._config.settings import settings
+from unijob._send.refusal import honoured
+from unijob._wire.arguments import too_large
+from unijob._wire.envelope import VERSION, Envelope, new_id
+from unijob.errors import InvalidOption
+
+# More than all of an envelope's other fields can take.
+_ROOM_FOR_FIELDS = 2048
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A job with its arguments, ready for `unijob.enqueue_all`. Each time it is sent, it is a new job."""
+
+    job: Declaration = field(repr=False)
+    arguments: Raw = field(repr=False)
+    queue: str
+    priority: int
+    timeout: timedelta | None
+    wait: timedelta | None
+    wait_until: datetime | None
+
+    def envelope(self) -> Envelope:
+        current, job, now = settings(), self.job, _clock.now()
+        try:
+            registry.require_known(self.queue)
+        except InvalidOption as error:
+            raise InvalidOption(f"{job.name}: {error}") from None
+        envelope = Envelope(
+            v=VERSION,
+            id=new_id(),
+            job=job.name,
+            queue=self.queue,
+            priority=self.priority,
+            enqueued_at=now,
+            run_at=now + self.wait if self.wait else self.wait_until,
+            timeout=self.timeout,
+            arguments=self.arguments,
+        )
+        envelope = honoured(envelope, job.options, current.adapter)
+        near_the_limit = len(self.arguments) > current.max_size - _ROOM_FOR_FIELDS
+        if near_the_limit and len(envelope.dumps().encode()) > current.max_size:
+            raise too_large(job.name, current.max_size)
+        return envelope
+
+
+def prepare(job: Declaration, using: Mapping[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Prepared:
+    registry.require_current(job)
+    arguments = job.codec.encode(args, kwargs, settings().max_size)
+    options = job.options
+    queue, priority = using.get("queue", options.queue), using.get("priority", options.priority)
+    try:
+        if callable(queue):
+            queue = checks.queue(_compute(queue, job, args, kwargs))
+        if callable(priority):
+            priority = checks.priority(_compute(priority, job, args, kwargs))
+    except InvalidOption as error:
+        raise InvalidOption(f"{job.name}: {error}") from None
+    timeout = using.get("timeout", options.timeout)
+    return Prepared(job, arguments, queue, priority, timeout, using.get("wait"), using.get("wait_until"))
+
+
+def _compute(option: Any, job: Declaration, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    """Call an option's function with the job's arguments, the same however the caller spelt them."""
+    bound = job.codec.signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    try:
+        signature(option).bind(*bound.args, **bound.kwargs)
+    except (TypeError, ValueError):
+        return option(*args, **kwargs)  # it takes only what was passed
+    return option(*bound.args, **bound.kwargs)

@@ -1,0 +1,1 @@
+"""Encoding: what a job looks like on a broker."""

@@ -1,0 +1,83 @@
+"""One function's arguments: checked against its signature, encoded, and loaded again."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from unijob._wire import values
+from unijob._wire.annotated import AnnotatedClasses
+from unijob.errors import InvalidArguments, SerializationError
+
+_Parameter = inspect.Parameter
+_UNANNOTATED = AnnotatedClasses(None, {})
+_decode = msgspec.json.Decoder(tuple[list[Any], dict[str, Any]]).decode
+
+
+def too_large(job: str, max_size: int) -> SerializationError:
+    return SerializationError(
+        f"{job}: the message would be larger than {max_size:,} bytes. "
+        "Pass a key or a path instead of the data, or raise configure(max_size=...)."
+    )
+
+
+class ArgumentCodec:
+    def __init__(self, job: str, function: Callable[..., object]) -> None:
+        self._job = job
+        if sys.version_info >= (3, 14):
+            from annotationlib import Format
+
+            self.signature = inspect.signature(function, annotation_format=Format.FORWARDREF)
+        else:
+            self.signature = inspect.signature(function)
+        names = getattr(inspect.unwrap(function), "__globals__", {})
+        parameters = self.signature.parameters.values()
+        self._named = {each.name: AnnotatedClasses(each.annotation, names) for each in parameters}
+        self._positional = [each.name for each in parameters if each.kind <= _Parameter.POSITIONAL_OR_KEYWORD]
+        self._keywords = {
+            each.name for each in parameters if each.kind in (_Parameter.POSITIONAL_OR_KEYWORD, _Parameter.KEYWORD_ONLY)
+        }
+        self._star = {each.kind: each.name for each in parameters}
+
+    def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any], max_size: int) -> msgspec.Raw:
+        try:
+            self.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            hint = " Options go in .using(...)." if _MISPLACED & (kwargs.keys() - self._keywords) else ""
+            parameters = ", ".join(self._named)
+            raise InvalidArguments(f"{self._job}({parameters}): {error}.{hint}") from None
+        try:
+            return msgspec.Raw(msgspec.json.encode(self._convert(values.Encoder(max_size).encode, args, kwargs)))
+        except values.TooLarge:
+            raise too_large(self._job, max_size) from None
+        except UnicodeEncodeError as error:
+            raise SerializationError(f"{self._job}: a name in the arguments is not valid Unicode.") from error
+
+    def decode(self, encoded: msgspec.Raw) -> tuple[list[Any], dict[str, Any]]:
+        try:
+            return self._convert(values.decode, *_decode(encoded))
+        except msgspec.DecodeError as error:
+            raise SerializationError(f"{self._job}: its arguments cannot be read ({error}).") from error
+
+    def _convert(
+        self, convert: Callable[[Any, AnnotatedClasses], Any], args: tuple[Any, ...] | list[Any], kwargs: dict[str, Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        def one(parameter: str, shown: str, value: object) -> object:
+            try:
+                return convert(value, self._named.get(parameter, _UNANNOTATED))
+            except values.Refused as refused:
+                path = shown + "".join(reversed(refused.path))
+                path = path if len(path) < 120 else f"{path[:80]}...{path[-30:]}"
+                raise SerializationError(f"{self._job}: the argument {path} {refused}.") from refused.__cause__
+
+        rest, others = self._star.get(_Parameter.VAR_POSITIONAL, ""), self._star.get(_Parameter.VAR_KEYWORD, "")
+        positional = [one(name, name, value) for name, value in zip(self._positional, args, strict=False)]
+        positional += [one(rest, f"{rest}[{n}]", value) for n, value in enumerate(args[len(positional) :])]
+        return positional, {
+            name: one(name if name in self._keywords else others, name, value) for name, value in kwargs.items()
+        }
+
+
+_MISPLACED = frozenset({"wait", "wait_until", "queue", "priority", "timeout"})

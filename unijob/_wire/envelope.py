@@ -1,0 +1,94 @@
+"""The envelope: one job as versioned JSON."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from datetime import datetime, timedelta
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Raw
+
+from unijob.errors import UnreadableMessage
+
+VERSION = 1
+DEFAULT_QUEUE = "default"
+DEFAULT_PRIORITY = 5
+PRIORITIES = range(10)
+
+# Names end up in brokers' keys and in logs, so a message cannot bring just any text.
+QUEUE_NAME = re.compile(r"\A[A-Za-z0-9_.:-]{1,100}\Z")
+JOB_NAME = re.compile(r"\A[\w.:/<>@+-]{1,200}\Z")
+
+Instant = Annotated[datetime, Meta(tz=True)]
+Count = Annotated[int, Meta(ge=0)]
+
+
+class Envelope(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One enqueued job. Its `id` stays the same through retries; its repr shows no arguments."""
+
+    v: int
+    # Early in the text, so that stores which order equal due times by content keep the order of sending.
+    id: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,64}\Z")]
+    job: Annotated[str, Meta(pattern=JOB_NAME.pattern)]
+    queue: Annotated[str, Meta(pattern=QUEUE_NAME.pattern)]
+    priority: Annotated[int, Meta(ge=0, le=9)]
+    enqueued_at: Instant
+    run_at: Instant | None = None
+    timeout: timedelta | None = None
+    attempt: Annotated[int, Meta(ge=1)] = 1
+    failures: tuple[Count, ...] = ()
+    crashes: Count = 0
+    unknown_since: Instant | None = None
+    arguments: Raw
+    # Fields from a later release. They stand beside the others in the text.
+    unknown_fields: dict[str, Raw] = {}
+
+    def __repr__(self) -> str:
+        return (
+            f"Envelope(id={self.id!r}, job={self.job!r}, queue={self.queue!r}, "
+            f"priority={self.priority}, run_at={self.run_at!r})"
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __rich_repr__(self) -> list[tuple[str, object]]:
+        return [(name, getattr(self, name)) for name in ("id", "job", "queue", "priority", "run_at")]
+
+    def replace(self, **changes: object) -> Envelope:
+        return msgspec.structs.replace(self, **changes)
+
+    def dumps(self) -> str:
+        if not self.unknown_fields:
+            return _encode(self).decode()
+        known = _decode_fields(_encode(self.replace(unknown_fields={})))
+        return _encode(known | self.unknown_fields).decode()
+
+    @staticmethod
+    def loads(payload: str | bytes) -> Envelope:
+        try:
+            fields = _decode_fields(payload)
+            version = _decode_version(fields.get("v", b"null"))
+            if version != VERSION:
+                found = "it has no format version" if version is None else f"it has format version {version}"
+                raise UnreadableMessage(f"{found}, and this release of unijob reads version {VERSION}")
+            envelope = _decode(payload)
+        except (ValueError, RecursionError) as error:
+            raise UnreadableMessage(f"it is not a unijob envelope ({error})") from error
+        unknown = {name: value for name, value in fields.items() if name not in _FIELDS}
+        return envelope.replace(unknown_fields=unknown) if unknown else envelope
+
+
+def new_id() -> str:
+    """32 hex digits that sort by time of creation."""
+    return f"{time.time_ns():016x}{os.urandom(8).hex()}"
+
+
+_FIELDS = frozenset(Envelope.__struct_fields__) - {"unknown_fields"}
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(Envelope).decode
+_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+_decode_version = msgspec.json.Decoder(int | None).decode

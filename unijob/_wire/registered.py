@@ -1,0 +1,38 @@
+"""Argument types that users add."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from unijob._wire.leaves import BUILT_IN
+from unijob.errors import ConfigurationError
+
+T = TypeVar("T")
+
+
+class Registered(NamedTuple):
+    cls: type
+    name: str
+    encode: Callable[[Any], object]
+    decode: Callable[[Any], object]
+
+
+by_class: dict[type, Registered] = {}
+by_name: dict[str, Registered] = {}
+
+
+def register_type(cls: type[T], name: str, *, encode: Callable[[T], Any], decode: Callable[[Any], T]) -> None:
+    """Let instances of exactly `cls` be arguments.
+
+        unijob.register_type(Fraction, "fraction", encode=str, decode=Fraction)
+
+    `encode` returns any value that is itself a valid argument. `decode` runs on the worker before each run, under
+    the job's timeout and retry rules. `name` is stored in messages: keep it when the class moves.
+    """
+    if not (isinstance(cls, type) and isinstance(name, str) and name and callable(encode) and callable(decode)):
+        raise ConfigurationError("register_type takes a class, a name, and the functions encode= and decode=.")
+    if cls in BUILT_IN:
+        raise ConfigurationError(f"{cls.__name__} is built in and cannot be registered; register a subclass of it.")
+    taken = by_name.get(name)
+    if taken and taken.cls.__qualname__ != cls.__qualname__:
+        raise ConfigurationError(f"The type name {name!r} belongs to {taken.cls.__qualname__}; choose another.")
+    by_class[cls] = by_name[name] = Registered(cls, name, encode, decode)

@@ -1,0 +1,140 @@
+"""Python values to JSON values and back, keeping their types.
+
+What JSON lacks becomes `{"$": tag, "v": value}`. A dict that has a "$" key is written as pairs, so it stays a dict.
+"""
+
+from math import isfinite
+from typing import Any
+
+from unijob._wire import leaves, objects, registered
+from unijob._wire.annotated import AnnotatedClasses, label
+
+MAX_DEPTH = 100
+_TAG = "$"
+_SAFE_INTEGERS = range(-(2**63), 2**63)
+
+
+class Refused(Exception):
+    """A value cannot make the trip. `path` leads to it, innermost step first."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.path: list[str] = []
+
+
+class TooLarge(Exception):
+    pass
+
+
+class Encoder:
+    """Encodes the arguments of one call, and gives up as soon as they cannot fit into `room` bytes."""
+
+    def __init__(self, room: int) -> None:
+        self._room = room
+
+    def encode(self, value: Any, named: AnnotatedClasses, depth: int = 0) -> object:
+        cls = type(value)
+        self._room -= 1 + (len(value) if cls is str or cls is bytes else 0)
+        if self._room < 0:
+            raise TooLarge
+        if _is_plain(value, cls):
+            return value
+        if cls in leaves.DUMP:
+            tag, dump = leaves.DUMP[cls]
+            try:
+                data = dump(value)
+            except ValueError as error:
+                raise Refused(f"cannot be sent: {error}") from error
+            return {_TAG: tag, "v": self.encode(data, named) if tag.endswith("path") else data}
+        if depth >= MAX_DEPTH:
+            raise Refused(f"is nested more than {MAX_DEPTH} levels deep, or contains itself; flatten it")
+        if cls is dict:
+            return self._dict(value, named, depth + 1, "[{!r}]")
+        if cls in leaves.BUILT_IN:
+            items = [self._at("[{}]", index, item, named, depth + 1) for index, item in enumerate(value)]
+            return items if cls is list else {_TAG: cls.__name__, "v": items}
+        return self._instance(value, named, depth + 1)
+
+    def _dict(self, value: dict[Any, Any], named: AnnotatedClasses, depth: int, step: str) -> object:
+        pairs = [
+            [self._at(" (in a key)", key, key, named, depth), self._at(step, key, item, named, depth)]
+            for key, item in value.items()
+        ]
+        if all(type(key) is str and key != _TAG for key, _ in pairs):
+            return dict(pairs)  # type: ignore[arg-type]
+        return {_TAG: "dict", "v": pairs}
+
+    def _instance(self, value: object, named: AnnotatedClasses, depth: int) -> object:
+        cls = type(value)
+        custom = registered.by_class.get(cls)
+        if not custom and not _may_build(cls, named):
+            raise Refused(_why_not(cls, named))
+        try:
+            state: Any = custom.encode(value) if custom else objects.take_apart(value)
+        except Exception as error:
+            raise Refused(f"is a {cls.__qualname__} that cannot be encoded: {type(error).__name__}: {error}") from error
+        if custom:
+            return {_TAG: "registered", "t": custom.name, "v": self.encode(state, named, depth)}
+        return {_TAG: "object", "t": label(cls), "v": self._dict(state, named, depth, ".{}")}
+
+    def _at(self, step: str, key: object, value: object, named: AnnotatedClasses, depth: int) -> object:
+        try:
+            return self.encode(value, named, depth)
+        except Refused as refused:
+            refused.path.append(step.format(key))
+            raise
+
+
+def decode(data: Any, named: AnnotatedClasses) -> Any:
+    """Rebuild a value. What a registered type's `decode` raises passes through, for the job's rules to judge."""
+    if type(data) is list:
+        return [decode(item, named) for item in data]
+    if type(data) is not dict:
+        return data
+    if _TAG not in data:
+        return {key: decode(item, named) for key, item in data.items()}
+    tag, name, inner = str(data[_TAG]), str(data.get("t")), decode(data.get("v"), named)
+    if tag == "registered":
+        if name not in registered.by_name:
+            raise Refused(f"has the type {name!r}, which this worker lacks; call register_type in a module it loads")
+        return registered.by_name[name].decode(inner)
+    if tag == "object":
+        cls = named.find(name)
+        if cls is None or not _may_build(cls, named):
+            raise Refused(f"is a {name!r}, which the parameter's annotation does not name on this worker")
+    try:
+        if tag == "object":
+            return objects.rebuild(cls, inner)
+        return _BUILD[tag](inner)
+    except Exception as error:
+        what = name if tag == "object" else tag
+        raise Refused(f"cannot be rebuilt as {what!r}: {type(error).__name__}: {error}") from error
+
+
+_BUILD = {"dict": dict, **leaves.COLLECTIONS, **leaves.LOAD}
+
+
+def _is_plain(value: Any, cls: type) -> bool:
+    if cls is str:
+        return bool(value.isascii() or value.encode(errors="ignore") == value.encode(errors="surrogatepass"))
+    if cls is int:
+        return value in _SAFE_INTEGERS
+    if cls is float:
+        return isfinite(value)
+    return value is None or cls is bool
+
+
+def _may_build(cls: type, named: AnnotatedClasses) -> bool:
+    return cls in named.classes and (named.classes[cls] or objects.is_supported(cls))
+
+
+def _why_not(cls: type, named: AnnotatedClasses) -> str:
+    found = f"is a {cls.__qualname__}"
+    if objects.is_supported(cls):
+        missing = ", ".join(sorted(named.unresolved))
+        hint = f" ({missing} cannot be resolved when the program runs; import it at module level)" if missing else ""
+        return f"{found}, which the parameter's annotation does not name{hint}; name it there, or use register_type"
+    base = next((base for base in cls.__mro__ if base in leaves.BUILT_IN or base in registered.by_class), None)
+    if base:
+        return f"{found}, a subclass that would arrive as a {base.__qualname__}; convert it, or use register_type"
+    return f"{found}, which unijob cannot encode; pass plain data, or use register_type"

@@ -1,0 +1,1 @@
+"""`unijob worker`: the processes that run jobs for a backend's worker."""

@@ -1,0 +1,50 @@
+"""Loading the user's application, the same way in the worker and in each of its job processes."""
+
+import logging
+import sys
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+
+from unijob._config.settings import use_command_line_url
+from unijob.errors import ConfigurationError
+
+
+@dataclass(frozen=True)
+class App:
+    modules: tuple[str, ...]
+    url: str | None = field(repr=False)
+
+    def load(self) -> None:
+        from importlib.metadata import entry_points
+
+        use_command_line_url(self.url)
+        if str(Path.cwd()) not in sys.path:
+            sys.path.insert(0, str(Path.cwd()))
+        for module in self.modules:
+            _import(module)
+        for entry in entry_points(group="unijob.jobs"):
+            entry.load()
+
+
+def _import(given: str) -> None:
+    # A shell completes file names, so jobs.py and shop/jobs.py stand for their modules.
+    path = Path(given)
+    name = ".".join(path.with_suffix("").parts) if path.suffix == ".py" and path.is_file() else ".".join(path.parts)
+    if not name or path.is_absolute() or name.startswith(".") or ":" in name:
+        raise ConfigurationError(f"-A takes a module below the current directory, such as shop.jobs, not {given!r}.")
+    try:
+        import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # the module is there, and one of its own imports failed
+        raise ConfigurationError(
+            f"There is no module {name!r} in {Path.cwd()} or among the installed packages; check -A or UNIJOB_APP."
+        ) from None
+
+
+def set_up_logging(verbose: bool) -> None:
+    """Log to standard error, unless the application has made its own arrangements."""
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    if verbose:
+        logging.getLogger("unijob").setLevel(logging.DEBUG)

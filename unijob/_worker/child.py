@@ -1,0 +1,64 @@
+"""A job process: it runs the jobs that its worker hands it, one at a time, on its main thread."""
+
+import fcntl
+import os
+import signal
+import sys
+import threading
+from multiprocessing.connection import Connection
+
+import msgspec
+
+from unijob._config import registry
+from unijob._config.settings import settings
+from unijob._run import rules
+from unijob._run.perform import run
+from unijob._wire.envelope import Envelope
+from unijob._worker.app import set_up_logging
+from unijob._worker.messages import Start, encode_outcome
+
+
+def main(channel: int, lifeline: int) -> None:
+    for descriptor in (channel, lifeline):
+        os.set_inheritable(descriptor, False)
+    _die_with_the_worker(lifeline)
+    # The worker decides when to stop. A handler, unlike SIG_IGN, is not passed on to programs that a job starts.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, frame: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT, signal.SIGTERM])
+
+    worker, pid = Connection(channel), os.getpid()
+    start = msgspec.json.decode(worker.recv_bytes(), type=Start)
+    sys.path[:] = start.path
+    start.app.load()
+    set_up_logging(start.verbose)
+    adapter = settings().adapter
+    worker.send_bytes(b"ready")
+
+    while payload := worker.recv_bytes():
+        envelope = Envelope.loads(payload)
+        job = registry.find(envelope.job)
+        outcome = run(job, envelope, adapter) if job else rules.when_unknown(envelope, adapter)
+        sys.stdout.flush()
+        if os.getpid() != pid:  # the job forked, and its child came back here too
+            os._exit(0)
+        worker.send_bytes(encode_outcome(outcome))
+
+
+def _die_with_the_worker(lifeline: int) -> None:
+    """End this process and all it started when the worker's end of the pipe closes, as it does on kill -9."""
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, name="unijob-lifeline", daemon=True).start()
+    if sys.platform == "linux":
+        # That thread cannot run while C code holds the GIL, so the kernel is asked to do the same.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]))

@@ -1,0 +1,33 @@
+"""What a worker and its job processes tell each other."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from unijob._run.outcome import Outcome
+from unijob._wire.envelope import Envelope
+from unijob._wire.parked import Failure
+from unijob._worker.app import App
+
+
+@dataclass(frozen=True)
+class Start:
+    """Sent over the pipe, since arguments and the environment would show the URL's password to other programs."""
+
+    app: App
+    path: list[str]
+    verbose: bool
+
+
+def encode_outcome(outcome: Outcome) -> bytes:
+    changed = None if outcome.kind == "succeeded" else outcome.envelope.dumps()
+    return msgspec.json.encode((outcome.kind, changed, outcome.error))
+
+
+def decode_outcome(data: bytes, delivered: Envelope) -> Outcome:
+    kind, changed, error = _decode(data)
+    return Outcome(kind, Envelope.loads(changed) if changed else delivered, error)
+
+
+_decode = msgspec.json.Decoder(tuple[Any, str | None, Failure | None]).decode

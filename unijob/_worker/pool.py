@@ -1,0 +1,87 @@
+"""The job processes of one worker.
+
+The backend's worker holds each message in a thread and runs no job code, so it stays able to acknowledge, to renew
+leases and to answer heartbeats, whatever a job does. That is also what lets a timeout kill a job on every backend.
+"""
+
+import threading
+import time
+from queue import LifoQueue
+
+from unijob._config.registry import Declaration
+from unijob._run import rules
+from unijob._run.delivery import NotSettled
+from unijob._run.outcome import Outcome
+from unijob._seam.base import Adapter
+from unijob._wire.envelope import Envelope
+from unijob._worker.messages import Start, decode_outcome
+from unijob._worker.process import Died, JobProcess
+from unijob.errors import ConfigurationError, JobTimeout
+
+CLEAN_UP_TIME = 2.0
+"""Seconds between JobTimeout and the kill."""
+
+_EXIT_TIME = 5.0
+
+
+class Pool:
+    def __init__(self, start: Start, size: int, stopping: threading.Event) -> None:
+        self._start = start
+        self._stopping = stopping
+        self._aborted = False
+        self._processes = [JobProcess(start) for _ in range(size)]
+        self._idle: LifoQueue[int] = LifoQueue()
+        for slot in range(size):
+            self._idle.put(slot)
+
+    def wait_until_ready(self) -> None:
+        try:
+            for process in self._processes:
+                process.wait_until_ready()
+        except Died as died:
+            raise ConfigurationError(f"A job process {died} while loading the application; see above.") from None
+
+    def run(self, job: Declaration, envelope: Envelope, adapter: Adapter) -> Outcome:
+        slot = self._idle.get()
+        try:
+            process = self._ready(slot)
+            seconds = envelope.timeout.total_seconds() + CLEAN_UP_TIME if envelope.timeout else None
+            try:
+                return decode_outcome(process.ask(envelope.dumps().encode(), seconds), envelope)
+            except TimeoutError:
+                process.close()  # before its retry exists
+                killed = JobTimeout(f"the job ran on for {CLEAN_UP_TIME:g} s after its timeout, and was killed")
+                return rules.after_error(job, envelope, killed, adapter)
+            except Died as died:
+                if self._aborted:
+                    raise NotSettled(f"{job.name}[{envelope.id}] was cut off, and goes back to its queue.") from None
+                return rules.after_crash(envelope, str(died))
+        finally:
+            self._idle.put(slot)
+
+    def abort(self) -> None:
+        """Kill the running jobs. They go back to their queues."""
+        self._aborted = True
+        for process in self._processes:
+            if process.alive:
+                process.kill()
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.dismiss()
+        deadline = time.monotonic() + _EXIT_TIME
+        for process in self._processes:
+            process.close(max(deadline - time.monotonic(), 0))
+
+    def _ready(self, slot: int) -> JobProcess:
+        if not self._stopping.is_set() and not self._processes[slot].alive:
+            self._processes[slot].close()
+            self._processes[slot] = JobProcess(self._start)
+            try:
+                self._processes[slot].wait_until_ready()
+            except Died as died:
+                self._stopping.wait(1)  # or the message would come straight back, again and again
+                raise NotSettled(f"A job process {died} while loading the application.") from None
+        if self._stopping.is_set():
+            raise NotSettled("The worker is stopping, so this job goes back to its queue.")
+        return self._processes[slot]

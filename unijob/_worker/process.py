@@ -1,0 +1,102 @@
+"""The worker's handle on one job process."""
+
+import contextlib
+import os
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+import time
+from multiprocessing.connection import Connection
+
+import msgspec
+
+from unijob._worker.messages import Start
+
+_LOOK_FOR_DEATH = 0.25
+
+
+class Died(Exception):
+    """The process ended without an answer. The text says how."""
+
+
+class JobProcess:
+    """A fresh interpreter, never a fork: the worker has threads and connections that a copy would break."""
+
+    def __init__(self, start: Start) -> None:
+        ours, theirs = socket.socketpair()
+        watched, self._lifeline = os.pipe()
+        descriptors = [theirs.fileno(), watched]
+        # Blocked until the new process has its handlers, so that a stop signal for all processes spares it.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "unijob._worker.child", *map(str, descriptors)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                process_group=0,  # a kill then reaches what the job started, and Ctrl-C reaches only the worker
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            theirs.close()
+            os.close(watched)
+        self._channel = Connection(ours.detach())
+        self._selector = selectors.PollSelector()
+        self._selector.register(self._channel, selectors.EVENT_READ)
+        self._ready = False
+        self._send(msgspec.json.encode(start))
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def wait_until_ready(self) -> None:
+        if not self._ready:
+            self._receive(None)
+            self._ready = True
+
+    def ask(self, payload: bytes, seconds: float | None) -> bytes:
+        """Hand over a job and wait for its outcome. Raises TimeoutError or Died."""
+        self._send(payload)
+        return self._receive(None if seconds is None else time.monotonic() + seconds)
+
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+    def dismiss(self) -> None:
+        """Ask an idle process to exit, which lets its `atexit` functions run."""
+        self._send(b"")
+
+    def close(self, patience: float = 0) -> None:
+        """Make sure that the process and all that it started are gone."""
+        if self._channel.closed:
+            return
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(patience)
+        self.kill()
+        self._process.wait()
+        self._channel.close()
+        os.close(self._lifeline)
+
+    def _send(self, data: bytes) -> None:
+        with contextlib.suppress(OSError):  # a dead process is found out when its answer is awaited
+            self._channel.send_bytes(data)
+
+    def _receive(self, deadline: float | None) -> bytes:
+        # The pipe alone doesn't tell of a death: a process that the job forked may hold it open.
+        while not self._selector.select(_LOOK_FOR_DEATH):
+            if not self.alive:
+                raise self._died()
+            if deadline is not None and time.monotonic() >= deadline:
+                raise TimeoutError
+        try:
+            return self._channel.recv_bytes()
+        except (EOFError, OSError):
+            raise self._died() from None
+
+    def _died(self) -> Died:
+        self.close(patience=1)
+        code = self._process.returncode
+        return Died(f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}")

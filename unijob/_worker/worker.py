@@ -1,0 +1,63 @@
+"""What an adapter's `work` is given."""
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+
+from unijob._run.delivery import Runner, deliver, park_unreadable
+from unijob._seam.base import Adapter
+
+log = logging.getLogger("unijob")
+
+
+class Worker:
+    """The core's side of `unijob worker`. The backend's worker calls it from `concurrency` threads."""
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        runner: Runner,
+        *,
+        queues: Sequence[str],
+        concurrency: int,
+        stopping: threading.Event,
+        verbose: bool,
+    ) -> None:
+        self.queues = queues
+        self.concurrency = concurrency
+        self.stopping = stopping
+        """Once set, take no new message, finish those in hand and return."""
+        self.log_level = logging.INFO if verbose else logging.WARNING
+        """For the backend's loggers. It is never DEBUG, where backends log whole messages."""
+        self._adapter = adapter
+        self._runner = runner
+        self._lock = threading.Lock()
+        self._active = 0
+        self._last_active = time.monotonic()
+
+    def deliver(self, payload: str | bytes, queue: str) -> None:
+        """Run one message in a job process, and see to whatever follows from it.
+
+        Acknowledge the message if this returns or raises `JobFailed`. After any other error, give it back.
+        """
+        self._count(+1)
+        try:
+            deliver(self._adapter, payload, queue, self._runner)
+        finally:
+            self._count(-1)
+
+    def park_unreadable(self, message: bytes, queue: str, reason: str) -> None:
+        """Keep a message that is not even in the backend's format. Acknowledge it if this returns."""
+        log.error("%s", park_unreadable(self._adapter, message, queue, reason))
+        self._count(0)
+
+    def idle_since(self) -> float | None:
+        """When the last delivery ended, by `time.monotonic`; None during one."""
+        with self._lock:
+            return None if self._active else self._last_active
+
+    def _count(self, change: int) -> None:
+        with self._lock:
+            self._active += change
+            self._last_active = time.monotonic()

@@ -1,0 +1,82 @@
+"""Everything that unijob raises."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from unijob._wire.envelope import Envelope
+
+
+class UnijobError(Exception):
+    """The root of unijob's errors.
+
+    When one ends `enqueue_all`, the first `sent` jobs are on the broker, those in `uncertain` may be, and no
+    later one is.
+    """
+
+    sent: int = 0
+    uncertain: tuple[Envelope, ...] = ()
+
+
+class ConfigurationError(UnijobError, ValueError):
+    """A URL, a setting or a declaration cannot be used."""
+
+
+class InvalidOption(UnijobError, TypeError, ValueError):
+    """An option is misspelt, or has a value that no backend could honour."""
+
+
+class InvalidArguments(UnijobError, TypeError):
+    """A call does not fit the job's signature."""
+
+
+class UnsupportedOption(UnijobError):
+    """The configured backend cannot honour an option."""
+
+
+class SerializationError(UnijobError, TypeError, ValueError):
+    """An argument cannot be sent, or cannot be rebuilt by the worker."""
+
+
+class RecordNotFound(UnijobError, LookupError):
+    """The database record that an argument stands for is gone. A registered type's `decode` raises it."""
+
+
+class BrokerError(UnijobError):
+    """The broker could not be reached, or refused a request."""
+
+
+class EnqueueError(BrokerError):
+    """The broker did not confirm a send. After a timeout the job may still have been sent."""
+
+
+class NoCurrentJob(UnijobError, RuntimeError):
+    """`unijob.current()` was called outside a run."""
+
+
+class UnknownJob(UnijobError):
+    """A message names a job that this worker has not loaded."""
+
+
+class UnreadableMessage(UnijobError):
+    """A message is not an envelope that this release can read."""
+
+
+class JobCrashed(UnijobError):
+    """A run began and never ended, because its process died."""
+
+
+class JobTimeout(BaseException):
+    """Raised in a job that reaches its timeout. It passes through `except Exception`."""
+
+    def __init__(self, message: str = "the job reached its timeout") -> None:
+        super().__init__(message)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the closest known word, with a leading space, or nothing."""
+    from difflib import get_close_matches
+
+    return "".join(f" Did you mean {match!r}?" for match in get_close_matches(word, list(known), n=1))
