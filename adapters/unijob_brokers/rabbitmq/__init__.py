@@ -1,0 +1,1 @@
+"""RabbitMQ, for Celery and Dramatiq."""

@@ -1,0 +1,144 @@
+"""Connections for sending and operating.
+
+The backends' own producers don't wait for confirms, block without limit on a frozen broker, and break after a fork
+or leak a connection for each thread.
+"""
+
+import os
+import re
+import time
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import amqp
+
+from unijob.adapter import BackendURL
+from unijob_brokers.owned import ANSWER_TIMEOUT, CONNECT_TIMEOUT, translated
+from unijob_brokers.rabbitmq.address import Address
+
+_ERRORS = (amqp.exceptions.AMQPError, amqp.exceptions.MessageNacked, OSError)
+_LONGEST_REST = 60.0  # firewalls forget a silent connection without telling either end
+_KEPT = 8
+
+
+class Link:
+    """One connection with one channel in confirm mode, for one thread at a time."""
+
+    def __init__(self, address: Address) -> None:
+        host = f"[{address.host}]" if ":" in address.host else address.host
+        self._connection = amqp.Connection(
+            host=f"{host}:{address.port}",
+            userid=address.user,
+            password=address.password,
+            virtual_host=address.vhost,
+            ssl=address.tls or False,
+            connect_timeout=CONNECT_TIMEOUT,
+        )
+        self.channel: Any = None
+        self.rested_since = 0.0
+
+    def open(self) -> None:
+        self._connection.connect()
+        self._connection.sock.settimeout(ANSWER_TIMEOUT)
+        self.channel = self._connection.channel()
+        self.channel.confirm_select()
+        self._published = 0
+        self._unconfirmed: set[int] = set()
+        self._returned: list[Any] = []
+        self.channel.events["basic_ack"].add(self._on_ack)
+        self.channel.events["basic_nack"].add(self._on_nack)
+        self.channel.events["basic_return"].add(self._on_return)
+
+    @property
+    def server_version(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", self._connection.server_properties.get("version", ""))[:3]))
+
+    @contextmanager
+    def side_channel(self) -> Iterator[Any]:
+        """A channel for requests that may be refused, since a refusal closes the channel."""
+        channel = self._connection.channel()
+        yield channel
+        channel.close()
+
+    def publish(self, messages: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
+        """Send each message to its queue and wait for the confirms. Returns those whose queue is missing."""
+        for queue, message in messages:
+            self._published += 1
+            self._unconfirmed.add(self._published)
+            self.channel.basic_publish(message, routing_key=queue, mandatory=True)
+        while self._unconfirmed:
+            self._connection.drain_events()
+        returned, self._returned = self._returned, []
+        return returned
+
+    def usable(self) -> bool:
+        if time.monotonic() - self.rested_since > _LONGEST_REST:
+            return False
+        try:
+            self._connection.drain_events(timeout=0)
+        except TimeoutError:
+            return True  # the broker has said nothing, not even goodbye
+        except _ERRORS:
+            pass
+        return False
+
+    def close(self, patience: float) -> None:
+        with suppress(*_ERRORS):
+            if self._connection.connected:
+                self._connection.sock.settimeout(patience)
+                self._connection.close()
+        self._connection.collect()
+
+    def _on_ack(self, tag: int, multiple: bool) -> None:
+        self._unconfirmed -= {each for each in self._unconfirmed if each <= tag} if multiple else {tag}
+
+    def _on_nack(self, tag: int, multiple: bool) -> None:
+        raise amqp.exceptions.MessageNacked("the broker refused the message; a queue may be full")
+
+    def _on_return(self, error: Exception, exchange: str, queue: str, message: Any) -> None:
+        self._returned.append((queue, message))
+
+
+class Links:
+    """A pool. Nobody waits for a connection: when none is idle, another is opened."""
+
+    def __init__(self, url: BackendURL, address: Address) -> None:
+        self._url = url
+        self._address = address
+        # By process. A forked child leaves its parent's alone: closing them would close them for both.
+        self._idle: dict[int, deque[Link]] = {}
+        weakref.finalize(self, _close_all, self._idle)
+
+    @contextmanager
+    def lend(self) -> Iterator[Link]:
+        idle = self._idle.setdefault(os.getpid(), deque())
+        link = _first_usable(idle) or Link(self._address)
+        with translated(self._url, *_ERRORS):
+            try:
+                if link.channel is None:
+                    link.open()
+                yield link
+            except BaseException:
+                link.close(patience=0.05)
+                raise
+        if len(idle) < _KEPT:
+            link.rested_since = time.monotonic()
+            idle.append(link)
+        else:
+            link.close(patience=0.5)
+
+
+def _first_usable(idle: deque[Link]) -> Link | None:
+    with suppress(IndexError):
+        while not (link := idle.pop()).usable():
+            link.close(patience=0.05)
+        return link
+    return None
+
+
+def _close_all(idle: dict[int, deque[Link]]) -> None:
+    for link in idle.pop(os.getpid(), ()):
+        link.close(patience=0.2)

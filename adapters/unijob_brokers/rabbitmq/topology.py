@@ -1,0 +1,122 @@
+"""The queues and exchanges of one namespace.
+
+A delayed message climbs down a ladder of queues whose times to live are powers of two. It stops at each rung that its
+headers name, and the last exchange hands it to its ready queue. So it waits in the broker and not in a worker, and
+never behind a message that is due later. The rungs are quorum queues, because only those dead-letter at least once.
+
+AMQP cannot list queues, so each name is also recorded, as a message in the namespace's directory queue.
+"""
+
+import math
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import amqp
+
+from unijob_brokers.rabbitmq.link import Link
+
+QUEUE_HEADER = "unijob-queue"
+
+_TICK_MS = 250
+_RUNGS = 25  # 97 days in all. A longer delay arrives early, and the worker sends it up the ladder again.
+_CLASSIC = {"x-queue-type": "classic"}  # named, since a virtual host may default to a type without ten priorities
+
+
+class Topology:
+    def __init__(self, namespace: str) -> None:
+        self._namespace = namespace
+        self.directory = f"{namespace}:directory"
+        self.lock = f"{namespace}:lock"
+        self._declared: set[str] = set()
+
+    def ready(self, queue: str) -> str:
+        return f"{self._namespace}:{queue}:ready"
+
+    def failed(self, queue: str) -> str:
+        return f"{self._namespace}:{queue}:failed"
+
+    def queue_of(self, name: str) -> str | None:
+        """The job queue that a ready queue's name stands for."""
+        inner = name.removeprefix(f"{self._namespace}:")
+        return inner.removesuffix(":ready") if inner != name and inner.endswith(":ready") else None
+
+    def is_rung(self, name: str) -> bool:
+        return name in map(self._rung, range(_RUNGS))
+
+    def route(self, link: Link, queue: str, due: float) -> tuple[str, dict[str, str]]:
+        """Declare a way that reaches `queue` no sooner than `due`. Returns its first queue, and the headers."""
+        self.declare(link, queue)
+        while True:  # declaring a rung takes a moment, after which the rest of the wait may need other rungs
+            ticks = min(math.ceil(max(due - time.time(), 0) * 1000 / _TICK_MS), 2**_RUNGS - 1)
+            rungs = [rung for rung in range(ticks.bit_length()) if ticks >> rung & 1]
+            missing = [rung for rung in rungs if self._rung(rung) not in self._declared]
+            if not missing:
+                break
+            self._declare_rung(link, missing[-1])
+        headers = {QUEUE_HEADER: queue} | {f"unijob-wait-{rung}": "1" for rung in rungs}
+        return self._rung(rungs[-1]) if rungs else self.ready(queue), headers
+
+    def declare(self, link: Link, queue: str) -> None:
+        if (ready := self.ready(queue)) not in self._declared:
+            self._declare_exchange(link, -1)
+            link.channel.queue_declare(self.failed(queue), durable=True, auto_delete=False, arguments=_CLASSIC)
+            self._declare_queue(link, ready, _CLASSIC | {"x-max-priority": 9})
+            link.channel.queue_bind(ready, self._exchange(-1), arguments={QUEUE_HEADER: queue})
+            self._declared.add(ready)
+
+    def declare_directory(self, link: Link) -> None:
+        link.channel.queue_declare(self.directory, durable=True, auto_delete=False, arguments=_CLASSIC)
+
+    def forget(self) -> None:
+        """Declare everything anew at its next use, since something was found missing."""
+        self._declared = set()
+
+    def _rung(self, rung: int) -> str:
+        return f"{self._namespace}:wait-{_TICK_MS << rung}ms"
+
+    def _exchange(self, rung: int) -> str:
+        return self._rung(rung) + "-or-less" if rung >= 0 else f"{self._namespace}:due"
+
+    def _declare_rung(self, link: Link, rung: int) -> None:
+        name = self._rung(rung)
+        self._declare_exchange(link, rung)
+        arguments = {
+            "x-queue-type": "quorum",
+            "x-message-ttl": _TICK_MS << rung,
+            "x-dead-letter-exchange": self._exchange(rung - 1),
+            "x-dead-letter-strategy": "at-least-once",
+            "x-overflow": "reject-publish",  # at-least-once needs it
+        }
+        self._declare_queue(link, name, arguments)
+        link.channel.queue_bind(name, self._exchange(rung), arguments={f"unijob-wait-{rung}": "1"})
+        self._declared.add(name)
+
+    def _declare_exchange(self, link: Link, rung: int) -> None:
+        """A rung's exchange passes on, to the one below, what doesn't stop at that rung."""
+        if (name := self._exchange(rung)) not in self._declared:
+            arguments = {}
+            if rung >= 0:
+                self._declare_exchange(link, rung - 1)
+                arguments["alternate-exchange"] = self._exchange(rung - 1)
+            link.channel.exchange_declare(name, "headers", durable=True, auto_delete=False, arguments=arguments)
+            self._declared.add(name)
+
+    def _declare_queue(self, link: Link, name: str, arguments: dict[str, Any]) -> None:
+        if sizes(link, [name])[name] is None:
+            # Recorded first: a name without a queue does no harm, but a queue without a name would be hidden.
+            self.declare_directory(link)
+            link.publish([(self.directory, amqp.Message(name.encode(), delivery_mode=2))])
+        link.channel.queue_declare(name, durable=True, auto_delete=False, arguments=arguments)
+
+
+def sizes(link: Link, names: Iterable[str]) -> dict[str, int | None]:
+    """How many messages wait in each queue; None for one that doesn't exist."""
+    found: dict[str, int | None] = {}
+    with link.side_channel() as channel:
+        for name in names:
+            try:
+                found[name] = channel.queue_declare(name, passive=True).message_count
+            except amqp.exceptions.NotFound:
+                found[name] = None
+    return found

@@ -1,0 +1,1 @@
+"""Redis, for all four backends."""

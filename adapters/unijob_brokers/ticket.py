@@ -1,0 +1,34 @@
+"""One message on its way through a backend's worker."""
+
+from typing import Any
+
+from unijob.adapter import JobFailed, Worker
+
+
+class Ticket:
+    """Stands in for the job's arguments, so that the backend has none to log, and remembers how to answer."""
+
+    def __init__(self, payload: str, queue: str, receipt: Any) -> None:
+        if not isinstance(payload, str):
+            raise TypeError("its envelope is not a string")
+        self._payload = payload
+        self._queue = queue
+        self.receipt = receipt
+        self.settled = False
+        """Whether the message may be acknowledged. If not, it has to go back."""
+
+    def run(self, worker: Worker) -> None:
+        try:
+            worker.deliver(self._payload, self._queue)
+        except JobFailed:
+            self.settled = True
+            raise
+        self.settled = True
+
+    def __repr__(self) -> str:
+        return "..."
+
+
+def foreign(error: Exception) -> str:
+    """Why a message was parked unread. The error's text is left out, since it may quote the message."""
+    return f"it is not a message that unijob sent ({type(error).__name__})"

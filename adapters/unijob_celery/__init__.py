@@ -1,0 +1,1 @@
+"""unijob on Celery."""

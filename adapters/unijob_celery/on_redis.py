@@ -1,0 +1,58 @@
+"""`celery+redis://`."""
+
+import os
+from base64 import b64encode
+from typing import Any
+
+import msgspec
+from kombu import Connection
+from kombu.transport.redis import Channel
+from redis.client import Pipeline
+
+from unijob.adapter import BackendURL, Envelope, Worker
+from unijob_brokers.inbox import Inbox
+from unijob_brokers.redis.adapter import RedisAdapter
+from unijob_celery import message
+from unijob_celery.app import App
+from unijob_celery.redis_transport import LeasingTransport
+
+
+class CeleryOnRedis(RedisAdapter):
+    front = "R"
+
+    def __init__(self, url: BackendURL, prefix: str | None) -> None:
+        super().__init__(url, prefix)
+        self._app = App(self.namespace, self._connect)
+        self._inbox: Inbox | None = None
+
+    def ready_key(self, queue: str, priority: int) -> str:
+        # kombu's lists, with `priority_steps` of 0 to 9.
+        return self._celery_queue(queue) + (f"{Channel.sep}{priority}" if priority else "")
+
+    def push(self, pipe: Pipeline, envelope: Envelope) -> None:
+        queue = self._celery_queue(envelope.queue)
+        body, headers, properties = message.render(self._app, envelope, queue)
+        properties |= {
+            "body_encoding": "base64",
+            "delivery_info": {"exchange": "", "routing_key": queue},
+            "delivery_mode": 2,
+            "delivery_tag": os.urandom(16).hex(),
+            "priority": envelope.priority,
+        }
+        stored: dict[str, Any] = {name.replace("_", "-"): value for name, value in message.PROPERTIES.items()}
+        stored |= {"body": b64encode(body).decode(), "headers": headers, "properties": properties}
+        pipe.lpush(self.ready_key(envelope.queue, envelope.priority), msgspec.json.encode(stored))
+
+    def work(self, worker: Worker) -> None:
+        from unijob_celery.worker import work
+
+        with Inbox(self, worker) as self._inbox:
+            queues = [self._celery_queue(queue) for queue in worker.queues]
+            work(self._app, worker, queues, lambda delivered: str(delivered.delivery_tag.queue))
+
+    def _celery_queue(self, queue: str) -> str:
+        return self.key(queue, "ready")
+
+    def _connect(self, heartbeat: int) -> Any:
+        options = {"inbox": self._inbox, "redis": self.client}
+        return Connection(self.url.host, port=self.url.port, transport=LeasingTransport, transport_options=options)

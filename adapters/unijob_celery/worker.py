@@ -1,0 +1,109 @@
+"""Celery's worker, with one task that hands every message to the core."""
+
+import os
+import socket
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from celery import bootsteps
+from celery.app.trace import setup_worker_optimizations
+from celery.exceptions import CPendingDeprecationWarning, Reject
+from celery.worker import WorkController, state
+from celery.worker.consumer import Consumer
+from kombu import Exchange, Queue
+
+from unijob.adapter import JobFailed, NotSettled, Worker
+from unijob.errors import BrokerError
+from unijob_brokers.owned import set_log_level
+from unijob_brokers.ticket import foreign
+from unijob_celery import message
+from unijob_celery.app import App
+
+_LOOK_FOR_STOP = 0.1
+
+
+def work(
+    app: App,
+    core: Worker,
+    queues: list[str],
+    queue_of: Callable[[Any], str],
+    before_consuming: Callable[[], None] = lambda: None,
+    heartbeat: int = 0,
+) -> None:
+    """`queues` are the broker's names, and `queue_of` tells which of ours a kombu message came by."""
+    set_log_level(core.log_level, "celery", "kombu", "amqp")
+    # It advises cancelling running jobs when the connection drops, which threads cannot do.
+    warnings.filterwarnings("ignore", category=CPendingDeprecationWarning, module="celery")
+    app.conf.task_queues = [Queue(name, Exchange(""), name, no_declare=True) for name in queues]
+    app.conf.task_default_queue = queues[0]
+    app.conf.broker_heartbeat = heartbeat
+
+    @app.task(name=message.TASK, bind=True, shared=False)  # type: ignore[untyped-decorator]
+    def run(task: Any, payload: str) -> None:
+        try:
+            core.deliver(payload, task.request.unijob_queue)
+        except JobFailed:
+            raise
+        except Exception as error:
+            raise Reject(error, requeue=True) from error
+
+    class Guarded(Consumer):
+        def connect(self) -> Any:
+            connection = super().connect()
+            try:
+                before_consuming()
+            except BrokerError as error:
+                connection.close()
+                raise ConnectionError(str(error)) from None  # Celery connects again after this one
+            return connection
+
+        def create_task_handler(self) -> Callable[[Any], None]:
+            handle = super().create_task_handler()
+
+            def on_message(delivered: Any) -> None:
+                try:
+                    message.require_ours(delivered)
+                    delivered.headers["unijob_queue"] = queue_of(delivered)
+                    handle(delivered)
+                except Exception as error:
+                    self.on_decode_error(delivered, error)
+
+            return on_message
+
+        def on_decode_error(self, delivered: Any, error: Exception) -> None:
+            body = delivered.body.encode() if isinstance(delivered.body, str) else bytes(delivered.body or b"")
+            try:
+                core.park_unreadable(body, queue_of(delivered), foreign(error))
+            except NotSettled:
+                delivered.requeue()
+            else:
+                delivered.ack()
+
+    class Stop(bootsteps.StartStopStep):
+        """Lets running jobs finish while the loop still answers heartbeats and sends acknowledgements."""
+
+        requires = ("celery.worker.components:Timer",)
+
+        def start(self, controller: Any) -> None:
+            controller.timer.call_repeatedly(_LOOK_FOR_STOP, self.look, (controller,))
+
+        def look(self, controller: Any) -> None:
+            if core.stopping.is_set():
+                if controller.hub and controller.consumer.task_consumer:
+                    controller.consumer.task_consumer.cancel()
+                if not state.reserved_requests:
+                    state.should_stop = os.EX_OK
+
+    app.steps["worker"].add(Stop)
+    hostname = f"{app.main}-{os.getpid()}@{socket.gethostname()}"
+    setup_worker_optimizations(app, hostname)
+    WorkController(
+        app,
+        hostname,
+        pool="threads",
+        concurrency=core.concurrency,
+        consumer_cls=Guarded,
+        without_mingle=True,
+        without_gossip=True,
+    ).start()

@@ -1,0 +1,35 @@
+"""An envelope as a Dramatiq message, and back. A host's `dramatiq.set_encoder` has no say in it."""
+
+from typing import Any
+
+import msgspec
+from dramatiq import Message, MessageProxy
+
+from unijob.adapter import Envelope
+from unijob_brokers.ticket import Ticket
+
+
+class _Sent(msgspec.Struct):
+    actor_name: str
+    message_id: str
+    message_timestamp: int
+    args: tuple[str]
+
+
+_decode = msgspec.json.Decoder(_Sent).decode
+
+
+def render(envelope: Envelope, queue_name: str, options: dict[str, Any]) -> bytes:
+    message: Message[None] = Message(queue_name, envelope.job, (envelope.dumps(),), {}, options, envelope.id)
+    return msgspec.json.encode(message.asdict())
+
+
+def read(data: bytes, queue: str, receipt: object) -> MessageProxy:
+    sent = _decode(data)
+    ticket = Ticket(sent.args[0], queue, receipt)
+    return MessageProxy(Message(queue, sent.actor_name, (ticket,), {}, {}, sent.message_id, sent.message_timestamp))
+
+
+def ticket_of(message: MessageProxy) -> Ticket:
+    ticket: Ticket = message.args[0]
+    return ticket

@@ -1,0 +1,18 @@
+"""`dramatiq+amqp://`."""
+
+from typing import Any
+
+from unijob.adapter import Envelope, Worker
+from unijob_brokers.rabbitmq.adapter import RabbitMQAdapter
+from unijob_dramatiq.message import render
+from unijob_dramatiq.rabbitmq_consumer import RabbitMQConsumer
+from unijob_dramatiq.worker import work
+
+
+class DramatiqOnRabbitMQ(RabbitMQAdapter):
+    def render(self, envelope: Envelope) -> tuple[bytes, dict[str, Any], dict[str, Any]]:
+        options = {"broker_priority": 9 - envelope.priority}
+        return render(envelope, self.topology.ready(envelope.queue), options), {}, {}
+
+    def work(self, worker: Worker) -> None:
+        work(lambda: RabbitMQConsumer(self, worker), worker)

@@ -1,0 +1,64 @@
+"""`dramatiq+redis://`. Dramatiq's priorities sort only what a worker holds, so each queue is ten Dramatiq queues."""
+
+import os
+from collections.abc import Iterable
+
+from dramatiq import Consumer, MessageProxy
+from redis.client import Pipeline
+
+from unijob.adapter import Envelope, Worker
+from unijob_brokers.inbox import Claim, Inbox
+from unijob_brokers.redis.adapter import RedisAdapter
+from unijob_dramatiq.message import read, render, ticket_of
+from unijob_dramatiq.worker import work
+
+
+class DramatiqOnRedis(RedisAdapter):
+    front = "L"
+
+    def ready_key(self, queue: str, priority: int) -> str:
+        return self.key(queue, priority)
+
+    def push(self, pipe: Pipeline, envelope: Envelope) -> None:
+        key, id = self.ready_key(envelope.queue, envelope.priority), os.urandom(16).hex()
+        message = render(envelope, f"{envelope.queue}:{envelope.priority}", {"redis_message_id": id})
+        pipe.hset(f"{key}.msgs", mapping={id: message})
+        pipe.rpush(key, id)
+
+    def forget(self, pipe: Pipeline, claim: Claim) -> None:
+        pipe.hdel(self._bodies(claim), claim.item)
+
+    def message(self, claim: Claim) -> bytes:
+        with self.talking() as client:
+            return bytes(client.hget(self._bodies(claim), claim.item) or b"")
+
+    def work(self, worker: Worker) -> None:
+        with Inbox(self, worker) as inbox:
+            work(lambda: _Consumer(self, inbox), worker)
+
+    def _bodies(self, claim: Claim) -> str:
+        return f"{self.ready_key(claim.queue, claim.priority)}.msgs"
+
+
+class _Consumer(Consumer):
+    def __init__(self, adapter: DramatiqOnRedis, inbox: Inbox) -> None:
+        self._adapter = adapter
+        self._inbox = inbox
+
+    def __next__(self) -> MessageProxy | None:
+        return self._inbox.take(self._read)
+
+    def ack(self, message: MessageProxy) -> None:
+        ticket = ticket_of(message)
+        self._inbox.release(ticket.receipt, settled=ticket.settled)
+
+    nack = ack
+
+    def requeue(self, messages: Iterable[MessageProxy]) -> None:
+        for message in messages:
+            self.ack(message)
+
+    def _read(self, claim: Claim) -> MessageProxy | None:
+        # No body means that its lease ran out, and then its first worker finished it.
+        body = self._adapter.message(claim)
+        return read(body, claim.queue, claim) if body else None

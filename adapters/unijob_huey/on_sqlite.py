@@ -1,0 +1,160 @@
+"""`huey+sqlite:///`.
+
+Ready jobs stand in Huey's own `task` table. Delayed jobs, leases and parked jobs have tables beside it, and every
+move between them is one transaction: Huey's own storage deletes a task as it hands it out.
+"""
+
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+
+from unijob.adapter import BackendURL, Counts, Envelope, Parked, Worker
+from unijob.errors import UnreadableMessage
+from unijob_brokers.inbox import LEASE, Claim
+from unijob_brokers.owned import OwnedAdapter
+from unijob_huey import message
+from unijob_huey.sqlite_file import SqliteFile
+from unijob_huey.worker import work
+
+_MOVED_AT_ONCE = 500
+
+_COUNTS = """select
+    (select count(*) from task where queue = :name),
+    (select count(*) from unijob_delayed where queue = :name and due <= :now),
+    (select count(*) from unijob_delayed where queue = :name and due > :now),
+    (select count(*) from unijob_leases where queue = :name),
+    (select count(*) from unijob_failed where queue = :name)"""
+_NEEDS_TENDING = """select 1 from unijob_leases where queue = :name and expiry <= :now
+    union all select 1 from unijob_delayed where queue = :name and due <= :now limit 1"""
+_QUEUES = " union ".join(
+    f"select queue from {table}" for table in ("task", "unijob_delayed", "unijob_leases", "unijob_failed")
+)
+
+
+class HueyOnSqlite(OwnedAdapter):
+    def __init__(self, url: BackendURL, prefix: str | None) -> None:
+        super().__init__(url, prefix)
+        self._file = SqliteFile(url)
+
+    def send(self, envelopes: Sequence[Envelope]) -> None:
+        with self._file.writing() as db:
+            for envelope in envelopes:
+                if envelope.run_at and (due := envelope.run_at.timestamp()) > time.time():
+                    row = (self._name(envelope.queue), due, envelope.dumps().encode())
+                    db.execute("insert into unijob_delayed (queue, due, envelope) values (?, ?, ?)", row)
+                else:
+                    self._push(db, envelope)
+
+    def park(self, parked: Parked) -> None:
+        with self._file.writing() as db:
+            self._park(db, parked)
+
+    def work(self, worker: Worker) -> None:
+        work(self.namespace, self, worker)
+
+    def queues(self) -> list[str]:
+        with self._file.reading() as db:
+            return [queue for (name,) in db.execute(_QUEUES) if (queue := self._queue(name))]
+
+    def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
+        counts = {}
+        with self._file.reading() as db:
+            for queue in queues:
+                ready, due, *others = db.execute(_COUNTS, {"name": self._name(queue), "now": time.time()}).fetchone()
+                counts[queue] = Counts(ready + due, *others)
+        return counts
+
+    def sweep_parked(self, visit: Callable[[Parked], bool]) -> None:
+        with self._file.reading() as db:
+            rows = db.execute("select id, queue from unijob_failed order by id").fetchall()
+        for id, queue in [(id, queue) for id, name in rows if (queue := self._queue(name))]:
+            with self._file.reading() as db:
+                row = db.execute("select cast(record as blob) from unijob_failed where id = ?", (id,)).fetchone()
+            if row and visit(Parked.loads(row[0], queue)):
+                with self._file.writing() as db:
+                    db.execute("delete from unijob_failed where id = ?", (id,))
+
+    # The store of a worker's inbox.
+
+    def claim(self, queues: Sequence[str]) -> Claim | None:
+        with self._file.reading() as db:  # an idle worker takes no write lock
+            if not self._first(db, queues):
+                return None
+        with self._file.writing() as db:
+            if not (found := self._first(db, queues)):
+                return None
+            queue, (id, priority, data) = found
+            token = os.urandom(12).hex()
+            db.execute("delete from task where id = ?", (id,))
+            row = (token, self._name(queue), time.time() + LEASE, priority, data)
+            db.execute("insert into unijob_leases values (?, ?, ?, ?, ?)", row)
+        return Claim(queue, 9 - int(priority), token, data)
+
+    def message(self, claim: Claim) -> bytes:
+        return claim.item
+
+    def renew(self, claims: Sequence[Claim]) -> None:
+        with self._file.writing() as db:
+            rows = [(time.time() + LEASE, claim.token) for claim in claims]
+            db.executemany("update unijob_leases set expiry = ? where token = ? and expiry > 0", rows)
+
+    def finish(self, claim: Claim) -> None:
+        with self._file.writing() as db:
+            db.execute("delete from unijob_leases where token = ?", (claim.token,))
+
+    def expire(self, claim: Claim) -> None:
+        with self._file.writing() as db:
+            db.execute("update unijob_leases set expiry = 0 where token = ?", (claim.token,))
+
+    def tend(self, queues: Sequence[str]) -> None:
+        while True:
+            with self._file.reading() as db:
+                asked = {queue: {"name": self._name(queue), "now": time.time()} for queue in queues}
+                untended = [queue for queue in queues if db.execute(_NEEDS_TENDING, asked[queue]).fetchone()]
+            if not untended:
+                return
+            for queue in untended:
+                with self._file.writing() as db:
+                    self._recover(db, queue)
+                    self._promote(db, queue)
+
+    def _first(self, db: sqlite3.Connection, queues: Sequence[str]) -> tuple[str, tuple[int, float, bytes]] | None:
+        query = "select id, priority, cast(data as blob) from task where queue = ? order by priority desc, id limit 1"
+        rows = ((queue, db.execute(query, (self._name(queue),)).fetchone()) for queue in queues)
+        return next(((queue, row) for queue, row in rows if row), None)
+
+    def _recover(self, db: sqlite3.Connection, queue: str) -> None:
+        query = "select token from unijob_leases where queue = ? and expiry <= ? order by rowid desc"
+        for token in db.execute(query, (self._name(queue), time.time())).fetchall():
+            db.execute(
+                "insert into task (id, queue, data, priority) select (select min(id) - 1 from task), queue, data,"
+                " priority from unijob_leases where token = ?",
+                token,
+            )
+            db.execute("delete from unijob_leases where token = ?", token)
+
+    def _promote(self, db: sqlite3.Connection, queue: str) -> None:
+        query = "select id, envelope from unijob_delayed where queue = ? and due <= ? order by due, id limit ?"
+        for id, payload in db.execute(query, (self._name(queue), time.time(), _MOVED_AT_ONCE)).fetchall():
+            try:
+                self._push(db, Envelope.loads(payload))
+            except UnreadableMessage as error:
+                self._park(db, Parked.unreadable(payload, queue, str(error)))
+            db.execute("delete from unijob_delayed where id = ?", (id,))
+
+    def _push(self, db: sqlite3.Connection, envelope: Envelope) -> None:
+        row = (self._name(envelope.queue), message.render(envelope), 9 - envelope.priority)  # Huey runs largest first
+        db.execute("insert into task (queue, data, priority) values (?, ?, ?)", row)
+
+    def _park(self, db: sqlite3.Connection, parked: Parked) -> None:
+        db.execute(
+            "insert into unijob_failed (queue, record) values (?, ?)", (self._name(parked.queue), parked.dumps())
+        )
+
+    def _name(self, queue: str) -> str:
+        return f"{self.namespace}:{queue}"
+
+    def _queue(self, name: str) -> str | None:
+        namespace, _, queue = name.partition(":")
+        return queue if namespace == self.namespace else None

@@ -1,0 +1,139 @@
+"""One connection to the SQLite file, shared safely between threads and processes."""
+
+import os
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from huey.storage import SqliteStorage
+
+from unijob.adapter import BackendURL
+from unijob.errors import ConfigurationError
+from unijob_brokers.owned import translated
+
+_PATIENCE = 9.0
+# SQLite's own waiting backs off until busier processes always win, so it is kept short and repeated.
+_BUSY_TIMEOUT = 0.02
+
+_SCHEMA = [
+    SqliteStorage.table_task,
+    SqliteStorage.index_task,
+    "create table if not exists unijob_delayed (id integer primary key, queue text not null, due real not null,"
+    " envelope blob not null)",
+    "create index if not exists unijob_delayed_due on unijob_delayed (queue, due)",
+    "create table if not exists unijob_leases (token text primary key, queue text not null, expiry real not null,"
+    " priority real not null, data blob not null)",
+    "create table if not exists unijob_failed (id integer primary key autoincrement, queue text not null,"
+    " record blob not null)",
+]
+
+
+class SqliteFile:
+    def __init__(self, url: BackendURL) -> None:
+        self._url = url
+        self._path = _path(url)
+        self._lock = threading.RLock()
+        self._connection: sqlite3.Connection | None = None
+        _files.add(self)
+
+    @contextmanager
+    def reading(self) -> Iterator[sqlite3.Connection]:
+        with self._transaction("begin; select 1 from task limit 0") as connection:
+            yield connection
+
+    @contextmanager
+    def writing(self) -> Iterator[sqlite3.Connection]:
+        with self._transaction("begin immediate") as connection:
+            yield connection
+
+    @contextmanager
+    def _transaction(self, begin: str) -> Iterator[sqlite3.Connection]:
+        deadline = time.monotonic() + _PATIENCE
+        with translated(self._url, sqlite3.Error, OSError):
+            if not self._lock.acquire(timeout=_PATIENCE):
+                raise sqlite3.OperationalError("database is locked")
+            try:
+                connection = self._connection = self._connection or self._open(deadline)
+                _insist(connection, begin, deadline)
+                with connection:
+                    yield connection
+            finally:
+                self._lock.release()
+
+    def _open(self, deadline: float) -> sqlite3.Connection:
+        connection = sqlite3.connect(self._path, _BUSY_TIMEOUT, isolation_level=None, check_same_thread=False)
+        try:
+            _insist(connection, "pragma journal_mode = wal; pragma synchronous = full", deadline)
+            _insist(connection, ";".join(["begin", *_SCHEMA, "commit"]), deadline)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def pause(self) -> None:
+        self._lock.acquire()
+        if self._connection:
+            self._connection.close()
+            self._connection = None
+
+    def resume(self, *, in_child: bool) -> None:
+        if in_child:
+            self._lock = threading.RLock()
+        else:
+            self._lock.release()
+
+
+def _insist(connection: sqlite3.Connection, script: str, deadline: float) -> None:
+    while True:
+        try:
+            for statement in script.split(";"):
+                connection.execute(statement)
+            return
+        except sqlite3.OperationalError as error:
+            connection.rollback()
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.001)
+
+
+def _path(url: BackendURL) -> Path:
+    example = f"write {url.scheme}:///jobs.db for a relative path, or {url.scheme}:////var/jobs.db for an absolute one"
+    if not url.location.startswith("/") or url.path == "/":
+        raise ConfigurationError(f"{url} names no file; {example}.")
+    if url.path == "/:memory:":
+        raise ConfigurationError(f"A worker cannot reach {url}; use thread://, or {example}.")
+    if url.query:
+        raise ConfigurationError(f"{url} takes no options; remove what follows the ?.")
+    # Absolute from here on, so that a later change of directory doesn't start a second queue.
+    path = Path(url.path[1:]).expanduser().absolute()
+    if not path.parent.is_dir():
+        raise ConfigurationError(f"{url} is in the folder {path.parent}, which does not exist; create it.")
+    return path
+
+
+# A forked child that inherits an open connection silently loses its writes, so none is open during a fork.
+_files: weakref.WeakSet[SqliteFile] = weakref.WeakSet()
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    _forking.files = sorted(_files, key=id)
+    for file in _forking.files:
+        file.pause()
+
+
+def _after_fork(*, in_child: bool) -> None:
+    for file in vars(_forking).pop("files", ()):
+        file.resume(in_child=in_child)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=lambda: _after_fork(in_child=False),
+        after_in_child=lambda: _after_fork(in_child=True),
+    )

@@ -1,0 +1,52 @@
+"""An envelope as an RQ job."""
+
+import os
+
+from redis import Redis
+from rq.job import Job, JobStatus
+from rq.serializers import JSONSerializer
+
+from unijob.adapter import Worker
+from unijob_brokers.ticket import Ticket
+
+ENVELOPE = "unijob"
+"""The field of the job's hash. The envelope is not among the arguments, which RQ and its dashboards show."""
+
+PARKED = "parked-"
+"""Starts the id of the stand-in that shows a parked job in RQ's failed registry."""
+
+NO_LIMIT = -1  # or RQ's own 180 s would apply
+
+# A stock job's other fields can name callbacks to import and URLs to call.
+_TRUSTED = {b"data", b"created_at", b"enqueued_at", b"origin", b"description"}
+
+
+def describe(id: str, name: str, origin: str, status: JobStatus, connection: Redis) -> Job:
+    """A job that shows the real name and has no arguments."""
+    return Job.create(
+        name,
+        id=id,
+        origin=origin,
+        description=name,
+        status=status,
+        timeout=NO_LIMIT,
+        connection=connection,
+        serializer=JSONSerializer,
+    )
+
+
+def message_id(envelope_id: str) -> str:
+    """A new one for each send, since RQ overwrites a job whose id is used again, and a retry is sent while it runs."""
+    return f"{envelope_id}-{os.urandom(4).hex()}"
+
+
+class DeliveredJob(Job):
+    ticket: Ticket
+    core: Worker
+
+    def restore(self, raw_data: dict[bytes, bytes]) -> None:
+        super().restore({field: value for field, value in raw_data.items() if field in _TRUSTED})
+        self.timeout = NO_LIMIT
+
+    def perform(self) -> None:
+        self.ticket.run(self.core)

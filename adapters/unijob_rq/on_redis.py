@@ -1,0 +1,69 @@
+"""`rq+redis://`. RQ has no priorities, so each queue is ten RQ queues."""
+
+from functools import cache
+
+import msgspec
+from redis.client import Pipeline
+from rq import Queue
+from rq.job import Job, JobStatus
+from rq.results import Result
+from rq.serializers import JSONSerializer
+
+from unijob.adapter import BackendURL, Envelope, Parked, Worker
+from unijob_brokers.inbox import Claim
+from unijob_brokers.redis.adapter import RedisAdapter
+from unijob_rq.job import ENVELOPE, NO_LIMIT, PARKED, describe, message_id
+from unijob_rq.worker import work
+
+_SHOWN_PRIORITY = 5
+
+
+class RQOnRedis(RedisAdapter):
+    front = "L"
+
+    def __init__(self, url: BackendURL, prefix: str | None) -> None:
+        super().__init__(url, prefix)
+        self.rq_queue = cache(self._rq_queue)
+
+    def ready_key(self, queue: str, priority: int) -> str:
+        return str(self.rq_queue(queue, priority).key)
+
+    def push(self, pipe: Pipeline, envelope: Envelope) -> None:
+        queue = self.rq_queue(envelope.queue, envelope.priority)
+        job = describe(message_id(envelope.id), envelope.job, queue.name, JobStatus.QUEUED, self.client)
+        queue.enqueue_job(job, pipeline=pipe)
+        pipe.hset(job.key, ENVELOPE, envelope.dumps())
+
+    def forget(self, pipe: Pipeline, claim: Claim) -> None:
+        id = claim.item.decode(errors="replace")
+        pipe.delete(Job.key_for(id), Result.get_key(id))
+
+    def message(self, claim: Claim) -> bytes:
+        fields = self.fields(claim)
+        whole = {name.decode(errors="replace"): value for name, value in fields.items()}
+        return fields.get(ENVELOPE.encode()) or (msgspec.json.encode(whole) if whole else claim.item)
+
+    def fields(self, claim: Claim) -> dict[bytes, bytes]:
+        with self.talking() as client:
+            return dict(client.hgetall(Job.key_for(claim.item.decode(errors="replace"))))
+
+    def on_park(self, pipe: Pipeline, field: str, parked: Parked) -> None:
+        queue = self.rq_queue(parked.queue, _SHOWN_PRIORITY)
+        job = describe(PARKED + field, parked.job or "unreadable", queue.name, JobStatus.FAILED, self.client)
+        job.save(pipeline=pipe)
+        pipe.sadd(queue.redis_queues_keys, queue.key)
+        pipe.zadd(queue.failed_job_registry.key, {job.id: "+inf"})
+        Result.create_failure(job, NO_LIMIT, parked.error.traceback or str(parked.error), pipeline=pipe)
+
+    def on_unpark(self, pipe: Pipeline, field: str, parked: Parked) -> None:
+        pipe.zrem(self.rq_queue(parked.queue, _SHOWN_PRIORITY).failed_job_registry.key, PARKED + field)
+        pipe.delete(Job.key_for(PARKED + field), Result.get_key(PARKED + field))
+
+    def work(self, worker: Worker) -> None:
+        work(self, worker)
+
+    def _rq_queue(self, queue: str, priority: int) -> Queue:
+        rq_queue = Queue(self.key(queue, priority), self.client, serializer=JSONSerializer)
+        # The oldest that unijob supports. Told nothing, each RQ queue asks the server.
+        rq_queue.redis_server_version = (6, 2, 0)
+        return rq_queue
