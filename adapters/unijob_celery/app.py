@@ -4,13 +4,21 @@ from collections.abc import Callable
 from typing import Any
 
 from celery import Celery
+from celery.loaders.base import BaseLoader
+
+
+class _NoConfigModule(BaseLoader):
+    def read_configuration(self, env: str = "") -> None:
+        pass
 
 
 class App(Celery):
     """Takes nothing from the environment: CELERY_BROKER_URL and its kin belong to the host's own app."""
 
+    backend_cls = "disabled"
+
     def __init__(self, name: str, connect: Callable[..., Any]) -> None:
-        super().__init__(name, set_as_current=False, fixups=[], backend="disabled", loader="app")
+        super().__init__(name, set_as_current=False, fixups=[], loader=_NoConfigModule)
         self._connect = connect
         self.conf.update(
             accept_content=["json"],

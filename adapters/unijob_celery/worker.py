@@ -20,7 +20,7 @@ from unijob_brokers.ticket import foreign
 from unijob_celery import message
 from unijob_celery.app import App
 
-_LOOK_FOR_STOP = 0.1
+_WATCH_EVERY = 0.1
 
 
 def work(
@@ -80,22 +80,25 @@ def work(
             else:
                 delivered.ack()
 
-    class Stop(bootsteps.StartStopStep):
-        """Lets running jobs finish while the loop still answers heartbeats and sends acknowledgements."""
-
+    class Watch(bootsteps.StartStopStep):
         requires = ("celery.worker.components:Timer",)
 
         def start(self, controller: Any) -> None:
-            controller.timer.call_repeatedly(_LOOK_FOR_STOP, self.look, (controller,))
+            controller.timer.call_repeatedly(_WATCH_EVERY, self.look, (controller,))
 
         def look(self, controller: Any) -> None:
+            on_rabbitmq = controller.hub and controller.consumer.task_consumer
             if core.stopping.is_set():
-                if controller.hub and controller.consumer.task_consumer:
-                    controller.consumer.task_consumer.cancel()
+                # Running jobs finish while the loop still answers heartbeats and sends acknowledgements.
+                if on_rabbitmq:
+                    on_rabbitmq.cancel()
                 if not state.reserved_requests:
                     state.should_stop = os.EX_OK
+            elif on_rabbitmq and len(on_rabbitmq.channel.callbacks) < len(queues):
+                # Celery swallows this news when it comes with the first messages, and then waits for ever.
+                raise ConnectionError("RabbitMQ has closed the channel, or a queue was deleted.")
 
-    app.steps["worker"].add(Stop)
+    app.steps["worker"].add(Watch)
     hostname = f"{app.main}-{os.getpid()}@{socket.gethostname()}"
     setup_worker_optimizations(app, hostname)
     WorkController(

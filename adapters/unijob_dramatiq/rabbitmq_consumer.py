@@ -62,8 +62,9 @@ class RabbitMQConsumer(Consumer):
 
     def close(self) -> None:
         with suppress(AMQPError, OSError):
-            self._connection.process_data_events(0)  # the last acknowledgements
-            self._connection.close()
+            if self._connection.is_open:
+                self._connection.process_data_events(0)  # the last acknowledgements
+                self._connection.close()
 
     def _on_message(self, queue: str, channel: Any, method: Any, properties: Any, body: bytes) -> None:
         self._arrived.append((queue, method.delivery_tag, body))

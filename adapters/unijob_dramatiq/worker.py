@@ -22,7 +22,8 @@ def work(consume: Callable[[], dramatiq.Consumer], core: Worker) -> None:
     worker = dramatiq.Worker(_Broker(consume, core), worker_threads=core.concurrency, worker_timeout=_POLL_MS)
     worker.consumers = _OneConsumer()
     worker.start()
-    core.stopping.wait()
+    while worker.consumers[_ALL_QUEUES].is_alive() and not core.stopping.wait(1):
+        pass
     worker.stop(timeout=_AS_LONG_AS_JOBS_RUN_MS)
 
 

@@ -70,7 +70,8 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     @staticmethod
     def loads(payload: str | bytes) -> Envelope:
         try:
-            fields = _decode_fields(payload)
+            # Decoded first, since msgspec checks no text that it passes over.
+            fields = _decode_fields(payload.decode() if isinstance(payload, bytes) else payload)
             version = _decode_version(fields.get("v", b"null"))
             if version != VERSION:
                 found = "it has no format version" if version is None else f"it has format version {version}"

@@ -30,10 +30,13 @@ class Failure(msgspec.Struct, frozen=True):
             message = str(error)
         except BaseException:
             message = "<this error cannot be printed>"
+        frames = error.__traceback__
+        while frames and str(frames.tb_frame.f_globals.get("__name__")).startswith("unijob._run."):
+            frames = frames.tb_next  # the traceback starts at the job
         try:
-            trace = "".join(traceback.format_exception(error)) if error.__traceback__ else ""
+            trace = "".join(traceback.format_exception(type(error), error, frames)) if error.__traceback__ else ""
         except BaseException:
-            trace = "".join(traceback.format_tb(error.__traceback__))
+            trace = "".join(traceback.format_tb(frames))
         return Failure(type(error).__name__, _storable(message, _MESSAGE_LIMIT), _storable(trace, _TRACEBACK_LIMIT))
 
 

@@ -45,6 +45,8 @@ def serve(app: App, adapter: Adapter, queues: Sequence[str], concurrency: int, *
             if signals and signals[-1] - signals[0] > _ECHO:
                 pool.abort()
         backend.result()
+    for number in (signal.SIGINT, signal.SIGTERM):  # Python drops its handlers while it exits
+        signal.signal(number, signal.SIG_IGN)
 
 
 def _in_background(adapter: Adapter, worker: Worker) -> Future[None]:
