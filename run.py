@@ -1,0 +1,51 @@
+"""Run the example, the tests or the linters in an environment of their own. It needs only Python and pip.
+
+python3 run.py example
+python3 run.py test [pytest's arguments]
+python3 run.py lint
+"""
+
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+TASKS = {
+    "example": ("all", [["python", str(ROOT / "examples" / "demo.py")]]),
+    # Most tests wait for workers, so more of them run at once than there are cores on a small machine.
+    "test": ("test", [["pytest", "-n", "4"]]),
+    "lint": ("test,lint", [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]]),
+}
+
+
+def prepare(extras: str) -> Path:
+    """Return the environment's folder of programs, with this checkout and those extras installed."""
+    home = ROOT / f".venv-{sys.version_info.major}.{sys.version_info.minor}"
+    programs = home / ("Scripts" if os.name == "nt" else "bin")
+    stamp, project = home / f"installed-{extras}", (ROOT / "pyproject.toml").read_text()
+    if not (stamp.exists() and stamp.read_text() == project):
+        print(f"Installing unijob[{extras}] into {home.name} ...", flush=True)
+        venv.create(home, with_pip=True)
+        install = [programs / "python", "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+        subprocess.run([*install, "--editable", f".[{extras}]"], cwd=ROOT, check=True)
+        stamp.write_text(project)
+    return programs
+
+
+def main(task: str = "", *arguments: str) -> object:
+    if task not in TASKS:
+        return __doc__
+    if sys.version_info < (3, 11):  # noqa: UP036 (nothing is installed yet to check it)
+        return "unijob needs Python 3.11 or later."
+    extras, commands = TASKS[task]
+    programs = prepare(extras)
+    for program, *rest in commands:
+        if code := subprocess.call([programs / program, *rest, *arguments], cwd=ROOT):
+            return code
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

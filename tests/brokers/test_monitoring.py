@@ -1,0 +1,90 @@
+"""What the backends' own tools see."""
+
+import threading
+
+import pytest
+import rq
+from celery import Celery
+from huey.consumer import Consumer
+from kombu.transport.redis import Channel
+from rq.serializers import JSONSerializer
+
+from support import jobs
+
+
+@pytest.mark.parametrize("name", ["celery+redis", "celery+amqp"])
+def test_celerys_events_have_real_names_and_failures_but_no_arguments(make_site, name):
+    site, events = make_site(name), []
+    monitor = Celery(broker=site.server.url, set_as_current=False)
+    with monitor.connection() as connection:
+        receiver = monitor.events.Receiver(connection, handlers={"*": events.append})
+        thread = threading.Thread(target=receiver.capture, kwargs={"wakeup": False})
+        thread.start()
+        try:
+            site.start()
+            site.until(lambda: events)
+            good, bad = jobs.note.enqueue("good", secret="hunter2"), jobs.fails.enqueue("bad", secret="hunter2")
+            site.until(lambda: any(event["type"] == "task-failed" for event in events))
+        finally:
+            receiver.should_stop = True
+            thread.join()
+
+    seen = {(event["type"], event.get("uuid"), event.get("name")) for event in events}
+    assert seen >= {
+        ("task-received", good.id, "support.jobs.note"),
+        ("task-succeeded", good.id, None),
+        ("task-received", bad.id, "support.jobs.fails"),
+        ("task-failed", bad.id, None),
+    }
+    assert "hunter2" not in str(events)
+
+
+def test_a_hosts_celery_settings_in_the_environment_are_not_ours(make_site, monkeypatch):
+    for name in ("CELERY_BROKER_URL", "CELERY_RESULT_BACKEND", "CELERY_LOADER", "CELERY_CONFIG_MODULE"):
+        monkeypatch.setenv(name, "nonsense")
+    site = make_site("celery+amqp")
+    jobs.note.enqueue("ours")
+    site.drain()
+    assert site.marks() == ["ours"]
+
+
+def test_rq_shows_waiting_and_parked_jobs_and_its_requeue_retries_one(make_site):
+    site = make_site("rq+redis")
+    queue = rq.Queue(f"{site.adapter.namespace}:default:5", site.server.client(), serializer=JSONSerializer)
+    sent = jobs.fails.enqueue("bad", secret="hunter2")
+    assert [(job.func_name, list(job.args), job.kwargs) for job in queue.jobs] == [("support.jobs.fails", [], {})]
+
+    site.drain()
+    [failed] = [queue.fetch_job(id) for id in queue.failed_job_registry.get_job_ids()]
+    assert (failed.description, failed.is_failed) == ("support.jobs.fails", True)
+    assert "ValueError: run 1 went wrong" in failed.latest_result().exc_string
+
+    failed.requeue()
+    site.drain()
+    assert [run.id for run in site.entries()] == [sent.id] * 2
+    assert (site.parked(), queue.failed_job_registry.count) == ([], 0)
+
+
+def test_rq_imports_nothing_that_a_message_names(make_site):
+    site = make_site("rq+redis")
+    (site.folder / "planted.py").write_text("open('imported', 'w')")
+    jobs.note.enqueue("runs")
+    [id] = site.adapter.rq_queue("default", 5).job_ids
+    site.adapter.client.hset(
+        f"rq:job:{id}", mapping={"success_callback_name": "planted.f", "data": '["planted.f", null, [], {}]'}
+    )
+    site.drain()
+    assert (site.marks(), (site.folder / "imported").exists()) == (["runs"], False)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (Consumer, "_set_signal_handlers"),
+        (rq.SimpleWorker, "_install_signal_handlers"),
+        (rq.SimpleWorker, "_set_connection"),
+        (Channel, "_get_pool"),
+    ],
+)
+def test_the_private_methods_that_adapters_replace_are_still_there(owner, name):
+    assert callable(getattr(owner, name))

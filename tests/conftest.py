@@ -1,0 +1,103 @@
+import os
+from contextlib import ExitStack
+
+import pytest
+import trustme
+from hypothesis import settings
+
+import unijob
+from support.servers import RabbitMQ, Redis
+from support.site import Site
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=300)
+settings.load_profile("seeded")
+
+ON_REDIS = ["huey+redis", "rq+redis", "celery+redis", "dramatiq+redis"]
+ON_RABBITMQ = ["celery+amqp", "dramatiq+amqp"]
+SET_UPS = ["huey+sqlite", *ON_REDIS, *ON_RABBITMQ]
+SERVERS = {"redis": Redis, "amqp": RabbitMQ}
+MISSING = [server.package for server in SERVERS.values() if not server.program]
+HOW_TO_GET = f"install {' and '.join(MISSING)} (Debian and Ubuntu: apt-get install {' '.join(MISSING)})"
+
+
+def pytest_configure(config):
+    if MISSING and os.environ.get("CI"):
+        raise pytest.UsageError(f"CI has to test every backend: {HOW_TO_GET}.")
+
+
+def pytest_terminal_summary(terminalreporter):
+    left_out = [name for name in SET_UPS if "sqlite" not in name and not SERVERS[name.partition("+")[2]].program]
+    if left_out:
+        terminalreporter.write_line(f"NOT TESTED: {', '.join(left_out)}. To test them, {HOW_TO_GET}.", yellow=True)
+
+
+@pytest.fixture(autouse=True)
+def clean_slate(monkeypatch, tmp_path):
+    # Whatever URL the developer has set, no test goes near it.
+    for name in ("UNIJOB_URL", "UNIJOB_APP"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("TEST_JOURNAL", str(tmp_path / "journal"))
+    unijob.configure("inline://")
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """Gives the private server for "redis" or "amqp", started at its first use."""
+    folder = tmp_path_factory.mktemp("servers")
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
+    started = {}
+
+    def get(broker):
+        if not SERVERS[broker].program:
+            pytest.skip(f"needs {SERVERS[broker].package}")
+        if broker not in started:
+            started[broker] = stack.enter_context(SERVERS[broker](folder / broker, certificates=folder))
+        return started[broker]
+
+    with ExitStack() as stack:
+        yield get
+
+
+@pytest.fixture
+def make_site(server, tmp_path):
+    sites = []
+
+    def make(name, tls=False, **options):
+        backend, _, broker = name.partition("+")
+        running = server(broker) if broker in SERVERS else None
+        if running:
+            url = f"{backend}+{running.tls_url if tls else running.url}"
+        else:
+            url = f"{name}:///{tmp_path / 'jobs.db'}" if broker else f"{name}://"
+        sites.append(Site(url, tmp_path, running, **options))
+        return sites[-1]
+
+    yield make
+    for each in sites:
+        each.close()
+
+
+@pytest.fixture(params=[*SET_UPS, "inline", "thread"])
+def site(request, make_site):
+    """Every adapter."""
+    return make_site(request.param)
+
+
+@pytest.fixture(params=[*SET_UPS, "thread"])
+def waiting(request, make_site):
+    """Every adapter on which jobs wait."""
+    return make_site(request.param)
+
+
+@pytest.fixture(params=SET_UPS)
+def remote(request, make_site):
+    """Every adapter whose jobs run by `unijob worker`."""
+    return make_site(request.param)
+
+
+@pytest.fixture(params=[*ON_REDIS, *ON_RABBITMQ])
+def networked(request, make_site):
+    """Every adapter with a server."""
+    return make_site(request.param)

@@ -1,0 +1,115 @@
+import os
+import signal
+
+import psutil
+
+from support import jobs, journal
+
+
+def test_status_and_the_failed_commands(remote):
+    first, second = (jobs.fails.enqueue(mark) for mark in ("first", "second"))
+    third = jobs.ruled.using(queue="tenant-9").enqueue("third", ["SystemExit"])
+    remote.drain("-q", "default", "-q", "tenant-9")
+    jobs.mail.enqueue("waits")
+
+    queues = remote.report("status")["queues"]
+    assert [(queues[name]["ready"], queues[name]["failed"]) for name in ("default", "mail", "tenant-9")] == [
+        (0, 2),
+        (1, 0),
+        (0, 1),
+    ]
+    assert {(item["id"], item["job"], item["error"]) for item in remote.report("failed", "list")} == {
+        (first.id, "support.jobs.fails", "ValueError: run 1 went wrong"),
+        (second.id, "support.jobs.fails", "ValueError: run 1 went wrong"),
+        (third.id, "support.jobs.ruled", "SystemExit: run 1 went wrong"),
+    }
+    assert "in _follow" in remote.command("failed", "show", first.id).stdout
+
+    assert remote.report("failed", "retry", first.id) == {"retried": [first.id]}
+    assert remote.report("failed", "discard", "--job", "*.ruled") == {"discarded": [third.id]}
+    assert [parked.id for parked in remote.parked()] == [second.id]
+    remote.drain()
+    assert [(run.id, run.attempt) for run in remote.entries("first")] == [(first.id, 1)] * 2
+
+
+def test_retrying_resets_the_counts_and_meets_each_job_once(remote):
+    jobs.ruled.enqueue("fails", ["OSError"] * 9)
+    remote.start()
+    remote.until(remote.parked)
+    assert remote.command("failed", "retry", "--all").stdout == "Retried 1 job.\n"
+    remote.wait("fails", 6)
+    remote.until(remote.parked)
+    assert [run.attempt for run in remote.entries()] == [1, 2, 3, 1, 2, 3]
+
+
+def test_status_counts_running_and_delayed_jobs_where_it_can(remote):
+    jobs.held.enqueue("held")
+    jobs.note.using(wait=600).enqueue("distant")
+    remote.start()
+    remote.wait("held")
+    assert remote.report("status")["queues"]["default"] in [
+        {"ready": 0, "delayed": 1, "running": 1, "failed": 0},
+        {"ready": 0, "delayed": None, "running": None, "failed": 0},
+    ]
+
+
+def test_the_backends_log_has_real_names_and_failures_but_no_arguments(remote):
+    good = jobs.note.enqueue("good", secret="hunter2")
+    bad = jobs.fails.enqueue("bad", secret="hunter2")
+    log = remote.drain("-v").log
+    backend = [line for line in log.splitlines() if f" {remote.url.partition('+')[0]}" in line[:45]]
+
+    assert any(good.id in line and "support.jobs.note" in line for line in log.splitlines()), log
+    errors = [line for line in backend if " ERROR " in line]
+    assert errors, log
+    assert all(bad.id in line or "support.jobs.fails" in line for line in errors), log
+    assert f"support.jobs.fails[{bad.id}] failed on attempt 1 (parked): ValueError: run 1 went wrong" in log
+    assert "hunter2" not in log
+    assert "s3cret" not in log
+
+
+def test_a_stop_lets_running_jobs_finish_and_starts_no_others(remote):
+    jobs.held.enqueue("held")
+    jobs.note.enqueue("behind")
+    worker = remote.start()
+    [run] = remote.wait("held")
+    for pid in (worker.process.pid, run.pid):
+        os.kill(pid, signal.SIGTERM)
+    remote.until(lambda: "Stopping" in worker.log)
+    journal.open_gate()
+
+    assert worker.wait() == 0
+    assert remote.marks() == ["held", "held done"]
+    remote.drain()
+    assert remote.marks() == ["held", "held done", "behind"]
+
+
+def test_a_second_signal_sends_running_jobs_back(remote):
+    jobs.held.enqueue("held")
+    jobs.note.enqueue("behind")
+    worker = remote.start()
+    remote.wait("held")
+    remote.until(lambda: worker.process.send_signal(signal.SIGINT) or worker.process.poll() is not None)
+
+    assert worker.wait() == 0
+    journal.open_gate()
+    remote.drain()
+    assert [(run.mark, run.attempt) for run in remote.entries()] == [
+        (mark, 1) for mark in ("held", "held", "held done", "behind")
+    ]
+
+
+def test_a_killed_workers_job_stops_and_comes_back_while_a_long_one_runs_once(remote):
+    jobs.held.enqueue("long", gate="long")
+    remote.start()
+    remote.wait("long")
+    jobs.held.enqueue("held")
+    doomed = remote.start()
+    [run] = remote.wait("held")
+    process = psutil.Process(run.pid)
+
+    doomed.process.kill()
+    remote.until(lambda: not process.is_running() or process.status() == psutil.STATUS_ZOMBIE)
+    remote.start("-c", "2")
+    remote.wait("held", 2, seconds=30)
+    assert len(remote.entries("long")) == 1

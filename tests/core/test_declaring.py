@@ -1,0 +1,172 @@
+import inspect
+import subprocess
+import sys
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+import unijob
+from support import jobs
+from support.recording import record
+from unijob.adapter import TimeoutLevel
+
+SOON = datetime.now(UTC) + timedelta(days=1)
+
+
+def test_a_job_is_still_its_function():
+    @unijob.job
+    def add(a: int, b: int = 2) -> int:
+        """Adds."""
+        return a + b
+
+    assert (add(1), add.__doc__, add.name) == (3, "Adds.", "core.test_declaring.add")
+    assert list(inspect.signature(add).parameters) == ["a", "b"]
+    with pytest.raises(RuntimeError, match="only inside a run"):
+        jobs.note("a plain call")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"priorty": 1}, "no option 'priorty'. Did you mean 'priority'"),
+        ({"priority": 10}, r"priority=10 is out of range.*0 \(first\) to 9"),
+        ({"priority": True}, "whole number"),
+        ({"priority": "1"}, "whole number"),
+        ({"timeout": -1}, "timeout=-1 is out of range"),
+        ({"timeout": 0}, "None for no limit"),
+        ({"timeout": float("nan")}, "timeout=nan"),
+        ({"timeout": "30s"}, "seconds or a timedelta"),
+        ({"queue": "two words"}, "not a queue name"),
+    ],
+)
+def test_a_bad_option_fails_wherever_it_is_given(options, message):
+    for give in (
+        lambda: unijob.job(**options)(test_a_job_is_still_its_function),
+        lambda: jobs.note.using(**options),
+        lambda: unijob.configure("inline://", overrides={"*": options}),
+    ):
+        with pytest.raises(unijob.InvalidOption, match=message):
+            give()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: jobs.note.using(wait=-1), "wait=-1 is out of range"),
+        (lambda: jobs.note.using(wait=float("inf")), "100 years"),
+        (lambda: jobs.note.using(wait=10**400), "100 years"),
+        (lambda: jobs.note.using(wait=SOON), "use wait_until"),
+        (lambda: jobs.note.using(wait_until=datetime(2030, 1, 1)), "naive"),
+        (lambda: jobs.note.using(wait=1, wait_until=SOON), "only one"),
+        (lambda: jobs.note.using(wait=1).using(wait_until=SOON), "only one"),
+        (lambda: jobs.note.using(queue="mial").enqueue(1), r"'mial' is unknown. Did you mean 'mail'.*queues=\["),
+        (lambda: jobs.per_tenant.enqueue("x", 1), "'tenant-1' is unknown"),
+        (lambda: jobs.per_tenant.using(queue="mail").enqueue("x", 12), "per_tenant: priority=12"),
+        (jobs.note.enqueue, r"note\(mark, secret\): missing a required argument: 'mark'"),
+        (lambda: jobs.note.enqueue(1, wait=3), r"Options go in \.using"),
+        (lambda: unijob.enqueue_all([jobs.note]), r"job\.prepare"),
+        (lambda: unijob.Retry(attempts=0), "counts the first run"),
+        (lambda: unijob.Retry(atempts=2), "Did you mean 'attempts'"),
+        (lambda: unijob.Retry(on=ValueError()), "not an exception class"),
+        (lambda: unijob.Retry(wait=-1), "out of range"),
+        (lambda: unijob.Retry(jitter=float("nan")), "from 0 to 1"),
+        (lambda: unijob.Retry(then="drop"), "'park' or 'discard'"),
+        (lambda: unijob.Later(float("nan")), "out of range"),
+        (lambda: unijob.job(retry=3)(print), r"unijob\.Retry\(attempts"),
+        (lambda: unijob.job(optional=["wait"])(print), "never optional"),
+        (lambda: unijob.job("mail"), "by keyword"),
+        (lambda: unijob.job(lambda: (yield)), "generator"),
+        (lambda: unijob.job(name="shop.original")(lambda: 1), "both claim the job name 'shop.original'"),
+        (lambda: unijob.configure("inline://", prefix="a"), "Did you mean 'queue_prefix'"),
+        (lambda: unijob.configure("inline://", queue_prefix="a:b"), "not a prefix"),
+        (lambda: unijob.configure("inline://", overrides={"*": {"name": "x"}}), "no option 'name'"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_a_mistake_names_its_cause_and_sends_nothing(mistake, message):
+    adapter = record()
+    with pytest.raises(unijob.UnijobError, match=message):
+        mistake()
+    assert adapter.sent == []
+
+
+def test_using_chains_and_none_takes_an_option_back():
+    record()
+    sent = jobs.mail.using(wait=5, priority=0, timeout=2).using(priority=None, wait=None, queue="default").enqueue(1)
+    assert (sent.queue, sent.priority, sent.run_at, sent.timeout) == ("default", 2, None, timedelta(seconds=2))
+    assert jobs.mail.enqueue(1).queue == "mail"
+
+
+def test_an_override_of_none_restores_the_default():
+    record({"overrides": {"*": {"timeout": None, "queue": None}}})
+    assert (jobs.stalls.enqueue("cpu").timeout, jobs.mail.enqueue(1).queue) == (None, "default")
+
+
+def test_a_computed_option_sees_the_arguments_however_they_were_passed():
+    @unijob.job(priority=lambda level, bonus: level + bonus)
+    def ranked(rank, extra=1): ...
+
+    record()
+    assert [ranked.enqueue(1).priority, ranked.enqueue(rank=2, extra=3).priority] == [2, 5]
+
+
+def test_a_factory_cannot_silently_swap_one_job_for_another():
+    def make(number):
+        return unijob.job(lambda: number)
+
+    first, _ = make(1), make(2)
+    with pytest.raises(unijob.ConfigurationError, match="its own name="):
+        first.enqueue()
+
+
+LACKS = {"queue": False, "priority": False, "timeout": TimeoutLevel.NONE, "retry": False}
+
+
+@pytest.mark.parametrize("option", LACKS)
+def test_an_option_is_refused_unless_it_is_a_wish(option):
+    @unijob.job(queue="mail", priority=1, timeout=3, retry=unijob.Retry())
+    def demanding(): ...
+
+    lacking = {option: LACKS[option], "fixes": {option: "Set x_fix=1."}}
+    adapter = record(**lacking)
+    with pytest.raises(unijob.UnsupportedOption, match=rf"demanding: recording .* option {option}\. Set x_fix=1"):
+        demanding.enqueue()
+    assert adapter.sent == []
+
+    record({"overrides": {"*": {"optional": [option]}}}, **lacking)
+    sent = demanding.enqueue()
+    asked = {"queue": "mail", "priority": 1, "timeout": timedelta(seconds=3)}
+    unset = {"queue": "default", "priority": 5, "timeout": None}
+    assert [getattr(sent, name) for name in asked] == [(unset if name == option else asked)[name] for name in asked]
+
+
+def test_a_bad_job_in_a_bulk_says_how_far_it_got():
+    adapter = record()
+    with pytest.raises(unijob.SerializationError, match="first 500 jobs were sent, and the rest were not") as caught:
+        unijob.enqueue_all(jobs.note.prepare(object() if number == 700 else number) for number in range(900))
+    assert (caught.value.sent, caught.value.uncertain, len(adapter.sent)) == (500, (), 500)
+
+
+def test_a_prepared_job_is_a_new_job_each_time_with_the_arguments_it_had():
+    adapter, items = record(), [1]
+    prepared = jobs.note.prepare(items)
+    items.append(2)
+    unijob.enqueue_all([prepared, prepared])
+    assert len({each.id for each in adapter.sent}) == 2
+    assert {bytes(each.arguments) for each in adapter.sent} == {b"[[[1]],{}]"}
+
+
+@pytest.mark.parametrize("command", [["shop/tasks.py"], ["-m", "shop.tasks"], ["-c", "import shop.tasks"]])
+def test_the_name_is_the_same_when_the_module_is_main(tmp_path, command):
+    (tmp_path / "shop").mkdir()
+    (tmp_path / "shop/__init__.py").touch()
+    (tmp_path / "shop/tasks.py").write_text("import unijob\n@unijob.job\ndef send(): ...\nprint(send.name)")
+    assert subprocess.check_output([sys.executable, *command], cwd=tmp_path, text=True) == "shop.tasks.send\n"
+
+
+def test_importing_and_declaring_load_no_backend_cli_or_asyncio():
+    code = "import sys, unijob; unijob.job(lambda: 1); print(*sys.modules)"
+    loaded = {
+        name.partition(".")[0] for name in subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    }
+    assert not loaded & {"asyncio", "click", "rich", "celery", "rq", "dramatiq", "huey", "redis", "amqp", "pydantic"}

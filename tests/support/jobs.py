@@ -1,0 +1,199 @@
+"""The jobs of the contract suite. This one module runs unchanged on every set-up."""
+
+import asyncio
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+
+import unijob
+from support import journal
+from support.samples import Access, Colour, Customer, Line
+from unijob import Retry
+
+
+@unijob.job
+def note(mark, secret=None):
+    journal.write(mark)
+
+
+@unijob.job(queue="mail", priority=2)
+def mail(mark):
+    journal.write(mark)
+
+
+@unijob.job(queue=lambda mark, tenant: f"tenant-{tenant}", priority=lambda mark, tenant: tenant)
+def per_tenant(mark, tenant):
+    journal.write(mark)
+
+
+@unijob.job(name="shop.renamed", aliases=["shop.original"])
+def renamed(mark):
+    journal.write(mark)
+
+
+@unijob.job
+def echo(value: Colour | Access | Line | Customer | object):
+    journal.write("echo", value=ascii(value))
+
+
+@unijob.job
+def own_names(self, queue, timeout, *, priority, wait):
+    journal.write("names", got=[self, queue, timeout, priority, wait])
+
+
+@unijob.job
+def held(mark, gate="gate"):
+    journal.write(mark)
+    journal.pass_gate(gate)
+    journal.write(f"{mark} done")
+
+
+@unijob.job
+def parent(mark):
+    note.enqueue(mark)
+
+
+@unijob.job
+async def on_the_loop(mark):
+    await asyncio.sleep(0)
+    loop = asyncio.get_running_loop()
+    loop.jobs_seen = getattr(loop, "jobs_seen", 0) + 1
+    journal.write(mark, jobs_seen=loop.jobs_seen)
+
+
+# Failures
+
+
+class Unprintable(Exception):
+    def __str__(self):
+        raise RuntimeError
+
+
+ERRORS = {each.__name__: each for each in (KeyError, OSError, ValueError, SystemExit, Unprintable)}
+
+
+def _follow(mark, plan):
+    """Raise the plan's error for this run; succeed past its end."""
+    runs = sum(entry.mark == mark for entry in journal.read())
+    journal.write(mark)
+    if runs < len(plan):
+        raise unijob.Later(0.3) if plan[runs] == "Later" else ERRORS[plan[runs]](f"run {runs + 1} went wrong")
+
+
+@unijob.job
+def fails(mark, plan=("ValueError",), secret=None):
+    _follow(mark, plan)
+
+
+@unijob.job(
+    retry=[Retry(on=KeyError, attempts=2, wait=0, then="discard"), Retry(on=OSError, attempts=3, wait=0.1)],
+    discard_on=ValueError,
+)
+def ruled(mark, plan):
+    _follow(mark, plan)
+
+
+@unijob.job(retry=Retry(attempts=3, wait=lambda n, error: n, jitter=0))
+def backs_off(mark, plan):
+    _follow(mark, plan)
+
+
+@unijob.job(retry=Retry(attempts=2, wait=0, queue="second-tries", priority=8))
+def moves(mark, plan):
+    _follow(mark, plan)
+
+
+@unijob.job(retry=Retry(attempts=2, wait=0))
+def mutates(items):
+    journal.write("mutates", items=items)
+    items.append("changed")
+    assert unijob.current().attempt == 2
+
+
+@dataclass
+class Order:
+    id: int
+
+
+def _load_order(id):
+    journal.write("load")
+    raise unijob.RecordNotFound(f"order {id}")
+
+
+unijob.register_type(Order, "order", encode=lambda order: order.id, decode=_load_order)
+
+
+@unijob.job(retry=Retry(on=unijob.RecordNotFound, attempts=2, wait=0, then="discard"))
+def ships(order):
+    journal.write("shipped")
+
+
+@unijob.job
+def dies(mark):
+    journal.write(mark)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+# Timeouts
+
+
+def _spin():
+    while True:
+        sum(range(100))
+
+
+def _silent_socket():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.recv(1)
+
+
+STALLS = {
+    "cpu": _spin,
+    "sleep": lambda: time.sleep(60),
+    "socket": _silent_socket,
+    "regex": lambda: re.match(r"(a+)+$", "a" * 60 + "b"),
+}
+
+
+@unijob.job(timeout=0.4, discard_on=unijob.JobTimeout)
+def stalls(how):
+    began = time.monotonic()
+    try:
+        try:
+            STALLS[how]()
+        except Exception:
+            journal.write("swallowed")
+    except unijob.JobTimeout:
+        journal.write(how, took=time.monotonic() - began)
+        raise
+
+
+@unijob.job(timeout=0.4, discard_on=unijob.JobTimeout)
+async def stalls_async(how):
+    began = time.monotonic()
+    try:
+        await asyncio.sleep(60) if how == "await" else _spin()
+    except unijob.JobTimeout:
+        await asyncio.sleep(0.05)
+        journal.write(how, took=time.monotonic() - began)
+        raise
+
+
+@unijob.job(timeout=0.3, retry=Retry(on=unijob.JobTimeout, attempts=2, wait=0))
+def runs_on():
+    import psutil
+
+    earlier = [pid for entry in journal.read() if entry.mark == "runs on" for pid in (entry.pid, entry.helper)]
+    alive = [pid for pid in earlier if psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie"]
+    try:
+        helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"])
+        journal.write("runs on", helper=helper.pid, alive=alive)
+        time.sleep(60)
+    except BaseException:
+        sum(range(10**13))  # C code that holds the GIL and looks at no signal

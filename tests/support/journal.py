@@ -1,0 +1,34 @@
+"""A file in which jobs record what they did, whichever process runs them."""
+
+import json
+import os
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import unijob
+from support.waiting import wait_for
+
+
+def _path():
+    return Path(os.environ["TEST_JOURNAL"])
+
+
+def write(mark, **more):
+    run = unijob.current()
+    entry = {"mark": mark, "at": time.time(), "pid": os.getpid(), **vars(run), **more}
+    with _path().open("ab", buffering=0) as file:
+        file.write(json.dumps(entry, default=str).encode() + b"\n")
+
+
+def read():
+    lines = _path().read_bytes().split(b"\n")[:-1] if _path().exists() else []
+    return [SimpleNamespace(**json.loads(line)) for line in lines]
+
+
+def open_gate(name="gate"):
+    _path().with_name(name).touch()
+
+
+def pass_gate(name="gate"):
+    wait_for(_path().with_name(name).exists, 140)

@@ -1,0 +1,176 @@
+"""Private, throw-away Redis and RabbitMQ servers on free ports. Nothing here talks to a server it did not start."""
+
+import os
+import random
+import shutil
+import signal
+import socket
+import subprocess
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import redis
+
+from support.waiting import wait_for
+
+# Debian's rabbitmq-server on PATH is a wrapper that switches user; the real script is in its lib folder.
+_RABBITMQ_PATH = os.pathsep.join(["/usr/lib/rabbitmq/bin", os.environ.get("PATH", "")])
+PASSWORD = "s3cret/p@ss#word"
+_ESCAPED = "s3cret%2Fp%40ss%23word"
+
+
+def free_port():
+    # Below the range that outgoing connections use, so that a stopped server can have its port back.
+    while True:
+        port = random.SystemRandom().randrange(12_000, 30_000)
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+
+
+class Server:
+    def __init__(self, folder, certificates=None):
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.certificates = certificates
+        self.port, self.tls_port = free_port(), free_port()
+        self.process = None
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *error):
+        self.stop(signal.SIGKILL)
+
+    def start(self):
+        with (self.folder / "output.log").open("ab") as log:
+            self.process = self.launch(stdout=log, stderr=log, stdin=subprocess.DEVNULL, start_new_session=True)
+        wait_for(self._listening, 90, self._output)
+
+    def stop(self, how=signal.SIGTERM):
+        if self.process:
+            self._signal(how)
+            self.process.wait(60)
+            self.process = None
+
+    @contextmanager
+    def stopped(self):
+        self.stop()
+        try:
+            yield
+        finally:
+            self.start()
+
+    @contextmanager
+    def frozen(self):
+        self._signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._signal(signal.SIGCONT)
+
+    def _signal(self, number):
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, number)
+
+    def _listening(self):
+        """Whether our own process holds the port, so that a stranger on it is never taken for ours."""
+        assert self.process.poll() is None, self._output()
+        family = [psutil.Process(self.process.pid)]
+        with suppress(psutil.NoSuchProcess):
+            family += family[0].children(recursive=True)
+            ports = {c.laddr.port for each in family for c in each.net_connections() if c.status == "LISTEN"}
+            return {self.port, self.tls_port if self.certificates else self.port} <= ports
+        return False
+
+    def _output(self):
+        return (self.folder / "output.log").read_text()
+
+
+class Redis(Server):
+    program = shutil.which("redis-server")
+    package = "redis-server"
+    extra = ()
+
+    @property
+    def url(self):
+        return f"redis://:{_ESCAPED}@127.0.0.1:{self.port}/0"
+
+    @property
+    def tls_url(self):
+        return f"rediss://:{_ESCAPED}@localhost:{self.tls_port}/0?ssl_ca_certs={self.certificates / 'ca.pem'}"
+
+    def client(self):
+        return redis.Redis.from_url(self.url)
+
+    def _listening(self):
+        with suppress(redis.BusyLoadingError), self.client() as client:
+            return super()._listening() and client.ping()
+        return False
+
+    def launch(self, **options):
+        settings = ["--bind", "127.0.0.1", "--port", self.port, "--dir", self.folder, "--requirepass", PASSWORD]
+        settings += ["--appendonly", "yes", "--save", "", *self.extra]
+        if self.certificates:
+            pem = self.certificates / "server.pem"
+            settings += ["--tls-port", self.tls_port, "--tls-cert-file", pem, "--tls-key-file", pem]
+            settings += ["--tls-auth-clients", "no"]
+        return subprocess.Popen([self.program, *map(str, settings)], **options)
+
+
+class RabbitMQ(Server):
+    program = shutil.which("epmd") and shutil.which("rabbitmq-server", path=_RABBITMQ_PATH)
+    package = "rabbitmq-server"
+    epmd = None
+
+    @property
+    def url(self):
+        return f"amqp://tests:{_ESCAPED}@127.0.0.1:{self.port}"
+
+    @property
+    def tls_url(self):
+        return f"amqps://tests:{_ESCAPED}@localhost:{self.tls_port}?cacertfile={self.certificates / 'ca.pem'}"
+
+    def __exit__(self, *error):
+        super().__exit__(*error)
+        if self.epmd:
+            self.epmd.kill()
+            self.epmd.wait()
+
+    def launch(self, **options):
+        if not self.epmd:  # left to Erlang, it would outlive the node
+            self.epmd_port = free_port()
+            self.epmd = subprocess.Popen(["epmd", "-address", "127.0.0.1", "-port", str(self.epmd_port)], **options)
+        settings = f'{{default_user, <<"tests">>}}, {{default_pass, <<"{PASSWORD}">>}}'
+        if self.certificates:
+            pem = self.certificates / "server.pem"
+            settings += f', {{ssl_listeners, [{{"127.0.0.1", {self.tls_port}}}]}}'
+            settings += f', {{ssl_options, [{{certfile, "{pem}"}}, {{keyfile, "{pem}"}}, {{verify, verify_none}}]}}'
+        (self.folder / "rabbitmq.config").write_text(f"[{{rabbit, [{settings}]}}].\n")
+        (self.folder / "plugins").write_text("[].\n")
+        environment = {
+            "PATH": os.environ["PATH"],
+            "HOME": self.folder,
+            "LANG": "C.UTF-8",
+            "ERL_EPMD_PORT": self.epmd_port,
+            "RABBITMQ_NODENAME": f"unijob{self.port}@localhost",
+            "RABBITMQ_NODE_IP_ADDRESS": "127.0.0.1",
+            "RABBITMQ_NODE_PORT": self.port,
+            "RABBITMQ_DIST_PORT": free_port(),
+            "RABBITMQ_MNESIA_BASE": self.folder / "data",
+            "RABBITMQ_LOG_BASE": self.folder / "logs",
+            "RABBITMQ_CONF_ENV_FILE": self.folder / "none",
+            "RABBITMQ_ADVANCED_CONFIG_FILE": self.folder / "none.config",
+            "RABBITMQ_CONFIG_FILE": self.folder / "rabbitmq.config",
+            "RABBITMQ_ENABLED_PLUGINS_FILE": self.folder / "plugins",
+            # One scheduler that doesn't spin, for small machines.
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+S 1:1 +sbwt none +sbwtdcpu none +sbwtdio none "
+            "-kernel inet_dist_use_interface {127,0,0,1}",
+        }
+        return subprocess.Popen([self.program], env={k: str(v) for k, v in environment.items()}, **options)

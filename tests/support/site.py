@@ -1,0 +1,149 @@
+"""One test's installation: a backend, a namespace, and the processes that run on it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import unijob
+from support import journal
+from support.waiting import wait_for
+from unijob._config.settings import settings
+
+TESTS = Path(__file__).parent.parent
+QUEUES = ["tenant-*", "spare"]
+
+
+class Site:
+    def __init__(self, url, folder, server=None, app="support.jobs"):
+        self.url = url
+        self.folder = folder
+        self.server = server
+        self.app = app
+        self.remote = "+" in url.partition("://")[0]
+        self.prefix = f"t{uuid.uuid4().hex[:10]}"
+        self.workers = []
+        self.configure()
+
+    def configure(self, **options):
+        """Configure this process, and the commands that are started from now on."""
+        self.options = {"queue_prefix": self.prefix, "queues": QUEUES, **options}
+        unijob.configure(self.url, **self.options)
+        self.adapter = settings().adapter
+
+    @property
+    def can(self):
+        return self.adapter.capabilities("default")
+
+    def environment(self, **more):
+        return os.environ | {
+            "PYTHONPATH": str(TESTS),
+            "UNIJOB_URL": self.url,
+            "UNIJOB_APP": f"{self.app},support.configured",
+            "TEST_OPTIONS": json.dumps(self.options),
+            **more,
+        }
+
+    def command(self, *arguments, code=0, **more):
+        done = subprocess.run(
+            [sys.executable, "-m", "unijob", *arguments],
+            env=self.environment(**more),
+            cwd=self.folder,
+            capture_output=True,
+            text=True,
+            timeout=120,
+            check=False,
+        )
+        assert done.returncode == code, done.stdout + done.stderr
+        return done
+
+    def report(self, *arguments):
+        return json.loads(self.command(*arguments, "--json").stdout)
+
+    def start(self, *arguments, **more):
+        """Start a worker. The adapters that need none are always at work."""
+        if not self.remote:
+            return None
+        worker = Worker(arguments, self.environment(**more), self.folder / f"worker-{len(self.workers)}.log")
+        self.workers.append(worker)
+        return worker
+
+    def start_idle(self, *arguments, **more):
+        """Start a worker, and wait until it has run a job."""
+        from support import jobs
+
+        worker = self.start(*arguments, **more)
+        jobs.note.enqueue(mark := f"idle-{uuid.uuid4()}")
+        self.wait(mark)
+        return worker
+
+    def drain(self, *arguments, **more):
+        worker = self.start("--burst", *arguments, **more)
+        assert worker.wait() == 0, worker.log
+        return worker
+
+    def entries(self, mark=None):
+        return [entry for entry in journal.read() if mark in (None, entry.mark)]
+
+    def marks(self):
+        return [entry.mark for entry in self.entries()]
+
+    def wait(self, mark, count=1, seconds=40):
+        """Wait until the journal has that mark so many times, and return those entries."""
+        self.until(lambda: len(self.entries(mark)) >= count, seconds)
+        return self.entries(mark)
+
+    def until(self, condition, seconds=40):
+        return wait_for(
+            condition, seconds, lambda: "\n".join([str(self.marks()[-20:]), *(w.log for w in self.workers)])
+        )
+
+    def parked(self):
+        if not self.remote:
+            return list(self.adapter.parked)
+        found = []
+        self.adapter.sweep_parked(found.append)
+        return found
+
+    def counts(self, queue="default"):
+        return self.adapter.counts([queue])[queue]
+
+    def close(self):
+        for worker in self.workers:
+            worker.kill()
+
+
+class Worker:
+    def __init__(self, arguments, environment, log):
+        self._log = log
+        with log.open("wb") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "unijob", "worker", *arguments],
+                env=environment,
+                cwd=log.parent,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def wait(self, seconds=100):
+        wait_for(lambda: self.process.poll() is not None, seconds, lambda: self.log)
+        return self.process.returncode
+
+    def stop(self):
+        self.process.terminate()
+        assert self.wait(40) == 0, self.log
+
+    def kill(self):
+        if self.process.poll() is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
