@@ -1,14 +1,24 @@
 """The seam between the core and a backend: every name that an adapter needs, and none that it doesn't."""
 
-from unijob._run.delivery import JobFailed, NotSettled, deliver
+from unijob._config.registry import is_known as is_known_queue
+from unijob._config.registry import known_queues
+from unijob._local.inline import InlineAdapter
+from unijob._run.deadline import CLEAN_UP_TIME
+from unijob._run.delivery import JobFailed, NotSettled, deliver, report_death
+from unijob._run.rules import MAX_CRASHES
 from unijob._seam.base import Adapter, Counts
 from unijob._seam.capabilities import Capabilities, TimeoutLevel
 from unijob._seam.url import BackendURL
-from unijob._wire.envelope import PRIORITIES, Envelope
+from unijob._wire.envelope import DEFAULT_PRIORITY, DEFAULT_QUEUE, PRIORITIES, Envelope
 from unijob._wire.parked import Failure, Parked
+from unijob._worker.app import load_application
 from unijob._worker.worker import Worker
 
 __all__ = [
+    "CLEAN_UP_TIME",
+    "DEFAULT_PRIORITY",
+    "DEFAULT_QUEUE",
+    "MAX_CRASHES",
     "PRIORITIES",
     "Adapter",
     "BackendURL",
@@ -16,10 +26,15 @@ __all__ = [
     "Counts",
     "Envelope",
     "Failure",
+    "InlineAdapter",
     "JobFailed",
     "NotSettled",
     "Parked",
     "TimeoutLevel",
     "Worker",
     "deliver",
+    "is_known_queue",
+    "known_queues",
+    "load_application",
+    "report_death",
 ]

@@ -1,5 +1,6 @@
 """One message on its way through a backend's worker."""
 
+import logging
 from typing import Any
 
 from unijob.adapter import JobFailed, Worker
@@ -32,3 +33,8 @@ class Ticket:
 def foreign(error: Exception) -> str:
     """Why a message was parked unread. The error's text is left out, since it may quote the message."""
     return f"it is not a message that unijob sent ({type(error).__name__})"
+
+
+def set_log_level(level: int, *loggers: str) -> None:
+    for name in loggers:
+        logging.getLogger(name).setLevel(level)

@@ -1,17 +1,21 @@
 """An envelope as a Celery task message (protocol 2)."""
 
+import os
 from typing import Any
 
 import msgspec
 from celery import Celery, signals
+from kombu import serialization
 
 from unijob.adapter import Envelope
 
 TASK = "unijob.run"
-PROPERTIES = {"content_type": "application/json", "content_encoding": "utf-8"}
+
+Described = tuple[Any, dict[str, Any], dict[str, Any]]
+Rendered = tuple[bytes, dict[str, Any], dict[str, Any]]
 
 
-def render(app: Celery, envelope: Envelope, queue: str) -> tuple[bytes, dict[str, Any], dict[str, Any]]:
+def describe(app: Celery, envelope: Envelope, queue: str, time_limit: float | None = None) -> Described:
     """The body, headers and properties. Celery's logs and events show the job's name, and no arguments."""
     headers, properties, body, _ = app.amqp.as_task_v2(
         envelope.id,
@@ -21,6 +25,7 @@ def render(app: Celery, envelope: Envelope, queue: str) -> tuple[bytes, dict[str
         argsrepr="(...)",
         kwargsrepr="{}",
         retries=envelope.attempt - 1,
+        time_limit=time_limit,
         ignore_result=True,
     )
     # Tracing libraries add their headers here.
@@ -35,7 +40,28 @@ def render(app: Celery, envelope: Envelope, queue: str) -> tuple[bytes, dict[str
         retry_policy=None,
     )
     signals.after_task_publish.send(sender=TASK, body=body, headers=headers, exchange="", routing_key=queue)
-    return msgspec.json.encode(body), headers, properties
+    return body, headers, properties
+
+
+def render(described: Described, serializer: str = "json") -> Rendered:
+    body, headers, properties = described
+    content_type, content_encoding, data = serialization.dumps(body, serializer)
+    data = data.encode(content_encoding) if isinstance(data, str) else data
+    return data, headers, properties | {"content_type": content_type, "content_encoding": content_encoding}
+
+
+def for_redis(rendered: Rendered, queue: str, priority: int) -> bytes:
+    """The message as kombu stores it in a list."""
+    body, headers, properties = rendered
+    stored = {name.replace("_", "-"): properties.pop(name) for name in ("content_type", "content_encoding")}
+    properties |= {
+        "body_encoding": "base64",
+        "delivery_info": {"exchange": "", "routing_key": queue},
+        "delivery_mode": 2,
+        "delivery_tag": os.urandom(16).hex(),
+        "priority": priority,
+    }
+    return msgspec.json.encode(stored | {"body": body, "headers": headers, "properties": properties})
 
 
 class _Canvas(msgspec.Struct):

@@ -17,8 +17,7 @@ class CeleryOnRabbitMQ(RabbitMQAdapter):
         self._app = App(self.namespace, self._connect)
 
     def render(self, envelope: Envelope) -> tuple[bytes, dict[str, Any], dict[str, Any]]:
-        body, headers, properties = message.render(self._app, envelope, self.topology.ready(envelope.queue))
-        return body, headers, properties | message.PROPERTIES
+        return message.render(message.describe(self._app, envelope, self.topology.ready(envelope.queue)))
 
     def work(self, worker: Worker) -> None:
         from unijob_celery.worker import work
@@ -36,5 +35,5 @@ class CeleryOnRabbitMQ(RabbitMQAdapter):
         at = self.address
         host = f"[{at.host}]" if ":" in at.host else at.host
         return Connection(
-            host, at.user, at.password, at.vhost, at.port, ssl=at.tls or False, transport="pyamqp", heartbeat=heartbeat
+            host, at.user, at.password, at.vhost, at.port, ssl=at.tls, transport="pyamqp", heartbeat=heartbeat
         )

@@ -1,10 +1,8 @@
 """`celery+redis://`."""
 
-import os
-from base64 import b64encode
+from dataclasses import replace
 from typing import Any
 
-import msgspec
 from kombu import Connection
 from kombu.transport.redis import Channel
 from redis.client import Pipeline
@@ -19,6 +17,7 @@ from unijob_celery.redis_transport import LeasingTransport
 
 class CeleryOnRedis(RedisAdapter):
     front = "R"
+    can = replace(RedisAdapter.can, supplied=RedisAdapter.can.supplied - {"priority"})
 
     def __init__(self, url: BackendURL, prefix: str | None) -> None:
         super().__init__(url, prefix)
@@ -31,17 +30,10 @@ class CeleryOnRedis(RedisAdapter):
 
     def push(self, pipe: Pipeline, envelope: Envelope) -> None:
         queue = self._celery_queue(envelope.queue)
-        body, headers, properties = message.render(self._app, envelope, queue)
-        properties |= {
-            "body_encoding": "base64",
-            "delivery_info": {"exchange": "", "routing_key": queue},
-            "delivery_mode": 2,
-            "delivery_tag": os.urandom(16).hex(),
-            "priority": envelope.priority,
-        }
-        stored: dict[str, Any] = {name.replace("_", "-"): value for name, value in message.PROPERTIES.items()}
-        stored |= {"body": b64encode(body).decode(), "headers": headers, "properties": properties}
-        pipe.lpush(self.ready_key(envelope.queue, envelope.priority), msgspec.json.encode(stored))
+        stored = message.for_redis(
+            message.render(message.describe(self._app, envelope, queue)), queue, envelope.priority
+        )
+        pipe.lpush(self.ready_key(envelope.queue, envelope.priority), stored)
 
     def work(self, worker: Worker) -> None:
         from unijob_celery.worker import work

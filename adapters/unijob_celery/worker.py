@@ -15,8 +15,7 @@ from kombu import Exchange, Queue
 
 from unijob.adapter import JobFailed, NotSettled, Worker
 from unijob.errors import BrokerError
-from unijob_brokers.owned import set_log_level
-from unijob_brokers.ticket import foreign
+from unijob_brokers.ticket import foreign, set_log_level
 from unijob_celery import message
 from unijob_celery.app import App
 

@@ -18,10 +18,9 @@ from pika.exceptions import AMQPError
 
 from unijob.adapter import NotSettled, Worker
 from unijob.errors import BrokerError
-from unijob_brokers.owned import set_log_level, translated
 from unijob_brokers.rabbitmq.adapter import RabbitMQAdapter
 from unijob_brokers.rabbitmq.address import Address
-from unijob_brokers.ticket import foreign
+from unijob_brokers.ticket import foreign, set_log_level
 from unijob_dramatiq.message import read, ticket_of
 
 _POLL = 0.2
@@ -86,7 +85,7 @@ class RabbitMQConsumer(Consumer):
     def _connected(self) -> Iterator[None]:
         """Dramatiq starts a new consumer after this error."""
         try:
-            with translated(self._adapter.url, AMQPError, OSError):
+            with self._adapter.url.translating(AMQPError, OSError):
                 yield
         except (BrokerError, NotSettled) as error:
             raise BrokerConnectionError(str(error)) from None
@@ -94,7 +93,7 @@ class RabbitMQConsumer(Consumer):
 
 def _parameters(address: Address) -> Any:
     tls = None
-    if address.tls:
+    if isinstance(address.tls, dict):
         context = ssl.create_default_context(cafile=address.tls.get("ca_certs"))
         if "certfile" in address.tls:
             context.load_cert_chain(address.tls["certfile"], address.tls.get("keyfile"))

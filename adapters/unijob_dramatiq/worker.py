@@ -9,8 +9,7 @@ from typing import Any
 import dramatiq
 
 from unijob.adapter import Worker
-from unijob_brokers.owned import set_log_level
-from unijob_brokers.ticket import Ticket
+from unijob_brokers.ticket import Ticket, set_log_level
 
 _ALL_QUEUES = "unijob"
 _POLL_MS = 200

@@ -8,6 +8,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from unijob.adapter import BackendURL, Counts, Envelope, Parked, Worker
 from unijob.errors import UnreadableMessage
@@ -27,12 +28,13 @@ _COUNTS = """select
     (select count(*) from unijob_failed where queue = :name)"""
 _NEEDS_TENDING = """select 1 from unijob_leases where queue = :name and expiry <= :now
     union all select 1 from unijob_delayed where queue = :name and due <= :now limit 1"""
-_QUEUES = " union ".join(
-    f"select queue from {table}" for table in ("task", "unijob_delayed", "unijob_leases", "unijob_failed")
-)
+_TABLES = ("task", "unijob_delayed", "unijob_leases", "unijob_failed")
+_QUEUES = " union ".join(f"select queue from {table}" for table in _TABLES)
 
 
 class HueyOnSqlite(OwnedAdapter):
+    can = replace(OwnedAdapter.can, supplied=OwnedAdapter.can.supplied - {"priority"})
+
     def __init__(self, url: BackendURL, prefix: str | None) -> None:
         super().__init__(url, prefix)
         self._file = SqliteFile(url)
@@ -74,6 +76,12 @@ class HueyOnSqlite(OwnedAdapter):
             if row and visit(Parked.loads(row[0], queue)):
                 with self._file.writing() as db:
                     db.execute("delete from unijob_failed where id = ?", (id,))
+
+    def destroy(self) -> None:
+        names = [(self._name(queue),) for queue in self.queues()]
+        with self._file.writing() as db:
+            for table in _TABLES:
+                db.executemany(f"delete from {table} where queue = ?", names)
 
     # The store of a worker's inbox.
 

@@ -13,7 +13,6 @@ from huey.storage import SqliteStorage
 
 from unijob.adapter import BackendURL
 from unijob.errors import ConfigurationError
-from unijob_brokers.owned import translated
 
 _PATIENCE = 9.0
 # SQLite's own waiting backs off until busier processes always win, so it is kept short and repeated.
@@ -53,7 +52,7 @@ class SqliteFile:
     @contextmanager
     def _transaction(self, begin: str) -> Iterator[sqlite3.Connection]:
         deadline = time.monotonic() + _PATIENCE
-        with translated(self._url, sqlite3.Error, OSError):
+        with self._url.translating(sqlite3.Error, OSError):
             if not self._lock.acquire(timeout=_PATIENCE):
                 raise sqlite3.OperationalError("database is locked")
             try:
@@ -67,7 +66,16 @@ class SqliteFile:
     def _open(self, deadline: float) -> sqlite3.Connection:
         connection = sqlite3.connect(self._path, _BUSY_TIMEOUT, isolation_level=None, check_same_thread=False)
         try:
-            _insist(connection, "pragma journal_mode = wal; pragma synchronous = full", deadline)
+            _insist(
+                connection,
+                "pragma journal_mode = wal; pragma synchronous = full; select 1 from sqlite_master",
+                deadline,
+            )
+            columns = {row[1] for row in connection.execute("pragma table_info(task)")}
+            if columns and not {"queue", "data", "priority"} <= columns:
+                raise ConfigurationError(
+                    f"{self._url} has a table `task` that is not Huey's; give jobs their own file."
+                )
             _insist(connection, ";".join(["begin", *_SCHEMA, "commit"]), deadline)
         except BaseException:
             connection.close()

@@ -9,8 +9,7 @@ from huey.storage import BlackHoleStorage
 
 from unijob.adapter import Worker
 from unijob_brokers.inbox import Claim, Inbox, Store
-from unijob_brokers.owned import set_log_level
-from unijob_brokers.ticket import Ticket
+from unijob_brokers.ticket import Ticket, set_log_level
 from unijob_huey import message
 
 

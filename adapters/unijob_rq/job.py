@@ -1,8 +1,10 @@
 """An envelope as an RQ job."""
 
 import os
+from typing import Any
 
 from redis import Redis
+from rq import Queue
 from rq.job import Job, JobStatus
 from rq.serializers import JSONSerializer
 
@@ -19,6 +21,12 @@ NO_LIMIT = -1  # or RQ's own 180 s would apply
 
 # A stock job's other fields can name callbacks to import and URLs to call.
 _TRUSTED = {b"data", b"created_at", b"enqueued_at", b"origin", b"description"}
+
+
+def rq_queue(name: str, connection: Redis, serializer: Any) -> Queue:
+    queue = Queue(name, connection, serializer=serializer)
+    queue.redis_server_version = (6, 2, 0)  # the oldest that unijob supports; told nothing, each queue would ask
+    return queue
 
 
 def describe(id: str, name: str, origin: str, status: JobStatus, connection: Redis) -> Job:

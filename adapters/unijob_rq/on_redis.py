@@ -5,6 +5,7 @@ from functools import cache
 import msgspec
 from redis.client import Pipeline
 from rq import Queue
+from rq.defaults import RQ_KEY_PREFIX
 from rq.job import Job, JobStatus
 from rq.results import Result
 from rq.serializers import JSONSerializer
@@ -12,7 +13,7 @@ from rq.serializers import JSONSerializer
 from unijob.adapter import BackendURL, Envelope, Parked, Worker
 from unijob_brokers.inbox import Claim
 from unijob_brokers.redis.adapter import RedisAdapter
-from unijob_rq.job import ENVELOPE, NO_LIMIT, PARKED, describe, message_id
+from unijob_rq.job import ENVELOPE, NO_LIMIT, PARKED, describe, message_id, rq_queue
 from unijob_rq.worker import work
 
 _SHOWN_PRIORITY = 5
@@ -59,11 +60,24 @@ class RQOnRedis(RedisAdapter):
         pipe.zrem(self.rq_queue(parked.queue, _SHOWN_PRIORITY).failed_job_registry.key, PARKED + field)
         pipe.delete(Job.key_for(PARKED + field), Result.get_key(PARKED + field))
 
+    def destroy(self) -> None:
+        super().destroy()
+        with self.talking() as client:
+            for key in client.scan_iter(f"{RQ_KEY_PREFIX}:*:{self.namespace}:*", count=1000):
+                if key.startswith(f"{RQ_KEY_PREFIX}:workers:".encode()):
+                    for worker in client.smembers(key):
+                        client.srem(f"{RQ_KEY_PREFIX}:workers", worker)
+                        client.delete(worker, worker + b":executions")
+                elif key.startswith(f"{RQ_KEY_PREFIX}:wip:".encode()):
+                    for run in map(bytes.decode, client.zrange(key, 0, -1)):
+                        client.delete(f"{RQ_KEY_PREFIX}:execution:{run}")
+                        client.delete(f"{RQ_KEY_PREFIX}:executions:{run.partition(':')[0]}")
+                client.delete(key)
+            for key in client.sscan_iter(Queue.redis_queues_keys, f"*:{self.namespace}:*"):
+                client.srem(Queue.redis_queues_keys, key)
+
     def work(self, worker: Worker) -> None:
         work(self, worker)
 
     def _rq_queue(self, queue: str, priority: int) -> Queue:
-        rq_queue = Queue(self.key(queue, priority), self.client, serializer=JSONSerializer)
-        # The oldest that unijob supports. Told nothing, each RQ queue asks the server.
-        rq_queue.redis_server_version = (6, 2, 0)
-        return rq_queue
+        return rq_queue(self.key(queue, priority), self.client, JSONSerializer)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import logging
 import threading
+import time
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 from redis import Redis, RedisError
@@ -13,12 +15,12 @@ from rq.job import Job
 from rq.serializers import JSONSerializer
 from rq.timeouts import BaseDeathPenalty
 from rq.worker import WorkerStatus
+from rq.worker_registration import clean_worker_registry
 
 from unijob.adapter import PRIORITIES, Parked, Worker
 from unijob.errors import UnreadableMessage
 from unijob_brokers.inbox import Claim, Inbox
-from unijob_brokers.owned import set_log_level
-from unijob_brokers.ticket import Ticket
+from unijob_brokers.ticket import Ticket, set_log_level
 from unijob_rq.job import ENVELOPE, PARKED, DeliveredJob
 
 if TYPE_CHECKING:
@@ -105,6 +107,13 @@ class _Worker(SimpleWorker):
                     execution.heartbeat(execution.job.started_job_registry, self.worker_ttl, pipe)
                     pipe.execute()
 
+    def run_maintenance_tasks(self) -> None:
+        """Forget dead workers and their runs. RQ's own would fail those jobs, and tidy the host's keys too."""
+        self.last_cleaned_at = datetime.now(UTC)  # type: ignore[assignment]
+        for queue in self.queues:
+            clean_worker_registry(queue)
+            self.connection.zremrangebyscore(queue.started_job_registry.key, 0, time.time())
+
     def _read(self, claim: Claim) -> tuple[Job, Queue] | None:
         id = claim.item.decode()
         if id.startswith(PARKED):  # somebody requeued it with RQ's own tools
@@ -118,6 +127,10 @@ class _Worker(SimpleWorker):
         job.func_name  # noqa: B018 (RQ reads it outside its error handling)
         job.ticket, job.core = Ticket(fields[ENVELOPE.encode()].decode(), claim.queue, claim), self._core
         return job, self._adapter.rq_queue(claim.queue, claim.priority)
+
+    def register_death(self) -> None:
+        super().register_death()  # type: ignore[no-untyped-call]
+        self.connection.delete(self.key)  # RQ would keep it for a minute
 
     def _retry(self, parked: Parked) -> bool:
         with suppress(UnreadableMessage):

@@ -2,8 +2,8 @@
 
 import functools
 import json
-import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -11,7 +11,7 @@ import click
 from unijob._config.settings import settings
 from unijob._run.delivery import printable
 from unijob._seam.base import Adapter
-from unijob._worker.app import App
+from unijob._worker.app import App, modules_in_environment
 from unijob.errors import ConfigurationError
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -29,7 +29,7 @@ def with_app(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--url", metavar="URL", help="Use this backend, whatever configure() or UNIJOB_URL says.")
     @functools.wraps(command)
     def load(modules: Sequence[str], url: str | None, **options: Any) -> None:
-        app = App(split(modules or [os.environ.get("UNIJOB_APP", "")]), url)
+        app = App(split(modules) or modules_in_environment(), url)
         app.load()
         command(app, **options)
 
@@ -64,3 +64,14 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, whole
     if not console.is_terminal:
         console.width = 10_000  # one line a row, for grep
     console.print(table)
+
+
+@contextmanager
+def progress(title: str, total: int) -> Iterator[Callable[[], None]]:
+    """A progress bar on standard error. The function that it gives marks one step as done."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as bar:
+        task = bar.add_task(title, total=total)
+        yield lambda: bar.advance(task)

@@ -10,7 +10,6 @@ import click
 from unijob._cli.common import chosen_adapter, split, with_app
 from unijob._config import checks, registry
 from unijob._config.settings import settings
-from unijob._seam.base import Adapter
 from unijob._worker.app import App, set_up_logging
 from unijob.errors import ConfigurationError
 
@@ -21,16 +20,23 @@ log = logging.getLogger("unijob")
 @click.option("-q", "--queue", "given", multiple=True, metavar="QUEUE", help="Serve only this queue; repeatable.")
 @click.option("-c", "--concurrency", type=click.IntRange(min=1), default=1, metavar="N", help="Run N jobs at once.")
 @click.option("--burst", is_flag=True, help="Exit when nothing is due or running.")
+@click.option(
+    "--grace", type=click.FloatRange(min=0), default=25, metavar="SECONDS", help="How long a stop waits (25)."
+)
 @click.option("-v", "--verbose", is_flag=True, help="Log every job, not only those that fail.")
 @with_app
-def worker(app: App, given: Sequence[str], concurrency: int, burst: bool, verbose: bool) -> None:
+def worker(app: App, given: Sequence[str], concurrency: int, burst: bool, grace: float, verbose: bool) -> None:
     """Run jobs, on the backend's own worker."""
     if os.name != "posix":
         raise ConfigurationError("Workers run on Linux and macOS. On Windows, use WSL, or thread:// for development.")
     from unijob._worker.serve import serve
 
+    if given and not split(given):
+        raise ConfigurationError("-q names no queue. Leave it out to serve every queue.")
     adapter = chosen_adapter()
-    if type(adapter).work is Adapter.work:
+    if command := adapter.worker_command(split(given) or registry.known_queues()):
+        raise ConfigurationError(f"{adapter.name} runs its jobs on the host's own worker. Start that: {command}")
+    if not adapter.has("work"):
         raise adapter._lacks("has no worker to start")
     if not registry.jobs():
         raise ConfigurationError("No jobs are loaded. Name the module that declares them with -A or UNIJOB_APP.")
@@ -41,6 +47,6 @@ def worker(app: App, given: Sequence[str], concurrency: int, burst: bool, verbos
     for pattern in settings().overrides:
         if not any(fnmatchcase(job.name, pattern) for job in registry.jobs()):
             log.warning("The override %r matches no job that this worker has loaded.", pattern)
-    if type(adapter).counts is not Adapter.counts or burst:
+    if adapter.has("counts") or burst:
         adapter.busy(queues)  # a wrong address or password ends here, with one message
-    serve(app, adapter, queues, concurrency, burst=burst, verbose=verbose)
+    serve(app, adapter, queues, concurrency, burst=burst, grace=grace, verbose=verbose)

@@ -1,6 +1,7 @@
 """Checks of single option values. Each returns the value in the form that the core uses."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta
 
 from unijob import _clock
@@ -53,6 +54,16 @@ def job_name(value: object) -> str:
     if not isinstance(value, str) or not JOB_NAME.match(value):
         raise InvalidOption(f"{value!r} is not a job name; use 1 to 200 letters, digits and _ - . : / @ +")
     return str.__str__(value)
+
+
+def accepts(function: Callable[..., object], /, *args: object, **kwargs: object) -> bool:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except ValueError:  # a built-in that has no signature to check
+        return True
+    except TypeError:
+        return False
+    return True
 
 
 def several(value: object) -> tuple[object, ...]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from fnmatch import fnmatchcase
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from unijob._config.options import Options
@@ -44,6 +44,8 @@ def add(job: Declaration) -> None:
             raise ConfigurationError(
                 f"{job.origin} and {other.origin} both claim the job name {name!r}; change one's name= or aliases=."
             )
+        if other and other.function is job.function and other.name == job.name and other.declared != job.declared:
+            raise ConfigurationError(f"{job.origin} is declared twice with different options; give each its own name=.")
     _jobs[job.name] = job
     _aliases.update(dict.fromkeys(job.declared.aliases, job.name))
     _named_queues.cache_clear()
@@ -54,7 +56,18 @@ def jobs() -> list[Declaration]:
 
 
 def find(name: str) -> Declaration | None:
+    if name not in _jobs:
+        load_libraries()
     return _jobs.get(name) or next((job for job in jobs() if name in job.options.aliases), None)
+
+
+@cache
+def load_libraries() -> None:
+    """Import the modules that installed packages list under the `unijob.jobs` entry point."""
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group="unijob.jobs"):
+        entry.load()
 
 
 def require_current(job: Declaration) -> None:
@@ -64,13 +77,20 @@ def require_current(job: Declaration) -> None:
 
 
 def known_queues() -> list[str]:
+    """The queues that the application and its libraries name."""
+    load_libraries()
     return sorted(_named_queues(settings()))
 
 
-def require_known(queue: str) -> None:
+def is_known(queue: str) -> bool:
+    """Whether the application names the queue, or a glob for it."""
     current = settings()
-    named = _named_queues(current)
-    if queue not in named and not any(fnmatchcase(queue, pattern) for pattern in current.queues):
+    return queue in _named_queues(current) or any(fnmatchcase(queue, pattern) for pattern in current.queues)
+
+
+def require_known(queue: str) -> None:
+    if not is_known(queue):
+        named = _named_queues(settings())
         raise InvalidOption(
             f"the queue {queue!r} is unknown.{suggestion(queue, named)} Known queues: {', '.join(sorted(named))}. "
             "Name a new one, or a glob for it, in configure(queues=[...])."

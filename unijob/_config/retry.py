@@ -55,6 +55,8 @@ class Retry:
             raise InvalidOption(f"jitter={jitter!r} is a fraction of the wait; give a number from 0 to 1.")
         if then not in ("park", "discard"):
             raise InvalidOption(f"then={then!r} is not known; give 'park' or 'discard'.")
+        if callable(wait) and not checks.accepts(wait, 1, None):
+            raise InvalidOption("wait is called with the failure's number and the error; write lambda n, error: ...")
         vars(self).update(
             on=checks.error_classes("on", on),
             attempts=attempts,

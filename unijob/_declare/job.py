@@ -85,6 +85,14 @@ class Job(Sender[P], Generic[P, R]):
         super().__init__(declaration, {})
         functools.update_wrapper(self, declaration.function, updated=())
 
+    def __set_name__(self, owner: type, name: str) -> None:
+        function = self._declaration.function
+        if function.__qualname__ == f"{owner.__qualname__}.{name}" and not isinstance(function, staticmethod):
+            raise ConfigurationError(
+                f"{function.__qualname__} is a method, and a worker has no instance to call it on. "
+                "Make it a function, or put @staticmethod above @unijob.job."
+            )
+
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         result: R = self._declaration.function(*args, **kwargs)
         return result
@@ -106,6 +114,8 @@ def job(function: Any = None, /, *, name: str | None = None, **given: Unpack[Giv
 
     def declare(function: Callable[P, R]) -> Job[P, R]:
         _require_function(function)
+        if name is None and function.__name__ == "<lambda>":
+            raise ConfigurationError("A lambda has no name that a worker could find it by; give it name=.")
         chosen = checks.job_name(naming.default_name(function) if name is None else name)
         declaration = Declaration(chosen, function, Options(**options.read(given, chosen)), naming.origin(function))
         registry.add(declaration)
@@ -120,5 +130,6 @@ def _require_function(function: Any) -> None:
             f"@unijob.job decorates a function, and was given a {type(function).__name__}. "
             'Options go by keyword: @unijob.job(queue="mail").'
         )
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+    inner = inspect.unwrap(function)
+    if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
         raise ConfigurationError(f"{function.__qualname__} is a generator, whose body no call runs; remove its yield.")

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from unijob._config import registry
 from unijob._run import rules
 from unijob._run.current import Later
-from unijob._run.deadline import can_interrupt, deadlines
+from unijob._run.deadline import GREEN_FIX, deadlines, timeout_level
 from unijob._run.delivery import printable
 from unijob._run.perform import perform
 from unijob._seam.base import Adapter
-from unijob._seam.capabilities import Capabilities, TimeoutLevel
+from unijob._seam.capabilities import Capabilities
 from unijob._seam.url import BackendURL
 from unijob._send.refusal import refusal
 from unijob._wire.envelope import Envelope
@@ -20,20 +20,27 @@ from unijob.errors import ConfigurationError, JobTimeout, UnknownJob
 log = logging.getLogger("unijob")
 
 _RUNS_OF_AN_UNLIMITED_RULE = 5
-_FIXES = {"delay": "Inline jobs run at once; configure thread:// or a broker, such as huey+sqlite:///jobs.db."}
+
+
+def from_url(url: BackendURL, prefix: str | None) -> "InlineAdapter":
+    if url.location.strip("/"):
+        raise ConfigurationError("inline:// takes no host, path or options; write just inline://")
+    fix = "Inline jobs run at once; configure thread:// or a broker, such as huey+sqlite:///jobs.db."
+    return InlineAdapter("inline://", fix)
 
 
 class InlineAdapter(Adapter):
-    name = "inline://"
+    """Runs jobs in the caller. It also stands in for a host's eager mode."""
+
     batch_size = 1  # so that enqueue_all knows which job raised
 
-    def __init__(self, url: BackendURL, prefix: str | None) -> None:
-        if url.location.strip("/"):
-            raise ConfigurationError("inline:// takes no host, path or options; write just inline://")
+    def __init__(self, name: str, fix: str) -> None:
+        """`fix` says what would give jobs a delay."""
+        self.name = name
+        self._fixes = {"delay": fix, "timeout": GREEN_FIX}
 
     def capabilities(self, queue: str) -> Capabilities:
-        level = TimeoutLevel.INTERRUPTS if can_interrupt() else TimeoutLevel.PYTHON
-        return Capabilities(delay=False, timeout=level, fixes=_FIXES)
+        return Capabilities(delay=False, timeout=timeout_level(), fixes=self._fixes)
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
         for envelope in envelopes:
@@ -54,7 +61,7 @@ class InlineAdapter(Adapter):
         except KeyboardInterrupt:
             raise
         except Later as later:
-            raise refusal("delay", job.name, envelope.queue, self) from later
+            raise refusal("delay", job.name, self, self._fixes["delay"]) from later
         except BaseException as error:
             if isinstance(error, JobTimeout) and any(each.rung for each in deadlines.get()):
                 raise  # the timeout of the job that enqueued this one

@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Sequence
 from datetime import datetime
+from importlib import import_module
 
 from unijob import _clock
 from unijob._run.delivery import JobFailed, deliver
@@ -19,8 +20,7 @@ from unijob.errors import ConfigurationError
 
 log = logging.getLogger("unijob")
 
-_CAPABILITIES = Capabilities(timeout=TimeoutLevel.PYTHON)
-_LOOK_FOR_EXIT = 0.1
+_CAPABILITIES = Capabilities(timeout=TimeoutLevel.PYTHON, supplied=frozenset({"priority", "delay", "timeout", "retry"}))
 
 
 class ThreadAdapter(Adapter):
@@ -47,7 +47,7 @@ class ThreadAdapter(Adapter):
 
 
 class _Pool:
-    """Its threads are no daemons, so the process waits for them; they leave when nothing is left to wait for."""
+    """Its threads come with the jobs, and leave when none is left."""
 
     def __init__(self, adapter: Adapter, size: int) -> None:
         self._adapter = adapter
@@ -57,6 +57,19 @@ class _Pool:
         self._order = itertools.count()
         self._ready: list[tuple[int, int, Envelope]] = []
         self._delayed: list[tuple[datetime, int, Envelope]] = []
+        self._exiting = False
+        self._pid = os.getpid()
+        # `atexit` would be too late: by then the executors that async jobs use have shut down. These hooks run last
+        # to first, so theirs has to be registered before ours.
+        import_module("concurrent.futures.thread")
+        threading._register_atexit(self._finish)  # type: ignore[attr-defined]
+
+    def _finish(self) -> None:
+        if self._pid == os.getpid():
+            with self._changed:
+                self._exiting = True
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: not self._threads)
 
     def add(self, envelopes: Sequence[Envelope]) -> None:
         with self._changed:
@@ -83,10 +96,11 @@ class _Pool:
                     heapq.heappush(self._ready, (envelope.priority, next(self._order), envelope))
                 if self._ready:
                     return heapq.heappop(self._ready)[2]
-                if not self._delayed or not threading.main_thread().is_alive():
+                if not self._delayed or self._exiting:
                     break
-                self._changed.wait(min((self._delayed[0][0] - now).total_seconds(), _LOOK_FOR_EXIT))
+                self._changed.wait(min((self._delayed[0][0] - now).total_seconds(), 60))
             self._threads -= 1
+            self._changed.notify_all()
             if self._delayed and not self._threads:
                 log.warning("The process ends with %d delayed jobs, which thread:// cannot keep.", len(self._delayed))
             return None

@@ -7,9 +7,10 @@ import threading
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
-from types import FrameType
+from types import BuiltinFunctionType, FrameType
 from typing import TypeVar
 
+from unijob._seam.capabilities import TimeoutLevel
 from unijob.errors import JobTimeout
 
 T = TypeVar("T")
@@ -17,13 +18,21 @@ T = TypeVar("T")
 _SOON = 1e-4  # setitimer takes 0 as "never"
 _FAR = 1e8  # and macOS takes no more than this
 
+CLEAN_UP_TIME = 2.0
+"""Seconds between JobTimeout and the kill, where a worker kills."""
+
+GREEN_FIX = "Under gevent or eventlet a job cannot be stopped; use processes or threads."
+
 deadlines: ContextVar[tuple[Deadline, ...]] = ContextVar("unijob.deadlines", default=())
 """Those of the runs that this code is part of. Inline, one job runs inside another."""
 
 
-def can_interrupt() -> bool:
-    """Whether a blocking call can be interrupted here. Only the main thread receives signals."""
-    return hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread()
+def timeout_level() -> TimeoutLevel:
+    """What a deadline can do in this thread."""
+    if not isinstance(threading.get_ident, BuiltinFunctionType):
+        return TimeoutLevel.NONE  # under gevent or eventlet, an error raised from outside would hit any greenlet
+    has_signals = hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread()
+    return TimeoutLevel.INTERRUPTS if has_signals else TimeoutLevel.PYTHON
 
 
 class Deadline:
@@ -37,7 +46,8 @@ class Deadline:
         """Call `function`, and raise JobTimeout in it when the time is up."""
         if self.rung:
             return function()
-        return self._with_alarm(function) if can_interrupt() else self._with_timer(function)
+        alarm = timeout_level() is TimeoutLevel.INTERRUPTS
+        return self._with_alarm(function) if alarm else self._with_timer(function)
 
     def _with_alarm(self, function: Callable[[], T]) -> T:
         # A process has one alarm, and an inline job's caller may be using it: theirs still rings on time.

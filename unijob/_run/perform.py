@@ -6,15 +6,24 @@ from inspect import iscoroutine
 from unijob._config.registry import Declaration
 from unijob._run import rules
 from unijob._run.current import Run, running
-from unijob._run.deadline import Deadline, deadlines
+from unijob._run.deadline import GREEN_FIX, Deadline, deadlines, timeout_level
 from unijob._run.outcome import Outcome
 from unijob._seam.base import Adapter
+from unijob._send.refusal import refusal
 from unijob._wire.envelope import Envelope
+from unijob._wire.parked import Failure
 
 
 def run(job: Declaration, envelope: Envelope, adapter: Adapter) -> Outcome:
+    to_run = envelope
+    if envelope.timeout and not timeout_level():  # only here can it be known
+        if "timeout" not in job.options.optional:
+            return Outcome("parked", envelope, Failure.of(refusal("timeout", job.name, adapter, GREEN_FIX)))
+        to_run = envelope.replace(timeout=None)
     try:
-        perform(job, envelope)
+        perform(job, to_run)
+    except KeyboardInterrupt:  # how Huey's worker cuts a job off
+        return rules.after_crash(envelope, "was interrupted")
     except BaseException as error:
         return rules.after_error(job, envelope, error, adapter)
     return Outcome("succeeded", envelope)

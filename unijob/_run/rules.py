@@ -5,12 +5,13 @@ from datetime import timedelta
 from unijob import _clock
 from unijob._config.registry import Declaration
 from unijob._run.current import Later
+from unijob._run.deadline import CLEAN_UP_TIME
 from unijob._run.outcome import Outcome
 from unijob._seam.base import Adapter
 from unijob._send.refusal import refusal
 from unijob._wire.envelope import Envelope
 from unijob._wire.parked import Failure
-from unijob.errors import JobCrashed, UnknownJob
+from unijob.errors import JobCrashed, JobTimeout, UnknownJob
 
 MAX_CRASHES = 5
 
@@ -22,7 +23,7 @@ def after_error(job: Declaration, envelope: Envelope, error: BaseException, adap
     options, can = job.options, adapter.capabilities(envelope.queue)
     if isinstance(error, Later):
         if not can.delay:
-            return Outcome("parked", envelope, Failure.of(refusal("delay", job.name, envelope.queue, adapter)))
+            return Outcome("parked", envelope, Failure.of(refusal("delay", job.name, adapter, can.fixes.get("delay"))))
         return Outcome("again", _after(error.wait, envelope))
     failure = Failure.of(error)
     if isinstance(error, options.discard_on):
@@ -52,12 +53,22 @@ def rule_for(job: Declaration, error: BaseException) -> int | None:
     return next((index for index, rule in enumerate(job.options.retry) if isinstance(error, rule.on)), None)
 
 
+def after_kill(job: Declaration, envelope: Envelope, adapter: Adapter) -> Outcome:
+    killed = JobTimeout(f"the job ran on for {CLEAN_UP_TIME:g} s after its timeout, and was killed")
+    return after_error(job, envelope, killed, adapter)
+
+
 def after_crash(envelope: Envelope, how: str) -> Outcome:
     """The job's process died, perhaps through no fault of the job's, so this uses no attempt."""
     envelope = envelope.replace(crashes=envelope.crashes + 1)
+    again = Outcome("again", envelope.replace(run_at=None), Failure.of(JobCrashed(f"its process {how}")))
+    return too_many_crashes(envelope, f"; the last time its process {how}") or again
+
+
+def too_many_crashes(envelope: Envelope, detail: str = "") -> Outcome | None:
     if envelope.crashes < MAX_CRASHES:
-        return Outcome("again", envelope.replace(run_at=None), Failure.of(JobCrashed(f"its process {how}")))
-    reason = f"its run began {envelope.crashes} times and never ended; the last time its process {how}"
+        return None
+    reason = f"its run began {envelope.crashes} times and never ended{detail}"
     return Outcome("parked", envelope, Failure.of(JobCrashed(reason)))
 
 

@@ -57,6 +57,18 @@ class Adapter(ABC):
         """Run the backend's worker until `worker.stopping` is set and every delivery is acknowledged."""
         raise self._lacks("has no worker to start")
 
+    def worker_command(self, queues: Sequence[str]) -> str | None:
+        """The stock command that serves these queues, for an adapter whose jobs don't run by `unijob worker`."""
+        return None
+
+    def risks(self, queues: Sequence[str]) -> list[str]:
+        """Each way in which this set-up can lose a job, with the setting that mends it. It may ask the broker."""
+        return []
+
+    def destroy(self) -> None:
+        """Delete all that the broker holds under this adapter's prefix. `unijob probe` cleans up with it."""
+        raise ConfigurationError(f"{self.name} cannot delete its jobs.")
+
     def queues(self) -> list[str]:
         """The queues that the broker knows of."""
         return []
@@ -71,6 +83,10 @@ class Adapter(ABC):
     def sweep_parked(self, visit: Callable[[Parked], bool]) -> None:
         """Call `visit` with each record that is in the failed set now, and remove it if that returns True."""
         raise self._lacks("has no failed set that another process can read")
+
+    def has(self, method: str) -> bool:
+        """Whether this adapter implements one of the optional methods."""
+        return getattr(type(self), method) is not getattr(Adapter, method)
 
     def _lacks(self, what: str) -> ConfigurationError:
         return ConfigurationError(

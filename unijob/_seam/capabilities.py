@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import Literal
 
 
 class TimeoutLevel(IntEnum):
@@ -16,11 +17,17 @@ class TimeoutLevel(IntEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
-    """The options that an adapter honours. `fixes` says, for one that it lacks, what would give it."""
+    """The options that an adapter honours."""
 
     queue: bool = True
     priority: bool = True
     delay: bool = True
     retry: bool = True
     timeout: TimeoutLevel = TimeoutLevel.KILLS
+    """The least that any of its workers does."""
+    queue_order: Literal["fair", "strict"] | None = None
+    """Whether a worker's queues take turns or run in the order given, where the adapter can promise either."""
     fixes: Mapping[str, str] = field(default_factory=dict)
+    """For an option that it lacks, a sentence on the setting that would give it."""
+    supplied: frozenset[str] = frozenset({"timeout", "retry"})
+    """The options that come from unijob, and not from the backend itself."""

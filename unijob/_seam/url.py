@@ -1,9 +1,11 @@
 """A backend's URL, read as people paste it and shown without its secrets."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from unijob.errors import ConfigurationError
+from unijob.errors import BrokerError, ConfigurationError
 
 _EXAMPLE = "A URL looks like huey+sqlite:///jobs.db or celery+redis://localhost:6379/0."
 
@@ -21,13 +23,16 @@ class BackendURL:
         try:
             parts = urlsplit(f"//{self.location}")
             self.host, self.port = parts.hostname, parts.port
-            malformed = bool(parts.netloc) and "@" in parts.path + parts.fragment
+            (self.host or "").encode("idna")
+            # An @ past the host, or a # anywhere, means that an unescaped character has cut the URL short.
+            beyond = parts.path + re.sub(r"(^|&)password=[^&]*", "", parts.query)
+            malformed = "#" in self.location or (bool(parts.netloc) and "@" in beyond)
         except ValueError:
             malformed = True
-        if malformed or (parts.netloc and "@" in parts.query and "@" not in parts.netloc and "=" not in parts.query):
+        if malformed:
             raise ConfigurationError(
-                f"The {self.scheme} URL has no valid host and port. If its password contains / ? # or brackets, "
-                "write them as %2F %3F %23 %5B %5D."
+                f"The {self.scheme} URL has no valid host and port. If its password or path contains "
+                "/ ? # or brackets, write them as %2F %3F %23 %5B %5D."
             )
         self.username = unquote(parts.username) if parts.username else None
         self.password = unquote(parts.password) if parts.password else None
@@ -45,6 +50,18 @@ class BackendURL:
 
     def __repr__(self) -> str:
         return f"BackendURL({self._shown!r})"
+
+    @contextmanager
+    def translating(self, *errors: type[Exception]) -> Iterator[None]:
+        """Turn a client library's errors into BrokerError, without the password."""
+        try:
+            yield
+        except errors as error:
+            said = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(". :")
+            safe = self.scrub(said)
+            raise BrokerError(f"{self} failed ({safe}). Check the URL, and that the broker is up.") from (
+                error if safe == said else None
+            )
 
     def scrub(self, text: str) -> str:
         """`text` without this URL's password."""

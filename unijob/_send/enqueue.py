@@ -41,6 +41,8 @@ def enqueue_all(jobs: Iterable[Prepared]) -> int:
 
     An error on the way says which jobs were sent: see `UnijobError.sent` and `UnijobError.uncertain`.
     """
+    if isinstance(jobs, Prepared):
+        raise InvalidArguments("enqueue_all takes a list or a generator of prepared jobs, and was given a single one.")
     sent = 0
     in_flight: list[Envelope] = []
     try:

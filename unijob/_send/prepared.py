@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from inspect import signature
 from typing import Any
 
 from msgspec import Raw
@@ -77,8 +76,8 @@ def _compute(option: Any, job: Declaration, args: tuple[Any, ...], kwargs: dict[
     """Call an option's function with the job's arguments, the same however the caller spelt them."""
     bound = job.codec.signature.bind(*args, **kwargs)
     bound.apply_defaults()
-    try:
-        signature(option).bind(*bound.args, **bound.kwargs)
-    except (TypeError, ValueError):
-        return option(*args, **kwargs)  # it takes only what was passed
-    return option(*bound.args, **bound.kwargs)
+    if checks.accepts(option, *bound.args, **bound.kwargs):
+        return option(*bound.args, **bound.kwargs)
+    if checks.accepts(option, *args, **kwargs):  # it takes only what was passed
+        return option(*args, **kwargs)
+    raise InvalidOption(f"a function for queue or priority has to take the job's arguments, {job.codec.signature}.")

@@ -4,6 +4,7 @@ Constructors and validators are not run again: they ran in the caller, and a sec
 """
 
 import dataclasses
+import inspect
 from enum import Enum, Flag
 from importlib import import_module
 from typing import Any
@@ -22,11 +23,13 @@ def take_apart(value: Any) -> dict[str, Any]:
     if isinstance(value, Flag):
         return {"value": value.value}
     if isinstance(value, Enum):
+        if cls.__members__.get(value.name) is not value:
+            raise ValueError("it is not one of the enum's declared members")
         return {"name": value.name}
     if dataclasses.is_dataclass(cls):
+        object.__new__(cls)  # raises for one that extends list or the like, and holds more than its fields
         names = [field.name for field in dataclasses.fields(cls)]
-        # What __post_init__ added is part of the value; what a cached_property stored is not.
-        names += [name for name in getattr(value, "__dict__", ()) if not hasattr(cls, name) and name[:2] != "__"]
+        names += [name for name in getattr(value, "__dict__", ()) if _is_state(cls, name)]
         return {name: getattr(value, name) for name in names if hasattr(value, name)}
     if is_model(cls):
         state = {name: vars(value)[name] for name in cls.model_fields if name in vars(value)}
@@ -51,6 +54,11 @@ def rebuild(cls: Any, state: dict[str, Any]) -> object:
     return _type_adapter(cls).validate_json(state["json"])
 
 
+def _is_state(cls: type, name: str) -> bool:
+    """What __post_init__ added is part of the value; what a cached_property stored is not."""
+    return not name.startswith("__") and not hasattr(type(inspect.getattr_static(cls, name, None)), "__get__")
+
+
 def _rebuild_dataclass(cls: Any, state: dict[str, Any]) -> object:
     value = object.__new__(cls)
     for field in dataclasses.fields(cls):
@@ -63,7 +71,7 @@ def _rebuild_dataclass(cls: Any, state: dict[str, Any]) -> object:
         elif field.init:
             raise ValueError(f"the field {field.name!r} is missing and has no default")
     if hasattr(value, "__dict__"):
-        vars(value).update({name: part for name, part in state.items() if not hasattr(cls, name)})
+        vars(value).update({name: part for name, part in state.items() if _is_state(cls, name)})
     return value
 
 

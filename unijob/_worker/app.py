@@ -1,12 +1,15 @@
 """Loading the user's application, the same way in the worker and in each of its job processes."""
 
 import logging
+import os
 import sys
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 
-from unijob._config.settings import use_command_line_url
+from unijob._config.registry import load_libraries
+from unijob._config.settings import settings, use_command_line_url
+from unijob._seam.base import Adapter
 from unijob.errors import ConfigurationError
 
 
@@ -14,17 +17,27 @@ from unijob.errors import ConfigurationError
 class App:
     modules: tuple[str, ...]
     url: str | None = field(repr=False)
+    directory: str = field(default_factory=os.getcwd)
+    """Where the command was started. The application may move on from there as it loads."""
 
     def load(self) -> None:
-        from importlib.metadata import entry_points
-
         use_command_line_url(self.url)
         if str(Path.cwd()) not in sys.path:
             sys.path.insert(0, str(Path.cwd()))
         for module in self.modules:
             _import(module)
-        for entry in entry_points(group="unijob.jobs"):
-            entry.load()
+        load_libraries()
+
+
+def modules_in_environment() -> tuple[str, ...]:
+    return tuple(os.environ.get("UNIJOB_APP", "").replace(",", " ").split())
+
+
+def load_application() -> Adapter | None:
+    """Import the modules in UNIJOB_APP, for a stock worker that loads none. Returns the configured adapter."""
+    for module in modules_in_environment():
+        _import(module)
+    return None if settings().chosen is None else settings().adapter
 
 
 def _import(given: str) -> None:

@@ -1,5 +1,6 @@
 """A job process: it runs the jobs that its worker hands it, one at a time, on its main thread."""
 
+import contextlib
 import fcntl
 import os
 import signal
@@ -25,6 +26,7 @@ def main(channel: int, lifeline: int) -> None:
     # The worker decides when to stop. A handler, unlike SIG_IGN, is not passed on to programs that a job starts.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, frame: None)
+    os.register_at_fork(after_in_child=_restore_signals)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT, signal.SIGTERM])
 
     worker, pid = Connection(channel), os.getpid()
@@ -39,10 +41,17 @@ def main(channel: int, lifeline: int) -> None:
         envelope = Envelope.loads(payload)
         job = registry.find(envelope.job)
         outcome = run(job, envelope, adapter) if job else rules.when_unknown(envelope, adapter)
-        sys.stdout.flush()
+        with contextlib.suppress(OSError, ValueError):  # a closed log pipe is no fault of the job
+            sys.stdout.flush()
         if os.getpid() != pid:  # the job forked, and its child came back here too
             os._exit(0)
         worker.send_bytes(encode_outcome(outcome))
+
+
+def _restore_signals() -> None:
+    """A job that forks, as `multiprocessing` does, has to be able to terminate its children."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _die_with_the_worker(lifeline: int) -> None:

@@ -4,24 +4,25 @@ The backend's worker holds each message in a thread and runs no job code, so it 
 leases and to answer heartbeats, whatever a job does. That is also what lets a timeout kill a job on every backend.
 """
 
+import math
 import threading
 import time
+from contextlib import suppress
 from queue import LifoQueue
 
 from unijob._config.registry import Declaration
 from unijob._run import rules
+from unijob._run.deadline import CLEAN_UP_TIME
 from unijob._run.delivery import NotSettled
 from unijob._run.outcome import Outcome
 from unijob._seam.base import Adapter
 from unijob._wire.envelope import Envelope
 from unijob._worker.messages import Start, decode_outcome
 from unijob._worker.process import Died, JobProcess
-from unijob.errors import ConfigurationError, JobTimeout
-
-CLEAN_UP_TIME = 2.0
-"""Seconds between JobTimeout and the kill."""
+from unijob.errors import ConfigurationError
 
 _EXIT_TIME = 5.0
+_STARTS = 5
 
 
 class Pool:
@@ -29,6 +30,7 @@ class Pool:
         self._start = start
         self._stopping = stopping
         self._aborted = False
+        self.broken: ConfigurationError | None = None
         self._processes = [JobProcess(start) for _ in range(size)]
         self._idle: LifoQueue[int] = LifoQueue()
         for slot in range(size):
@@ -45,17 +47,19 @@ class Pool:
         slot = self._idle.get()
         try:
             process = self._ready(slot)
-            seconds = envelope.timeout.total_seconds() + CLEAN_UP_TIME if envelope.timeout else None
+            limit = envelope.timeout.total_seconds() if envelope.timeout else math.inf
+            began = time.monotonic()
             try:
-                return decode_outcome(process.ask(envelope.dumps().encode(), seconds), envelope)
+                outcome = decode_outcome(process.ask(envelope.dumps().encode(), limit + CLEAN_UP_TIME), envelope)
             except TimeoutError:
-                process.close()  # before its retry exists
-                killed = JobTimeout(f"the job ran on for {CLEAN_UP_TIME:g} s after its timeout, and was killed")
-                return rules.after_error(job, envelope, killed, adapter)
+                outcome = rules.after_kill(job, envelope, adapter)
             except Died as died:
                 if self._aborted:
                     raise NotSettled(f"{job.name}[{envelope.id}] was cut off, and goes back to its queue.") from None
                 return rules.after_crash(envelope, str(died))
+            if outcome.kind != "succeeded" and time.monotonic() - began >= limit:
+                self._replace(slot)  # threads and programs that the run started must not overlap its retry
+            return outcome
         finally:
             self._idle.put(slot)
 
@@ -73,15 +77,19 @@ class Pool:
         for process in self._processes:
             process.close(max(deadline - time.monotonic(), 0))
 
-    def _ready(self, slot: int) -> JobProcess:
-        if not self._stopping.is_set() and not self._processes[slot].alive:
-            self._processes[slot].close()
+    def _replace(self, slot: int) -> None:
+        self._processes[slot].close()
+        if not self._stopping.is_set():
             self._processes[slot] = JobProcess(self._start)
-            try:
+
+    def _ready(self, slot: int) -> JobProcess:
+        for _ in range(_STARTS):
+            if not self._processes[slot].alive:
+                self._replace(slot)
+            if self._stopping.is_set():
+                raise NotSettled("The worker is stopping, so this job goes back to its queue.")
+            with suppress(Died):
                 self._processes[slot].wait_until_ready()
-            except Died as died:
-                self._stopping.wait(1)  # or the message would come straight back, again and again
-                raise NotSettled(f"A job process {died} while loading the application.") from None
-        if self._stopping.is_set():
-            raise NotSettled("The worker is stopping, so this job goes back to its queue.")
-        return self._processes[slot]
+                return self._processes[slot]
+        self.broken = ConfigurationError("New job processes keep dying while they load the application; see above.")
+        raise NotSettled(str(self.broken))

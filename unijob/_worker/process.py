@@ -1,6 +1,7 @@
 """The worker's handle on one job process."""
 
 import contextlib
+import math
 import os
 import selectors
 import signal
@@ -33,6 +34,7 @@ class JobProcess:
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "unijob._worker.child", *map(str, descriptors)],
+                cwd=start.app.directory,
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
                 process_group=0,  # a kill then reaches what the job started, and Ctrl-C reaches only the worker
@@ -53,13 +55,13 @@ class JobProcess:
 
     def wait_until_ready(self) -> None:
         if not self._ready:
-            self._receive(None)
+            self._receive(math.inf)
             self._ready = True
 
-    def ask(self, payload: bytes, seconds: float | None) -> bytes:
+    def ask(self, payload: bytes, seconds: float) -> bytes:
         """Hand over a job and wait for its outcome. Raises TimeoutError or Died."""
         self._send(payload)
-        return self._receive(None if seconds is None else time.monotonic() + seconds)
+        return self._receive(time.monotonic() + seconds)
 
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -84,12 +86,12 @@ class JobProcess:
         with contextlib.suppress(OSError):  # a dead process is found out when its answer is awaited
             self._channel.send_bytes(data)
 
-    def _receive(self, deadline: float | None) -> bytes:
+    def _receive(self, deadline: float) -> bytes:
         # The pipe alone doesn't tell of a death: a process that the job forked may hold it open.
         while not self._selector.select(_LOOK_FOR_DEATH):
             if not self.alive:
                 raise self._died()
-            if deadline is not None and time.monotonic() >= deadline:
+            if time.monotonic() >= deadline:
                 raise TimeoutError
         try:
             return self._channel.recv_bytes()

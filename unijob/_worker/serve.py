@@ -1,13 +1,15 @@
 """The life of `unijob worker`: start, wait for a signal or an empty queue, stop."""
 
 import logging
+import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import closing
+from types import FrameType
 
 from unijob._seam.base import Adapter
 from unijob._worker.app import App
@@ -23,30 +25,50 @@ _TICK = 0.1
 _QUIET = 0.6
 # One stop request can arrive twice: from the terminal or systemd, and again from a wrapper that passes it on.
 _ECHO = 0.2
+# For the backend to send its last acknowledgements. With the default grace, a stop fits into the usual 30 s.
+_FAREWELL = 4.0
 
 
-def serve(app: App, adapter: Adapter, queues: Sequence[str], concurrency: int, *, burst: bool, verbose: bool) -> None:
+def serve(
+    app: App, adapter: Adapter, queues: Sequence[str], concurrency: int, *, burst: bool, grace: float, verbose: bool
+) -> None:
     signals: list[float] = []
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda number, frame: signals.append(time.monotonic()))
     stopping = threading.Event()
+    _on_signals(lambda number, frame: sys.exit(0))  # nothing runs yet
     with closing(Pool(Start(app, sys.path, verbose), concurrency, stopping)) as pool:
         pool.wait_until_ready()
+        _on_signals(lambda number, frame: signals.append(time.monotonic()))
         worker = Worker(adapter, pool.run, queues=queues, concurrency=concurrency, stopping=stopping, verbose=verbose)
         log.info("Worker ready on %s; queues: %s; concurrency: %d.", adapter.name, ", ".join(queues), concurrency)
         backend = _in_background(adapter, worker)
         drained = _Drained(adapter, worker)
-        while not (backend.done() or signals or (burst and drained())):
+        while not (backend.done() or signals or pool.broken or (burst and drained())):
             wait([backend], _TICK)
+
         stopping.set()
         if signals:
-            log.info("Stopping once the running jobs finish. A second signal sends them back to their queues.")
-        while not wait([backend], _TICK).done:
+            log.info("Stopping. Running jobs have %g s to finish, and then go back to their queues.", grace)
+        deadline = time.monotonic() + grace
+        while worker.idle_since() is None and time.monotonic() < deadline:
             if signals and signals[-1] - signals[0] > _ECHO:
-                pool.abort()
-        backend.result()
-    for number in (signal.SIGINT, signal.SIGTERM):  # Python drops its handlers while it exits
-        signal.signal(number, signal.SIG_IGN)
+                break
+            time.sleep(_TICK)
+        if worker.idle_since() is None:
+            pool.abort()
+        wait([backend], _FAREWELL)
+    _on_signals(signal.SIG_IGN)  # Python drops its handlers while it exits
+    if not backend.done():
+        log.warning("The broker does not answer. It will hand out again what was not acknowledged.")
+        logging.shutdown()
+        os._exit(0)  # the backend's threads would keep the process alive
+    backend.result()
+    if pool.broken:
+        raise pool.broken
+
+
+def _on_signals(handler: Callable[[int, FrameType | None], object] | signal.Handlers) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handler)
 
 
 def _in_background(adapter: Adapter, worker: Worker) -> Future[None]:

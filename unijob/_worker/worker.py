@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Sequence
 
-from unijob._run.delivery import Runner, deliver, park_unreadable
+from unijob._run.delivery import Runner, deliver_to, park_unreadable
 from unijob._seam.base import Adapter
 
 log = logging.getLogger("unijob")
@@ -43,7 +43,7 @@ class Worker:
         """
         self._count(+1)
         try:
-            deliver(self._adapter, payload, queue, self._runner)
+            deliver_to(self._runner, self._adapter, payload, queue)
         finally:
             self._count(-1)
 

@@ -19,8 +19,8 @@ class Address:
     vhost: str
     heartbeat: int
     """For a worker's connection. Nothing reads a producer's while it is idle, so that one has none."""
-    tls: dict[str, Any] | None
-    """In py-amqp's words. The certificate and the host's name are always checked."""
+    tls: dict[str, Any] | bool
+    """py-amqp's `ssl` argument, or a ready `context`. From a URL, the certificate and the host's name are checked."""
 
     @staticmethod
     def of(url: BackendURL) -> "Address":
@@ -43,5 +43,5 @@ class Address:
             password=url.password or "guest",
             vhost=url.path[1:] or "/",
             heartbeat=int(heartbeat),
-            tls={"server_hostname": host, **files} if secure else None,
+            tls={"server_hostname": host, **files} if secure else False,
         )

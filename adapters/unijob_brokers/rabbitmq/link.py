@@ -6,6 +6,7 @@ or leak a connection for each thread.
 
 import os
 import re
+import ssl
 import time
 import weakref
 from collections import deque
@@ -16,12 +17,26 @@ from typing import Any
 import amqp
 
 from unijob.adapter import BackendURL
-from unijob_brokers.owned import ANSWER_TIMEOUT, CONNECT_TIMEOUT, translated
 from unijob_brokers.rabbitmq.address import Address
+from unijob_brokers.reach import ANSWER_TIMEOUT, CONNECT_TIMEOUT
 
 _ERRORS = (amqp.exceptions.AMQPError, amqp.exceptions.MessageNacked, OSError)
 _LONGEST_REST = 60.0  # firewalls forget a silent connection without telling either end
 _KEPT = 8
+
+
+class _ContextTransport(amqp.transport.SSLTransport):  # type: ignore[misc]
+    def _wrap_socket(self, sock: Any, context: Any = None, **options: Any) -> Any:
+        return context.wrap_socket(sock, do_handshake_on_connect=False, **options)
+
+
+class _Connection(amqp.Connection):  # type: ignore[misc]
+    """Also takes a finished SSLContext, which is all that a host's pika can give."""
+
+    def Transport(self, host: str, timeout: float, tls: Any, *timeouts: Any, **options: Any) -> Any:
+        if isinstance(tls, dict) and isinstance(tls.get("context"), ssl.SSLContext):
+            return _ContextTransport(host, connect_timeout=timeout, ssl=tls)
+        return super().Transport(host, timeout, tls, *timeouts, **options)
 
 
 class Link:
@@ -29,12 +44,12 @@ class Link:
 
     def __init__(self, address: Address) -> None:
         host = f"[{address.host}]" if ":" in address.host else address.host
-        self._connection = amqp.Connection(
+        self._connection = _Connection(
             host=f"{host}:{address.port}",
             userid=address.user,
             password=address.password,
             virtual_host=address.vhost,
-            ssl=address.tls or False,
+            ssl=address.tls,
             connect_timeout=CONNECT_TIMEOUT,
         )
         self.channel: Any = None
@@ -116,7 +131,7 @@ class Links:
     def lend(self) -> Iterator[Link]:
         idle = self._idle.setdefault(os.getpid(), deque())
         link = _first_usable(idle) or Link(self._address)
-        with translated(self._url, *_ERRORS):
+        with self._url.translating(*_ERRORS):
             try:
                 if link.channel is None:
                     link.open()

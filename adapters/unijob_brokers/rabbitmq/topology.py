@@ -4,12 +4,13 @@ A delayed message climbs down a ladder of queues whose times to live are powers 
 headers name, and the last exchange hands it to its ready queue. So it waits in the broker and not in a worker, and
 never behind a message that is due later. The rungs are quorum queues, because only those dead-letter at least once.
 
-AMQP cannot list queues, so each name is also recorded, as a message in the namespace's directory queue.
+AMQP cannot list queues, so the names of the rungs and the failed queues are also recorded, as messages in the
+namespace's directory queue.
 """
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import amqp
@@ -24,6 +25,9 @@ _CLASSIC = {"x-queue-type": "classic"}  # named, since a virtual host may defaul
 
 
 class Topology:
+    borrowed = False
+    """Whether the ready queues are a host's."""
+
     def __init__(self, namespace: str) -> None:
         self._namespace = namespace
         self.directory = f"{namespace}:directory"
@@ -37,9 +41,9 @@ class Topology:
         return f"{self._namespace}:{queue}:failed"
 
     def queue_of(self, name: str) -> str | None:
-        """The job queue that a ready queue's name stands for."""
+        """The job queue that a failed queue's name stands for."""
         inner = name.removeprefix(f"{self._namespace}:")
-        return inner.removesuffix(":ready") if inner != name and inner.endswith(":ready") else None
+        return inner.removesuffix(":failed") if inner != name and inner.endswith(":failed") else None
 
     def is_rung(self, name: str) -> bool:
         return name in map(self._rung, range(_RUNGS))
@@ -58,12 +62,25 @@ class Topology:
         return self._rung(rungs[-1]) if rungs else self.ready(queue), headers
 
     def declare(self, link: Link, queue: str) -> None:
-        if (ready := self.ready(queue)) not in self._declared:
+        if (failed := self.failed(queue)) not in self._declared:
             self._declare_exchange(link, -1)
-            link.channel.queue_declare(self.failed(queue), durable=True, auto_delete=False, arguments=_CLASSIC)
-            self._declare_queue(link, ready, _CLASSIC | {"x-max-priority": 9})
-            link.channel.queue_bind(ready, self._exchange(-1), arguments={QUEUE_HEADER: queue})
-            self._declared.add(ready)
+            self._declare_queue(link, failed, _CLASSIC)
+            self.declare_ready(link, queue)
+            link.channel.queue_bind(self.ready(queue), self._exchange(-1), arguments={QUEUE_HEADER: queue})
+            self._declared.add(failed)
+
+    def declare_ready(self, link: Link, queue: str) -> None:
+        arguments = _CLASSIC | {"x-max-priority": 9}
+        link.channel.queue_declare(self.ready(queue), durable=True, auto_delete=False, arguments=arguments)
+
+    def delete(self, link: Link, recorded: set[str]) -> None:
+        ready = [self.ready(queue) for name in recorded if (queue := self.queue_of(name))]
+        ours = [name for name in recorded if name.startswith(f"{self._namespace}:")]
+        for name in [*ours, *ready, self.directory]:
+            link.channel.queue_delete(name)
+        for rung in range(-1, _RUNGS):
+            link.channel.exchange_delete(self._exchange(rung))
+        self.forget()
 
     def declare_directory(self, link: Link) -> None:
         link.channel.queue_declare(self.directory, durable=True, auto_delete=False, arguments=_CLASSIC)
@@ -108,6 +125,23 @@ class Topology:
             self.declare_directory(link)
             link.publish([(self.directory, amqp.Message(name.encode(), delivery_mode=2))])
         link.channel.queue_declare(name, durable=True, auto_delete=False, arguments=arguments)
+
+
+class HostTopology(Topology):
+    """unijob's ladder and failed queues, around ready queues that the host names and describes."""
+
+    borrowed = True
+
+    def __init__(self, namespace: str, name_of: Callable[[str], str], declare: Callable[[Link, str], None]) -> None:
+        super().__init__(namespace)
+        self._name_of = name_of
+        self._declare = declare
+
+    def ready(self, queue: str) -> str:
+        return self._name_of(queue)
+
+    def declare_ready(self, link: Link, queue: str) -> None:
+        self._declare(link, queue)
 
 
 def sizes(link: Link, names: Iterable[str]) -> dict[str, int | None]:

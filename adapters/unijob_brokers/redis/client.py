@@ -1,16 +1,25 @@
 """A Redis client that gives up in time and never sends twice."""
 
 import re
+from typing import Any
 from urllib.parse import urlencode
 
 import redis
 
 from unijob.adapter import BackendURL
 from unijob.errors import ConfigurationError
-from unijob_brokers.owned import ANSWER_TIMEOUT, CONNECT_TIMEOUT
+from unijob_brokers.reach import ANSWER_TIMEOUT, CONNECT_TIMEOUT, url_of
 
-# These would change what replies look like, or repeat a send that may have arrived.
-_OURS_TO_SET = {"decode_responses", "encoding", "retry", "retry_on_error", "retry_on_timeout"}
+# These would change what replies look like, repeat a send that may have arrived, or wait longer than a send may.
+_OURS_TO_SET = {
+    "socket_timeout",
+    "socket_connect_timeout",
+    "decode_responses",
+    "encoding",
+    "retry",
+    "retry_on_error",
+    "retry_on_timeout",
+}
 
 
 def connect(url: BackendURL) -> redis.Redis:
@@ -33,3 +42,45 @@ def connect(url: BackendURL) -> redis.Redis:
     except (TypeError, ValueError, redis.RedisError) as error:
         raise ConfigurationError(f"{url} has an option that redis-py rejects: {url.scrub(str(error))}") from None
     return redis.Redis(connection_pool=pool)
+
+
+def url_for(backend: str, client: redis.Redis) -> BackendURL:
+    if not hasattr(client, "connection_pool"):
+        raise ConfigurationError("unijob cannot use a Redis Cluster; give a client for a single server, or Sentinel.")
+    at = client.connection_pool.connection_kwargs
+    place = at.get("host") or getattr(client.connection_pool, "service_name", "localhost")
+    return url_of(f"{backend}+redis", place, at.get("port"), at.get("password"), str(at.get("db", 0)))
+
+
+def borrow(backend: str, theirs: redis.Redis) -> tuple[BackendURL, redis.Redis]:
+    """A client for the same server as a host's, on connections of its own that give up in time."""
+    url, pool = url_for(backend, theirs), theirs.connection_pool
+    settings = pool.connection_kwargs
+    if type(pool) not in (redis.ConnectionPool, redis.BlockingConnectionPool):
+        return url, theirs  # Sentinel's pool cannot be copied
+    ours = {name: value for name, value in settings.items() if name not in _OURS_TO_SET and not _is_derived(name)}
+    ours |= {"socket_timeout": ANSWER_TIMEOUT, "socket_connect_timeout": CONNECT_TIMEOUT}
+    return url, redis.Redis(connection_pool=redis.ConnectionPool(pool.connection_class, 2**31, **ours))
+
+
+def _is_derived(setting: str) -> bool:
+    """A pool adds these to its settings by itself, and they are tied to it."""
+    return setting.startswith(("orig_", "maint_", "himport_"))
+
+
+def durability_risks(client: Any) -> list[str]:
+    """Read from INFO, since managed servers block CONFIG."""
+    try:
+        info = client.info()
+    except redis.ResponseError:
+        return ["Redis hides INFO, so make sure yourself that it has appendonly yes and maxmemory-policy noeviction."]
+    risks = []
+    if not info.get("aof_enabled"):
+        risks.append(
+            "Redis has no append-only file, so a crash loses the jobs since its last snapshot. Set appendonly yes."
+        )
+    if info.get("maxmemory") and str(info.get("maxmemory_policy")).startswith("allkeys"):
+        risks.append(
+            f"Redis evicts queues when it is full ({info['maxmemory_policy']}). Set maxmemory-policy noeviction."
+        )
+    return risks

@@ -1,0 +1,69 @@
+"""What holds for every adapter that attaches to a host's own app."""
+
+import logging
+import threading
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+
+from unijob.adapter import Adapter, Capabilities, Counts, Envelope, Parked
+from unijob.errors import BrokerError
+
+log = logging.getLogger("unijob")
+
+_MOVE_EVERY = 0.25
+
+
+class AttachedAdapter(Adapter):
+    """Passes each call to the adapter that fits the host's settings. Those may change after it is attached."""
+
+    @property
+    @abstractmethod
+    def behind(self) -> Adapter: ...
+
+    @property
+    def batch_size(self) -> int:  # type: ignore[override]
+        return self.behind.batch_size
+
+    def has(self, method: str) -> bool:
+        return self.behind.has(method)
+
+    def capabilities(self, queue: str) -> Capabilities:
+        return self.behind.capabilities(queue)
+
+    def send(self, envelopes: Sequence[Envelope]) -> None:
+        self.behind.send(envelopes)
+
+    def park(self, parked: Parked) -> None:
+        self.behind.park(parked)
+
+    def queues(self) -> list[str]:
+        return self.behind.queues()
+
+    def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
+        return self.behind.counts(queues)
+
+    def sweep_parked(self, visit: Callable[[Parked], bool]) -> None:
+        self.behind.sweep_parked(visit)
+
+    def risks(self, queues: Sequence[str]) -> list[str]:
+        return self.behind.risks(queues)
+
+
+class Mover:
+    """A thread in the host's worker that moves due jobs to their queues, where unijob holds them."""
+
+    def __init__(self, adapter: AttachedAdapter) -> None:
+        self._stopped = threading.Event()
+        if move := getattr(adapter.behind, "promote_due", None):
+            threading.Thread(target=self._keep_moving, args=[move], name="unijob-mover", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _keep_moving(self, move: Callable[[], None]) -> None:
+        while not self._stopped.wait(_MOVE_EVERY):
+            try:
+                move()
+            except Exception as error:
+                log.warning("Moving due jobs failed: %s", error, exc_info=not isinstance(error, BrokerError))
+                self._stopped.wait(2)

@@ -1,0 +1,16 @@
+"""How long to wait for a broker, and how to name a host's."""
+
+from urllib.parse import quote
+
+from unijob.adapter import BackendURL
+
+# Both kinds of waiting, one after the other, stay below the 10 s that a failed send may take.
+CONNECT_TIMEOUT = 2.5
+ANSWER_TIMEOUT = 4.5
+
+
+def url_of(scheme: str, host: str, port: object, password: object, path: str) -> BackendURL:
+    """A host's broker as a URL, for messages."""
+    secret = f":{quote(password, safe='')}@" if password and isinstance(password, str) else ""
+    place = f"[{host}]" if ":" in host else quote(host, safe="")
+    return BackendURL(f"{scheme}://{secret}{place}{f':{port}' if port else ''}/{quote(path.lstrip('/'))}")

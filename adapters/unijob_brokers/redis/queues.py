@@ -1,0 +1,168 @@
+"""Sending to Redis and operating on it, the same for every backend, owned or attached.
+
+Ready jobs stand in the backend's own lists, in its own format. Delayed and parked jobs have keys of their own beside
+them: no backend holds a long delay safely, or keeps a failed job for good.
+"""
+
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from redis import Redis, RedisError, ResponseError, WatchError
+from redis.client import Pipeline
+
+from unijob.adapter import PRIORITIES, Adapter, BackendURL, Counts, Envelope, Parked
+from unijob.errors import ConfigurationError, UnreadableMessage
+from unijob_brokers.redis.client import durability_risks
+
+_MOVED_AT_ONCE = 200
+
+
+class RedisQueues(Adapter):
+    url: BackendURL
+    namespace: str
+    client: Redis
+    _vetted = False
+
+    # What each backend says about its own format.
+
+    @abstractmethod
+    def ready_key(self, queue: str, priority: int) -> str: ...
+
+    @abstractmethod
+    def push(self, pipe: Pipeline, envelope: Envelope) -> None:
+        """Add the commands that enqueue it, as the backend would."""
+
+    def hold(self, pipe: Pipeline, envelope: Envelope, due: float) -> None:
+        """Add the commands that keep it until it is due."""
+        pipe.zadd(self.key(envelope.queue, "delayed"), {envelope.dumps(): due})
+
+    def on_park(self, pipe: Pipeline, field: str, parked: Parked) -> None:
+        """Add the commands that show a parked job in the backend's monitoring."""
+
+    def on_unpark(self, pipe: Pipeline, field: str, parked: Parked) -> None:
+        """Add the commands that undo `on_park`."""
+
+    # Sending and operating.
+
+    def send(self, envelopes: Sequence[Envelope]) -> None:
+        now = time.time()
+        with self.transaction() as pipe:
+            pipe.sadd(self._queues_key, *{envelope.queue for envelope in envelopes})
+            for envelope in envelopes:
+                if envelope.run_at and (due := envelope.run_at.timestamp()) > now:
+                    self.hold(pipe, envelope, due)
+                else:
+                    self.push(pipe, envelope)
+
+    def park(self, parked: Parked) -> None:
+        with self.transaction() as pipe:
+            self._park(pipe, parked)
+
+    def queues(self) -> list[str]:
+        with self.talking() as client:
+            return [name.decode() for name in client.smembers(self._queues_key)]
+
+    def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
+        with self.talking() as client, client.pipeline() as pipe:
+            for queue in queues:
+                pipe.zcount(self.key(queue, "delayed"), "-inf", time.time()).zcard(self.key(queue, "delayed"))
+                pipe.hlen(self.key(queue, "failed"))
+                pipe.zcard(self.key(queue, "leases"))
+                for key in self._ready_keys(queue):
+                    pipe.llen(key)
+            replies = iter(pipe.execute())
+        counts = {}
+        for queue in queues:
+            due, delayed, failed, running, *ready = (next(replies) for _ in range(4 + len(self._ready_keys(queue))))
+            counts[queue] = Counts(sum(ready) + due, delayed - due, running if self.has("work") else None, failed)
+        return counts
+
+    def risks(self, queues: Sequence[str]) -> list[str]:
+        with self.talking() as client:
+            return durability_risks(client)
+
+    def sweep_parked(self, visit: Callable[[Parked], bool]) -> None:
+        with self.talking() as client:
+            # The fields are listed first, so that a job which is retried and fails again is not met twice.
+            listed = [(queue, sorted(client.hkeys(self.key(queue, "failed")))) for queue in self.queues()]
+        for queue, fields in listed:
+            for field in fields:
+                self.visit_parked(queue, field.decode(), visit)
+
+    def visit_parked(self, queue: str, field: str, visit: Callable[[Parked], bool]) -> None:
+        with self.talking() as client:
+            record = client.hget(self.key(queue, "failed"), field)
+        if record is not None and visit(parked := Parked.loads(record, queue)):
+            with self.transaction() as pipe:
+                pipe.hdel(self.key(queue, "failed"), field)
+                self.on_unpark(pipe, field, parked)
+
+    def promote_due(self) -> None:
+        """Move the delayed jobs that are due, on every queue."""
+        for queue in self.queues():
+            with self.talking() as client:
+                while client.zcount(self.key(queue, "delayed"), "-inf", time.time()):
+                    self._promote(queue)
+
+    def _promote(self, queue: str) -> None:
+        # Watching the set itself would let every new delayed job abort the move, so movers touch a key of their own.
+        delayed, mover = self.key(queue, "delayed"), self.key(queue, "mover")
+        with self.client.pipeline() as pipe, suppress(WatchError):
+            pipe.watch(mover)
+            payloads: Any = pipe.zrangebyscore(delayed, "-inf", time.time(), start=0, num=_MOVED_AT_ONCE)
+            pipe.multi()
+            for payload in payloads:
+                try:
+                    self.push(pipe, Envelope.loads(payload))
+                except UnreadableMessage as error:
+                    self._park(pipe, Parked.unreadable(payload, queue, str(error)))
+                pipe.zrem(delayed, payload)
+            pipe.set(mover, 1)
+            pipe.delete(mover)
+            pipe.execute()
+
+    # Keys and connections.
+
+    def key(self, queue: str, kind: str | int) -> str:
+        return f"{self.namespace}:{queue}:{kind}"
+
+    @contextmanager
+    def talking(self) -> Iterator[Any]:
+        with self.url.translating(RedisError, OSError):
+            if not self._vetted:
+                self._refuse_cluster()
+            yield self.client
+
+    @contextmanager
+    def transaction(self) -> Iterator[Any]:
+        with self.talking() as client, client.pipeline() as pipe:
+            pipe.multi()  # or RQ would try to start the transaction itself
+            yield pipe
+            pipe.execute()
+
+    @property
+    def _queues_key(self) -> str:
+        return f"{self.namespace}:queues"
+
+    def _ready_keys(self, queue: str) -> set[str]:
+        return {self.ready_key(queue, priority) for priority in PRIORITIES}
+
+    def _park(self, pipe: Pipeline, parked: Parked) -> None:
+        # Its own field for each failure, so that removing one never removes a later one of the same job.
+        field = f"{time.time_ns():016x}-{parked.id}"
+        pipe.sadd(self._queues_key, parked.queue)
+        pipe.hset(self.key(parked.queue, "failed"), mapping={field: parked.dumps()})
+        self.on_park(pipe, field, parked)
+
+    def _refuse_cluster(self) -> None:
+        try:
+            info: Any = self.client.info("cluster")
+        except ResponseError as error:
+            # Some servers hide INFO. A cluster also shows itself by refusing any database but 0.
+            info = {"cluster_enabled": "cluster mode" in str(error)}
+        if info.get("cluster_enabled"):
+            raise ConfigurationError(f"{self.url} is a Redis Cluster, which unijob cannot use; give a single server.")
+        self._vetted = True

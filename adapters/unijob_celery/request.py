@@ -1,0 +1,52 @@
+"""Celery's handle on a running job, in the main process of a host's worker.
+
+Celery acknowledges a task that its hard limit kills, runs one that kills its process again without end, and applies
+the host's time limits to every task.
+"""
+
+import contextlib
+import logging
+import os
+import signal
+from typing import Any
+
+from billiard.exceptions import TimeLimitExceeded, WorkerLostError
+from celery.worker import request
+
+from unijob.adapter import DEFAULT_QUEUE, JobFailed, NotSettled, report_death
+
+log = logging.getLogger("unijob")
+
+
+class Request(request.Request):
+    _result_reference = None
+
+    def on_failure(self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False) -> None:
+        error = getattr(exc_info.exception, "exc", exc_info.exception)
+        if isinstance(error, TimeLimitExceeded | WorkerLostError) and not self.acknowledged:
+            self._settle(timed_out=isinstance(error, TimeLimitExceeded))
+        super().on_failure(exc_info, send_failed_event, return_ok)
+
+    def _settle(self, *, timed_out: bool) -> None:
+        if timed_out and self.worker_pid not in (None, os.getpid()):
+            with contextlib.suppress(ProcessLookupError):  # Celery would do it only after the retry is sent
+                os.kill(self.worker_pid, signal.SIGKILL)
+        try:
+            report_death(self.task.unijob_adapter, self.args[0], DEFAULT_QUEUE, timed_out=timed_out)
+        except JobFailed as failed:
+            log.error("%s", failed)
+        except NotSettled:
+            self.reject(requeue=True)
+        self.acknowledge()
+
+    @property
+    def _apply_result(self) -> Any:
+        return self._result_reference
+
+    @_apply_result.setter
+    def _apply_result(self, reference: Any) -> None:
+        """The pool fills in the host's limits where a task has none, and no public value means "none"."""
+        self._result_reference = reference
+        result = reference() if reference else None
+        if hasattr(result, "_soft_timeout"):
+            result._timeout, result._soft_timeout = self.time_limits[0], None  # type: ignore[union-attr]

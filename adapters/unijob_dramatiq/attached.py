@@ -1,0 +1,87 @@
+"""Attaching to a host's Dramatiq broker."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import dramatiq
+from dramatiq.brokers.rabbitmq import RabbitmqBroker
+from dramatiq.brokers.redis import RedisBroker
+
+from unijob.adapter import DEFAULT_QUEUE, Adapter, JobFailed, deliver, is_known_queue, known_queues
+from unijob.errors import ConfigurationError
+from unijob_brokers.attached import AttachedAdapter, Mover
+from unijob_dramatiq.host import ACTOR, ENVELOPE, HostOnRabbitMQ, HostOnRedis
+
+log = logging.getLogger("unijob")
+
+# None of the host's middleware may limit or retry a job, and none logs a failure that the core has dealt with.
+_OPTIONS = {"time_limit": float("inf"), "max_age": None, "throws": (JobFailed,), "store_results": False}
+
+
+class DramatiqAdapter(AttachedAdapter):
+    """Runs jobs on the host's broker, by the stock `dramatiq` command. The host's actors are left as they are.
+
+    unijob.configure(DramatiqAdapter(broker))
+    """
+
+    def __init__(self, broker: dramatiq.Broker) -> None:
+        self._behind: Adapter
+        if isinstance(broker, RedisBroker):
+            self._behind = HostOnRedis(broker)
+        elif isinstance(broker, RabbitmqBroker):
+            self._behind = HostOnRabbitMQ(broker)
+        else:
+            raise ConfigurationError(
+                f"DramatiqAdapter takes a RedisBroker or a RabbitmqBroker, and was given a {type(broker).__name__}. "
+                "In tests, configure inline:// instead."
+            )
+        self.name = f"the Dramatiq broker {self._behind.name}"
+        if ACTOR in broker.actors:
+            raise ConfigurationError("This broker has a DramatiqAdapter already; use that one.")
+        middleware = _Middleware(self)
+        dramatiq.Actor(
+            middleware.run, broker=broker, actor_name=ACTOR, queue_name=DEFAULT_QUEUE, priority=0, options=_OPTIONS
+        )
+        # First in the list, so that it has the last word after a message.
+        broker.add_middleware(middleware, before=type(broker.middleware[0]) if broker.middleware else None)
+
+    @property
+    def behind(self) -> Adapter:
+        return self._behind
+
+    def worker_command(self, queues: Sequence[str]) -> str:
+        return "dramatiq MODULE"
+
+
+class _Middleware(dramatiq.Middleware):
+    def __init__(self, adapter: DramatiqAdapter) -> None:
+        self._adapter = adapter
+        self._in_thread = threading.local()
+        self._mover: Mover | None = None
+
+    def run(self, name: str) -> None:
+        """The actor. Its one argument is the job's name, for Dramatiq's logs."""
+        deliver(self._adapter, self._in_thread.payload, DEFAULT_QUEUE, hold=True)
+
+    def before_worker_boot(self, broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
+        # A worker consumes only declared queues, whatever -Q says.
+        for queue in [*known_queues(), *filter(is_known_queue, worker.consumer_whitelist or ())]:
+            broker.declare_queue(queue)
+        self._mover = Mover(self._adapter)
+
+    def before_worker_shutdown(self, broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
+        if self._mover:
+            self._mover.stop()
+
+    def before_process_message(self, broker: dramatiq.Broker, message: dramatiq.MessageProxy) -> None:
+        if message.actor_name == ACTOR:
+            self._in_thread.payload = str(message.options.get(ENVELOPE))
+
+    def after_process_message(
+        self, broker: dramatiq.Broker, message: dramatiq.MessageProxy, *, result: Any = None, exception: Any = None
+    ) -> None:
+        if message.actor_name == ACTOR and isinstance(exception, JobFailed):
+            log.error("\n".join([str(exception), *getattr(exception, "__notes__", [])]))
+            message.failed = False  # or a copy would lie among the dead letters for a week

@@ -1,0 +1,108 @@
+"""A host's Dramatiq broker, read as capabilities, key names and risks.
+
+Messages are written as the broker would write them, but not by it: its `enqueue` makes a worker consume the queue
+that it sends to. Delayed ones are held by unijob, since in Dramatiq's delay queues distant jobs block near ones.
+"""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from dramatiq import Message
+from dramatiq.brokers.rabbitmq import RabbitmqBroker
+from dramatiq.brokers.redis import RedisBroker
+from redis.client import Pipeline
+
+from unijob.adapter import PRIORITIES, Capabilities, Envelope, TimeoutLevel
+from unijob_brokers.rabbitmq.address import Address
+from unijob_brokers.rabbitmq.link import Link
+from unijob_brokers.rabbitmq.queues import RabbitMQQueues
+from unijob_brokers.rabbitmq.topology import HostTopology
+from unijob_brokers.reach import url_of
+from unijob_brokers.redis.client import borrow
+from unijob_brokers.redis.queues import RedisQueues
+
+ACTOR = "unijob.run"
+ENVELOPE = "unijob"
+"""The message's option that holds it, since Dramatiq logs arguments."""
+
+_RESERVED = (".DQ", ".XQ", ".msgs")
+_ENDLESS = (
+    "Dramatiq counts no deliveries, so a job that kills its process stops the worker and comes back without end. "
+    "No setting mends this; a dramatiq+redis:// or dramatiq+amqp:// URL does."
+)
+
+
+def _capabilities(queue: str, *, priority: bool, fix: str) -> Capabilities:
+    return Capabilities(
+        queue=not queue.endswith(_RESERVED),
+        priority=priority,
+        timeout=TimeoutLevel.PYTHON,
+        supplied=frozenset({"delay", "timeout", "retry"}),
+        fixes={"queue": f"Dramatiq keeps names that end in {', '.join(_RESERVED)} for itself.", "priority": fix},
+    )
+
+
+def _encode(envelope: Envelope, **options: object) -> bytes:
+    options[ENVELOPE] = envelope.dumps()
+    # An id for each send: a worker that holds two messages with one id miscounts them.
+    return Message[None](envelope.queue, ACTOR, (envelope.job,), {}, options).encode()
+
+
+class HostOnRedis(RedisQueues):
+    def __init__(self, broker: RedisBroker) -> None:
+        self._broker = broker
+        self.url, self.client = borrow("dramatiq", broker.client)
+        self.name = str(self.url)
+        self.namespace = f"unijob-attached.dramatiq.{broker.namespace}"
+
+    def capabilities(self, queue: str) -> Capabilities:
+        fix = "Dramatiq has none on Redis; use RabbitmqBroker(max_priority=9), or a dramatiq+redis:// URL."
+        return _capabilities(queue, priority=False, fix=fix)
+
+    def ready_key(self, queue: str, priority: int) -> str:
+        return f"{self._broker.namespace}:{queue}"
+
+    def push(self, pipe: Pipeline, envelope: Envelope) -> None:
+        key, id = self.ready_key(envelope.queue, envelope.priority), os.urandom(16).hex()
+        pipe.hset(f"{key}.msgs", mapping={id: _encode(envelope, redis_message_id=id)})
+        pipe.rpush(key, id)
+
+    def risks(self, queues: Sequence[str]) -> list[str]:
+        slow = (
+            "A killed worker's jobs come back only when another worker happens to do maintenance, which can take many "
+            "minutes. Raise RedisBroker(maintenance_chance=...), which is out of a million."
+        )
+        return [*super().risks(queues), _ENDLESS, *([slow] if self._broker.maintenance_chance < 100_000 else [])]
+
+
+class HostOnRabbitMQ(RabbitMQQueues):
+    def __init__(self, broker: RabbitmqBroker) -> None:
+        self._broker = broker
+        at: Any = broker.parameters[0] if isinstance(broker.parameters, list) else broker.parameters
+        tls = at.ssl_options and {
+            "context": at.ssl_options.context,
+            "server_hostname": at.ssl_options.server_hostname or at.host,
+        }
+        user, password = at.credentials.username, at.credentials.password
+        address = Address(at.host, at.port, user, password, at.virtual_host, 0, tls or False)
+        url = url_of("dramatiq+amqp", at.host, at.port, password, at.virtual_host)
+        super().__init__(url, address, HostTopology("unijob-attached.dramatiq", str, self._declare))
+        self.name = str(url)
+
+    def capabilities(self, queue: str) -> Capabilities:
+        fix = (
+            "Set RabbitmqBroker(max_priority=9). "
+            "RabbitMQ cannot add that to queues that exist: drain and delete them, or use new names."
+        )
+        return _capabilities(queue, priority=(self._broker.max_priority or 0) >= max(PRIORITIES), fix=fix)
+
+    def render(self, envelope: Envelope) -> tuple[bytes, dict[str, Any], dict[str, Any]]:
+        return _encode(envelope), {}, {}
+
+    def risks(self, queues: Sequence[str]) -> list[str]:
+        return [_ENDLESS]
+
+    def _declare(self, link: Link, queue: str) -> None:
+        arguments = self._broker._build_queue_arguments(queue)
+        link.channel.queue_declare(queue, durable=True, auto_delete=False, arguments=arguments)
