@@ -1,8 +1,9 @@
-"""Run the example, the tests or the linters in an environment of their own. It needs only Python and pip.
+"""Run one of the project's tasks in an environment of its own. It needs only Python and pip.
 
 python3 run.py example
 python3 run.py test [pytest's arguments]
 python3 run.py lint
+python3 run.py matrix
 """
 
 import os
@@ -15,7 +16,8 @@ ROOT = Path(__file__).resolve().parent
 TASKS = {
     "example": ("all", [["python", str(ROOT / "examples" / "demo.py")]]),
     # Most tests wait for workers, so more of them run at once than there are cores on a small machine.
-    "test": ("test", [["pytest", "-n", "4"]]),
+    "test": ("test", [["pytest", "-n", "5", "--dist", "worksteal"]]),
+    "matrix": ("test", [["python", str(ROOT / "matrix" / "regenerate.py")]]),
     "lint": ("test,lint", [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]]),
 }
 
@@ -41,6 +43,8 @@ def main(task: str = "", *arguments: str) -> object:
         return "unijob needs Python 3.11 or later."
     extras, commands = TASKS[task]
     programs = prepare(extras)
+    if task == "matrix":  # it starts the tests' private servers, and its workers import its hosts
+        os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "matrix"), str(ROOT / "tests")])
     for program, *rest in commands:
         if code := subprocess.call([programs / program, *rest, *arguments], cwd=ROOT):
             return code

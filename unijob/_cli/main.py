@@ -5,7 +5,9 @@ from typing import Any
 
 import click
 
+from unijob._cli.check import check
 from unijob._cli.failed import failed
+from unijob._cli.matrix import matrix, probe
 from unijob._cli.status import status
 from unijob._cli.worker import worker
 from unijob.errors import UnijobError
@@ -22,7 +24,11 @@ class _Commands(click.Group):
             raise click.ClickException(f"{error}{where}") from error
 
 
-@click.group(cls=_Commands, commands=[worker, status, failed], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    commands=[worker, status, failed, check, matrix, probe],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="unijob")
 def main() -> None:
     """Run and inspect background jobs on Celery, RQ, Dramatiq or Huey."""

@@ -1,0 +1,31 @@
+"""Applications on each backend with its stock settings, and the stock command that runs each.
+
+A host reads its settings from the environment: `broker` (a URL), `name` (a namespace), and any tuning. It has tasks
+of its own that perform the probes' actions. With `attach`, it also attaches unijob and loads the modules named there.
+"""
+
+import json
+import os
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import unijob
+
+BIN = Path(sys.executable).parent
+
+
+def settings():
+    return json.loads(os.environ["UNIJOB_PROBE"])
+
+
+def attach(make_adapter):
+    if "attach" in settings():
+        unijob.configure(make_adapter(), **settings().get("configure", {"queues": ["*"]}))
+        for module in settings()["attach"]:
+            import_module(module)
+
+
+def queue_name(queue):
+    """On RabbitMQ, trials that run at the same time share a virtual host, so each has queue names of its own."""
+    return f"{settings()['name']}-{queue}" if settings().get("own_queues") else queue

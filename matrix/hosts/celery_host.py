@@ -1,0 +1,69 @@
+from uuid import uuid4
+
+from celery import Celery
+
+from hosts import BIN, attach, queue_name, settings
+from unijob._matrix import actions
+from unijob_celery import CeleryAdapter
+
+given = settings()
+on_redis = given["broker"].startswith("redis")
+
+app = Celery("host", broker=given["broker"])
+if given.get("own_queues"):
+    app.conf.task_default_queue = queue_name("default")
+if on_redis and given.get("short_redelivery"):
+    app.conf.broker_transport_options = {
+        "visibility_timeout": 3,
+        "unacked_restore_interval": 1,
+        "unacked_restore_throttle": 1,
+    }
+app.conf.update(given.get("conf", {}))
+
+
+@app.task(bind=True)
+def perform(task, action, mark, attempts):
+    try:
+        actions.perform(action, mark)
+    except OSError as error:
+        if attempts:
+            raise task.retry(exc=error, max_retries=attempts - 1, countdown=0) from None
+        raise
+
+
+@app.task
+async def perform_async(action, mark, attempts):
+    await actions.perform_async(action, mark)
+
+
+attach(lambda: CeleryAdapter(app))
+
+
+def _celery_queue(queue):
+    return app.conf.task_default_queue if queue == "default" else queue_name(queue)
+
+
+def send(order):
+    priority = order.priority if on_redis or order.priority is None else 9 - order.priority
+    (perform_async if order.coroutine else perform).apply_async(
+        (order.action, order.mark, order.attempts),
+        queue=_celery_queue(order.queue),
+        priority=priority,
+        countdown=order.delay,
+        soft_time_limit=order.timeout,
+        time_limit=order.timeout and order.timeout + 2,
+    )
+
+
+def command(queues, concurrency=1):
+    worker = ["worker", "-c", str(concurrency), "-n", f"{uuid4().hex}@%h"]
+    names = ",".join(map(_celery_queue, queues))
+    return [BIN / "celery", "-A", __name__, *worker, "-Q", names, *given.get("flags", [])]
+
+
+def remains():
+    with app.connection() as connection:
+        channel = connection.default_channel
+        held = on_redis and channel.client.hlen("unacked")
+        waiting = app.amqp.queues[_celery_queue("default")](channel).queue_declare().message_count
+    return "waiting" if held or waiting else None

@@ -1,0 +1,38 @@
+from datetime import timedelta
+
+from redis import Redis
+from rq import Queue, Retry
+
+from hosts import BIN, attach, settings
+from unijob._config.settings import settings as unijob_settings
+from unijob._matrix import actions
+from unijob_rq import RQAdapter
+
+given = settings()
+REDIS_URL = given["broker"]
+connection = Redis.from_url(REDIS_URL)
+
+attach(lambda: RQAdapter(connection, **given.get("adapter", {})))
+
+
+def send(order):
+    queue = Queue(order.queue, connection)
+    call = (actions.perform_async if order.coroutine else actions.perform, order.action, order.mark)
+    options = {"job_timeout": order.timeout, "retry": order.attempts and Retry(order.attempts - 1)}
+    if order.delay:
+        queue.enqueue_in(timedelta(seconds=order.delay), *call, **options)
+    else:
+        queue.enqueue(*call, **options)
+
+
+def command(queues, concurrency=1):
+    if given.get("adapter", {}).get("priorities"):
+        queues = unijob_settings().adapter.worker_command(queues).partition("--with-scheduler ")[2].split()
+    return [BIN / "rq", "worker", "--config", __name__, *given.get("flags", []), *queues]
+
+
+def remains():
+    queue = Queue("default", connection)
+    if connection.zcard(queue.failed_job_registry.key):
+        return "failed"
+    return "waiting" if any(connection.scan_iter("rq:job:*")) else None

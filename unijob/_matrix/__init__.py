@@ -1,0 +1,1 @@
+"""Measuring: probes that run jobs on real workers, and the tables of their results."""

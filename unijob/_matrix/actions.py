@@ -1,0 +1,101 @@
+"""What a probe's jobs do. They know no backend, and report to a journal file."""
+
+import asyncio
+import contextlib
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+SPEC = "UNIJOB_PROBE"
+"""The environment variable that describes the current probe, in JSON."""
+
+STALL = 5.0
+WORK = 3.0
+
+
+def spec() -> dict[str, Any]:
+    return dict(json.loads(os.environ[SPEC]))
+
+
+def write(mark: str) -> None:
+    entry = {"mark": mark, "at": time.time(), "pid": os.getpid(), "thread": threading.get_ident()}
+    with Path(spec()["folder"], "journal").open("ab", buffering=0) as journal:
+        journal.write(json.dumps(entry).encode() + b"\n")
+
+
+def perform(action: str, mark: str) -> None:
+    write(mark)
+    _ACTIONS[action](mark)
+
+
+async def perform_async(action: str, mark: str) -> None:
+    await asyncio.sleep(0)
+    perform(action, mark)
+
+
+def _fail(mark: str) -> None:
+    raise OSError("the probe's job fails on purpose")
+
+
+def _gate(mark: str) -> None:
+    give_up = time.monotonic() + 120
+    while not Path(spec()["folder"], "gate").exists() and time.monotonic() < give_up:
+        time.sleep(0.02)
+
+
+def _work(mark: str) -> None:
+    _spin(WORK, nap=0.02)
+    write(f"{mark} finished")
+
+
+def _spin(seconds: float, nap: float = 0) -> None:
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        if nap:
+            time.sleep(nap)
+
+
+def _silent_socket() -> None:
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.settimeout(STALL)
+        with contextlib.suppress(TimeoutError):
+            ours.recv(1)
+
+
+def _catching(caught: type[BaseException]) -> None:
+    end = time.monotonic() + STALL
+    while time.monotonic() < end:
+        with contextlib.suppress(caught):
+            _spin(end - time.monotonic(), nap=0.02)
+
+
+def _stalling(stall: Callable[[], None]) -> Callable[[str], None]:
+    def action(mark: str) -> None:
+        try:
+            stall()
+        finally:
+            write(f"{mark} ended")
+
+    return action
+
+
+STALLS: dict[str, Callable[[], None]] = {
+    "sleep": lambda: time.sleep(STALL),
+    "socket": _silent_socket,
+    "cpu": lambda: _spin(STALL),
+    "catches Exception": lambda: _catching(Exception),
+    "catches everything": lambda: _catching(BaseException),
+}
+_ACTIONS: dict[str, Callable[[str], None]] = {
+    "note": lambda mark: None,
+    "fail": _fail,
+    "gate": _gate,
+    "work": _work,
+    **{name: _stalling(stall) for name, stall in STALLS.items()},
+}

@@ -1,0 +1,161 @@
+"""Reading a row of raw results: what it shows that a set-up can do, in a few words each."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from unijob._matrix.actions import STALL
+from unijob._matrix.probes import BACKLOG, DELAYS, LIMIT, WINDOW, Result
+from unijob._seam.capabilities import Capabilities, TimeoutLevel
+
+Row = dict[str, Any]
+
+# Rounding a due time up to a whole second is late; anything before this is early.
+_EARLY = -0.005
+_AHEAD = 20  # of the backlog: what a worker may have fetched before the urgent job came
+
+
+def _has_priority(result: Result) -> bool:
+    return (result["position"] or BACKLOG) <= _AHEAD
+
+
+def _has_delay(result: Result) -> bool:
+    return len(result["late"]) == len(DELAYS) and min(result["late"]) >= _EARLY
+
+
+def _stopped(result: Result, stall: str) -> bool:
+    return bool(result["took"][stall] < STALL - 0.2)
+
+
+def _queue_order(result: Result) -> str:
+    if result["turns"] > 1:
+        return "fair"
+    return "strict" if result["first"] == "default" else "as sent"
+
+
+def _timeout_level(result: Result) -> TimeoutLevel:
+    ladder = [_stopped(result, stall) for stall in ("cpu", "sleep", "catches everything")]
+    return TimeoutLevel([*ladder, False].index(False))
+
+
+def _delayed(result: Result) -> str:
+    if _has_delay(result):
+        return "Yes"
+    return "No: early" if len(result["late"]) == len(DELAYS) else "No"
+
+
+def _timeout(result: Result) -> str:
+    if not _stopped(result, "cpu"):
+        return "No"
+    return "Job" if result["others_unlimited"] else "Global"
+
+
+def _retries(result: Result) -> str:
+    if result["runs"] == [2, 3]:
+        return "Job"
+    return "Global" if result["runs"][0] == result["runs"][1] > 1 else "No"
+
+
+def _position(result: Result) -> str:
+    place = result["position"]
+    levels = f" ({result['levels']} levels)" if _has_priority(result) else ""
+    return f"#{place}{levels}" if place else "Never ran"
+
+
+def _lateness(result: Result) -> str:
+    late = result["late"]
+    return (
+        f"{min(late):+.1f} to {max(late):+.1f} s" if len(late) == len(DELAYS) else f"{len(late)} of {len(DELAYS)} ran"
+    )
+
+
+def _long_delay(result: Result) -> str:
+    runs = {0: "Had not run", 1: "Once"}.get(result["runs"], f"{result['runs']} times")
+    return runs + (", worker exits" if result["workers_exited"] else "")
+
+
+def _failure(result: Result) -> str:
+    if result["again_after"] is not None:
+        return f"Retried after {result['again_after']} s"
+    return {"failed": "Kept as failed", "waiting": "Waits for a retry"}.get(result["remains"], "Not kept")
+
+
+def _interrupted(result: Result) -> str:
+    if result["finishes"] > 1:
+        return "Duplicated"
+    if result["back_after"] is not None:
+        return f"Back after {result['back_after']} s"
+    if result["finishes"]:
+        return "Finished"
+    return {"failed": "Kept as failed", "waiting": f"Not back within {WINDOW:g} s"}.get(result["remains"], "Lost")
+
+
+def stall(name: str) -> Callable[[Result], str]:
+    def read(result: Result) -> str:
+        took = result["took"][name]
+        if not _stopped(result, name):
+            return "No"
+        return "Yes" if took < LIMIT + 1 else f"Killed after {took:.0f} s"
+
+    return read
+
+
+Reading = tuple[str, Callable[[Result], str]]
+
+ASYNC: Reading = ("outside", lambda result: "Yes" if result["outside"] else "No")
+QUEUES: Reading = ("queues", lambda result: "Yes" if result["separate"] else "No")
+DELAYED: Reading = ("delay", _delayed)
+PRIORITIES: Reading = ("priority", lambda result: "Job" if _has_priority(result) else "No")
+TIMEOUT: Reading = ("timeout", _timeout)
+RETRIES: Reading = ("retries", _retries)
+POSITION: Reading = ("priority", _position)
+ORDER: Reading = ("order", lambda result: _queue_order(result).capitalize())
+LATENESS: Reading = ("delay", _lateness)
+LONG_DELAY: Reading = ("long_delay", _long_delay)
+FAILURE: Reading = ("failure", _failure)
+COROUTINE: Reading = ("coroutine", lambda result: "Yes" if result["ran"] else "No")
+INTERRUPTED: list[Reading] = [(probe, _interrupted) for probe in ("term_main", "term_all", "kill_child", "kill_worker")]
+
+_OPTIONS = {QUEUES: "queue", DELAYED: "delay", PRIORITIES: "priority", TIMEOUT: "timeout", RETRIES: "retry"}
+
+
+def words(result: Result, read: Callable[[Result], str]) -> str:
+    if "refused" in result:
+        return "No: refused"
+    if "silent" in result:
+        return "No: jobs don't run"
+    return "N/A" if result.get("applies") is False else read(result)
+
+
+def cell(row: Row, reading: Reading) -> str:
+    """The stock answer, who provides it, and the setting that was measured to change it."""
+    probe, read = reading
+    text = stock = words(row["results"][probe], read)
+    if (
+        reading is PRIORITIES
+        and stock == "No"
+        and words(row["results"].get("order", {"applies": False}), ORDER[1]) == "Strict"
+    ):
+        text = "Queue"
+    elif _OPTIONS.get(reading) in row["supplied"] and not stock.startswith(("No", "N/A")):
+        text += " (unijob)"
+    if (mend := row["mended"].get(probe)) and (mended := words(mend["result"], read)) != stock:
+        text += f"; {mended.removeprefix('No: ')} with {mend['setting']}"
+    return text
+
+
+def disagreements(declared: Capabilities, results: dict[str, Result]) -> list[str]:
+    """Where what an adapter states and what was measured differ."""
+    found = []
+    results = defaultdict(lambda: {"applies": False}, results)
+    for reading, option in _OPTIONS.items():
+        measured = words(results[reading[0]], reading[1])
+        if measured != "N/A" and bool(getattr(declared, option)) == measured.startswith("No"):
+            found.append(f"{option} is declared as {bool(getattr(declared, option))}, but measured as {measured!r}")
+    if "took" in results["timeout"] and (level := _timeout_level(results["timeout"])) < declared.timeout:
+        found.append(f"timeout is declared as {declared.timeout.name}, but measured as {level.name}")
+    if declared.priority and results["priority"].get("levels", 10) != 10:
+        found.append(f"priority is declared, but {results['priority']['levels']} levels of 10 were measured")
+    if declared.queue_order and (order := words(results["order"], _queue_order)) not in (declared.queue_order, "N/A"):
+        found.append(f"queue_order is declared as {declared.queue_order}, but measured as {order!r}")
+    return found

@@ -1,0 +1,182 @@
+"""The probes. Each runs jobs, and returns what it saw; `cells` turns that into words."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+from unijob._matrix.actions import STALL, STALLS, WORK
+from unijob._matrix.bench import Bench, NotApplicable
+
+Result = dict[str, Any]
+
+BACKLOG = 300
+DELAYS = (1.2, 1.9, 2.5, 3.3)
+LONG_DELAY = 18.0
+LIMIT = 1
+WINDOW = 32.0
+
+
+def outside(bench: Bench) -> Result:
+    bench.start()
+    run = bench.flush("job")
+    return {"outside": (run.pid, run.thread) != (os.getpid(), threading.get_ident())}
+
+
+def queues(bench: Bench) -> Result:
+    _needs_workers(bench)
+    bench.send("note", "other", queue="other")
+    bench.start_idle()
+    bench.flush("after")
+    taken = bool(bench.seen("other"))
+    bench.start("other")
+    bench.expect("other")
+    return {"separate": not taken}
+
+
+def order(bench: Bench) -> Result:
+    _needs_workers(bench)
+    for queue in ("other", "default"):
+        for _ in range(40):
+            bench.send("note", queue, queue=queue)
+    bench.start("default", "other")
+    bench.wait(lambda: len(bench.marks()) == 80, bench.patience)
+    marks = bench.marks()
+    return {"ran": len(marks), "first": marks[0] if marks else None, "turns": sum(a != b for a, b in pairwise(marks))}
+
+
+def priority(bench: Bench) -> Result:
+    """With the worker held, a backlog at the last priority, and then one job of each other, the most urgent last."""
+    if not outside(bench)["outside"]:
+        raise NotApplicable
+    bench.send("gate", "gate", priority=9)
+    bench.expect("gate")
+    for _ in range(BACKLOG):
+        bench.send("note", "9", priority=9)
+    for level in range(8, -1, -1):
+        bench.send("note", str(level), priority=level)
+    time.sleep(0.5)  # the worker fetches ahead as far as it will
+    bench.open_gate()
+    bench.wait(lambda: len(bench.marks()) == BACKLOG + 11, bench.patience)
+    ran = [int(mark) for mark in bench.marks() if mark.isdigit()]
+    urgent = [level for level in ran if level < 9]
+    passed = 8 in ran and ran.index(8) < BACKLOG / 2
+    return {
+        "position": ran.index(0) + 1 if 0 in ran else None,
+        "levels": 1 + sum(a < b for a, b in pairwise(urgent)) + passed,
+    }
+
+
+def delay(bench: Bench) -> Result:
+    bench.start_idle()
+    due = {}
+    for seconds in DELAYS:
+        due[str(seconds)] = time.time() + seconds
+        bench.send("note", str(seconds), delay=seconds)
+    bench.wait(lambda: all(map(bench.seen, due)), max(DELAYS) + 12)
+    return {"late": [round(run.at - at, 2) for mark, at in due.items() for run in bench.seen(mark)]}
+
+
+def long_delay(bench: Bench) -> Result:
+    _needs_workers(bench)
+    bench.start_idle()
+    bench.start()
+    bench.send("note", "job", delay=LONG_DELAY)
+    time.sleep(LONG_DELAY + 5)
+    return {"runs": len(bench.seen("job")), "workers_exited": sum(each.poll() is not None for each in bench.workers)}
+
+
+def timeout(bench: Bench) -> Result:
+    """For each way to stall, the seconds until the job ended. A killed one has ended when the next one starts."""
+    bench.start_idle()
+    took = {}
+    for stall in STALLS:
+        bench.send(stall, stall, timeout=LIMIT, attempts=None)
+        began = bench.expect(stall)
+        bench.wait(partial(bench.seen, f"{stall} ended"), LIMIT + 1)
+        following = bench.flush(f"after {stall}")
+        took[stall] = round([*bench.seen(f"{stall} ended"), following][0].at - began.at, 2)
+    bench.send("work", "unlimited")
+    bench.expect("unlimited")
+    return {"took": took, "others_unlimited": bench.wait(partial(bench.seen, "unlimited finished"), WORK + STALL)}
+
+
+def retries(bench: Bench) -> Result:
+    bench.start_idle()
+    for attempts in (2, 3):
+        bench.send("fail", str(attempts), attempts=attempts)
+    bench.wait(lambda: len(bench.seen("2")) >= 2 and len(bench.seen("3")) >= 3, 15)
+    time.sleep(3)  # a run too many
+    return {"runs": [len(bench.seen("2")), len(bench.seen("3"))]}
+
+
+def failure(bench: Bench) -> Result:
+    bench.start_idle()
+    bench.send("fail", "job")
+    bench.expect("job")
+    bench.wait(lambda: len(bench.seen("job")) > 1, WINDOW if bench.has_workers else 1)
+    runs = bench.seen("job")
+    return {"again_after": round(runs[1].at - runs[0].at) if runs[1:] else None, "remains": bench.subject.remains()}
+
+
+def coroutine(bench: Bench) -> Result:
+    bench.start_idle()
+    bench.send("note", "job", coroutine=True)
+    bench.flush("after")
+    return {"ran": bench.wait(partial(bench.seen, "job"), 3)}
+
+
+def _interrupted(strike: Callable[[Bench, Any, int], None], bench: Bench) -> Result:
+    """Strike at a running job, and start a new worker as soon as the old one has gone, as a process manager would."""
+    _needs_workers(bench)
+    bench.start()
+    bench.send("work", "job")
+    run = bench.expect("job")
+    [worker] = bench.workers
+    strike(bench, worker, run.pid)
+    struck = time.time()
+
+    def finished() -> bool:
+        if len(bench.workers) == 1 and worker.poll() is not None:
+            bench.start()
+        return bool(bench.seen("job finished"))
+
+    if bench.wait(finished, WINDOW):
+        bench.wait(lambda: finished() and len(bench.seen("job finished")) > 1, 2 * WORK)
+    starts = bench.seen("job")
+    return {
+        "starts": len(starts),
+        "finishes": len(bench.seen("job finished")),
+        "back_after": round(starts[1].at - struck) if starts[1:] else None,
+        "remains": bench.subject.remains(),
+    }
+
+
+def _needs_workers(bench: Bench) -> None:
+    if not bench.has_workers:
+        raise NotApplicable
+
+
+PROBES: dict[str, Callable[[Bench], Result]] = {
+    "delay": delay,
+    "timeout": timeout,
+    "failure": failure,
+    "long_delay": long_delay,
+    "kill_worker": partial(_interrupted, lambda bench, worker, job: bench.signal_all(worker, job, signal.SIGKILL)),
+    "kill_child": partial(_interrupted, lambda bench, worker, job: os.kill(job, signal.SIGKILL)),
+    "term_all": partial(_interrupted, lambda bench, worker, job: bench.signal_all(worker, job, signal.SIGTERM)),
+    "term_main": partial(_interrupted, lambda bench, worker, job: worker.terminate()),
+    "outside": outside,
+    "queues": queues,
+    "order": order,
+    "priority": priority,
+    "retries": retries,
+    "coroutine": coroutine,
+}
+
+TIMED = ("delay", "timeout")
+"""These measure fractions of a second, so they need a quiet machine."""

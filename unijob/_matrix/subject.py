@@ -1,0 +1,75 @@
+"""What is measured: a way to send jobs and to start a worker."""
+
+import contextlib
+import sys
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, Literal
+
+from unijob._config.settings import settings
+from unijob._matrix import actions
+from unijob._wire.parked import Parked
+from unijob.errors import JobTimeout, UnsupportedOption
+
+Remains = Literal["waiting", "failed"] | None
+
+
+class Refused(Exception):
+    """The set-up said that it cannot honour an option."""
+
+
+@dataclass(frozen=True)
+class Order:
+    action: str
+    mark: str
+    queue: str = "default"
+    priority: int | None = None
+    delay: float | None = None
+    timeout: float | None = None
+    attempts: int | None = None
+    coroutine: bool = False
+
+
+class ThroughUnijob:
+    """unijob on the spec's URL. A subject for a backend alone has the same four methods."""
+
+    def __init__(self) -> None:
+        self._jobs: Any = import_module("unijob._matrix.jobs")
+
+    def send(self, order: Order) -> None:
+        job = self._jobs.coroutine if order.coroutine else self._jobs.by_attempts[order.attempts]
+        using = job.using(queue=order.queue, priority=order.priority, wait=order.delay, timeout=order.timeout)
+        try:
+            with contextlib.suppress(OSError, JobTimeout):  # inline, the job's own error
+                using.enqueue(order.action, order.mark)
+        except UnsupportedOption as refusal:
+            raise Refused(str(refusal).partition(": ")[2]) from None
+
+    def command(self, queues: list[str]) -> list[str] | None:
+        """The worker for these queues, one job at a time; None if jobs need no worker."""
+        if not settings().adapter.has("work"):
+            return None
+        return [sys.executable, "-m", "unijob", "worker", "-A", "unijob._matrix.jobs", "-q", ",".join(queues)]
+
+    def remains(self) -> Remains:
+        """Whether the broker still has a job, and where."""
+        adapter = settings().adapter
+        if self.parked():
+            return "failed"
+        return "waiting" if adapter.has("counts") and adapter.busy(["default"]) else None
+
+    def parked(self) -> bool:
+        adapter = settings().adapter
+        records: list[Parked] = list(getattr(adapter, "parked", []))
+
+        def note(parked: Parked) -> bool:
+            records.append(parked)
+            return False
+
+        if adapter.has("sweep_parked"):
+            adapter.sweep_parked(note)
+        return any(actions.spec()["name"] in str(parked.job) for parked in records)
+
+    def supplied(self) -> list[str]:
+        """The options that unijob provides here."""
+        return sorted(settings().adapter.capabilities("default").supplied)
