@@ -5,9 +5,10 @@ import pytest
 import trustme
 from hypothesis import settings
 
-import unijob
-from support.servers import RabbitMQ, Redis
-from support.site import Site
+from support.hosted import TUNED, Hosted
+from support.servers import PostgreSQL, RabbitMQ, Redis
+from unijob_contract.fixtures import clean_slate  # noqa: F401
+from unijob_contract.site import Site
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=300)
 settings.load_profile("seeded")
@@ -15,34 +16,29 @@ settings.load_profile("seeded")
 ON_REDIS = ["huey+redis", "rq+redis", "celery+redis", "dramatiq+redis"]
 ON_RABBITMQ = ["celery+amqp", "dramatiq+amqp"]
 SET_UPS = ["huey+sqlite", *ON_REDIS, *ON_RABBITMQ]
-SERVERS = {"redis": Redis, "amqp": RabbitMQ}
+SERVERS = {"redis": Redis, "amqp": RabbitMQ, "postgresql": PostgreSQL}
+ATTACHED = [f"attached-{name}" for name in SET_UPS]
 MISSING = [server.package for server in SERVERS.values() if not server.program]
 HOW_TO_GET = f"install {' and '.join(MISSING)} (Debian and Ubuntu: apt-get install {' '.join(MISSING)})"
 
 
 def pytest_configure(config):
+    # For the processes that the tests start.
+    os.environ["PYTHONPATH"] = os.pathsep.join(str(config.rootpath / folder) for folder in ("tests", "matrix"))
     if MISSING and os.environ.get("CI"):
         raise pytest.UsageError(f"CI has to test every backend: {HOW_TO_GET}.")
 
 
 def pytest_terminal_summary(terminalreporter):
-    left_out = [name for name in SET_UPS if "sqlite" not in name and not SERVERS[name.partition("+")[2]].program]
+    names = [*SET_UPS, "procrastinate+postgresql"]
+    left_out = [name for name in names if "sqlite" not in name and not SERVERS[name.partition("+")[2]].program]
     if left_out:
         terminalreporter.write_line(f"NOT TESTED: {', '.join(left_out)}. To test them, {HOW_TO_GET}.", yellow=True)
 
 
-@pytest.fixture(autouse=True)
-def clean_slate(monkeypatch, tmp_path):
-    # Whatever URL the developer has set, no test goes near it.
-    for name in ("UNIJOB_URL", "UNIJOB_APP"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("TEST_JOURNAL", str(tmp_path / "journal"))
-    unijob.configure("inline://")
-
-
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    """Gives the private server for "redis" or "amqp", started at its first use."""
+    """Gives the private server for a broker's scheme, started at its first use."""
     folder = tmp_path_factory.mktemp("servers")
     authority = trustme.CA()
     authority.cert_pem.write_to_path(folder / "ca.pem")
@@ -61,12 +57,16 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture
-def make_site(server, tmp_path):
+def make_site(server, tmp_path, monkeypatch):
     sites = []
 
     def make(name, tls=False, **options):
-        backend, _, broker = name.partition("+")
+        backend, _, broker = name.removeprefix("attached-").partition("+")
         running = server(broker) if broker in SERVERS else None
+        if name.startswith("attached-"):
+            tuning = options.pop("tuning", TUNED[f"{backend}+{broker}"])
+            sites.append(Hosted(backend, tmp_path, running, tuning, monkeypatch, tls, **options))
+            return sites[-1]
         if running:
             url = f"{backend}+{running.tls_url if tls else running.url}"
         else:
@@ -79,13 +79,13 @@ def make_site(server, tmp_path):
         each.close()
 
 
-@pytest.fixture(params=[*SET_UPS, "inline", "thread"])
+@pytest.fixture(params=[*SET_UPS, *ATTACHED, "inline", "thread"])
 def site(request, make_site):
     """Every adapter."""
     return make_site(request.param)
 
 
-@pytest.fixture(params=[*SET_UPS, "thread"])
+@pytest.fixture(params=[*SET_UPS, *ATTACHED, "thread"])
 def waiting(request, make_site):
     """Every adapter on which jobs wait."""
     return make_site(request.param)

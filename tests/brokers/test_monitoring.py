@@ -9,7 +9,7 @@ from huey.consumer import Consumer
 from kombu.transport.redis import Channel
 from rq.serializers import JSONSerializer
 
-from support import jobs
+from unijob_contract import jobs
 
 
 @pytest.mark.parametrize("name", ["celery+redis", "celery+amqp"])
@@ -31,9 +31,9 @@ def test_celerys_events_have_real_names_and_failures_but_no_arguments(make_site,
 
     seen = {(event["type"], event.get("uuid"), event.get("name")) for event in events}
     assert seen >= {
-        ("task-received", good.id, "support.jobs.note"),
+        ("task-received", good.id, "unijob_contract.jobs.note"),
         ("task-succeeded", good.id, None),
-        ("task-received", bad.id, "support.jobs.fails"),
+        ("task-received", bad.id, "unijob_contract.jobs.fails"),
         ("task-failed", bad.id, None),
     }
     assert "hunter2" not in str(events)
@@ -52,11 +52,13 @@ def test_rq_shows_waiting_and_parked_jobs_and_its_requeue_retries_one(make_site)
     site = make_site("rq+redis")
     queue = rq.Queue(f"{site.adapter.namespace}:default:5", site.server.client(), serializer=JSONSerializer)
     sent = jobs.fails.enqueue("bad", secret="hunter2")
-    assert [(job.func_name, list(job.args), job.kwargs) for job in queue.jobs] == [("support.jobs.fails", [], {})]
+    assert [(job.func_name, list(job.args), job.kwargs) for job in queue.jobs] == [
+        ("unijob_contract.jobs.fails", [], {})
+    ]
 
     site.drain()
     [failed] = [queue.fetch_job(id) for id in queue.failed_job_registry.get_job_ids()]
-    assert (failed.description, failed.is_failed) == ("support.jobs.fails", True)
+    assert (failed.description, failed.is_failed) == ("unijob_contract.jobs.fails", True)
     assert "ValueError: run 1 went wrong" in failed.latest_result().exc_string
 
     failed.requeue()

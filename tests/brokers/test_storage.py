@@ -4,9 +4,10 @@ import pytest
 
 import unijob
 from conftest import ON_RABBITMQ, ON_REDIS
-from support import jobs, raw
+from support import raw
 from support.servers import Redis
 from unijob.adapter import Envelope
+from unijob_contract import jobs
 
 
 class Touches:
@@ -123,7 +124,7 @@ def test_a_deleted_rabbitmq_queue_swallows_nothing(make_site, name):
         for queue in (site.adapter.topology.ready("default"), site.adapter.topology.failed("default")):
             channel.queue_delete(queue)
     jobs.fails.enqueue("after")
-    assert site.until(site.parked)[0].job == "support.jobs.fails"
+    assert site.until(site.parked)[0].job == "unijob_contract.jobs.fails"
 
 
 def test_a_locked_sqlite_file_refuses_and_then_works(make_site):

@@ -1,7 +1,7 @@
 import pytest
 
-from support import jobs
 from unijob.adapter import Failure, Parked
+from unijob_contract import jobs
 
 
 @pytest.fixture
@@ -20,6 +20,7 @@ def site(make_site):
         (["worker"], {"UNIJOB_APP": ""}, "No jobs are loaded"),
         (["worker", "-A", "no.such"], {}, "There is no module 'no.such'"),
         (["worker", "-A", "jobs:app"], {}, "-A takes a module"),
+        (["worker", "-q", ""], {}, "-q names no queue"),
         (["worker", "-q", "mial"], {}, "Did you mean 'mail'"),
         (["worker", "-A", "typo.py"], {}, "typo.py, line 2"),
         (["failed", "show", "abc"], {}, "No parked job has the ID abc"),
@@ -39,7 +40,9 @@ def test_discarding_needs_a_selection(site):
 
 
 def test_url_beats_configure_in_the_worker_and_in_its_jobs(site):
-    (site.folder / "app.py").write_text("import unijob, support.jobs\nunijob.configure('huey+sqlite:///other.db')")
+    (site.folder / "app.py").write_text(
+        "import unijob, unijob_contract.jobs\nunijob.configure('huey+sqlite:///other.db')"
+    )
     site.configure(queue_prefix=None)
     jobs.parent.enqueue("child")
     site.drain("-A", "app", "--url", site.url, UNIJOB_URL="")

@@ -16,9 +16,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import unijob
-from support.samples import Colour, Line
 from unijob._wire.arguments import ArgumentCodec
 from unijob.errors import UnreadableMessage
+from unijob_contract.samples import Colour, Line
 
 if TYPE_CHECKING:
     from nowhere import Missing
@@ -162,7 +162,7 @@ class Price:
     def __post_init__(self, factor):
         self.cents *= factor
         self.label = f"{self.cents} c"
-        self.derived = factor
+        self.factor = factor
 
     @cached_property
     def unsendable(self):
@@ -181,10 +181,10 @@ class Doubled(pydantic.BaseModel, extra="allow"):
 
 
 def test_constructors_and_validators_do_not_run_twice():
-    price, model = Price(3), Doubled(number=2, more=(1,))
+    price, model = Price(3, 10), Doubled(number=2, more=(1,))
     assert price.unsendable
     model._seen = 5
-    assert vars(trip(price, Price)) == {"cents": 300, "label": "300 c", "derived": 100}
+    assert vars(trip(price, Price)) == {"cents": 30, "label": "30 c", "factor": 10}
     assert trip(model, Doubled) == model
     assert trip(model, Doubled).model_fields_set == {"number", "more"}
 
@@ -200,12 +200,21 @@ def test_a_class_may_move_and_gain_a_field_with_a_default():
 
 
 def test_a_message_cannot_name_a_class_that_the_annotation_does_not():
-    for annotation, name in [(Line, "subprocess:Popen"), (object, "support.samples:Line"), (str, "builtins:str")]:
+    for annotation, name in [
+        (Line, "subprocess:Popen"),
+        (object, "unijob_contract.samples:Line"),
+        (str, "builtins:str"),
+    ]:
         with pytest.raises(unijob.SerializationError, match="annotation does not name"):
             codec(annotation).decode(msgspec.json.encode([[{"$": "object", "t": name, "v": {}}], {}]))
 
 
 class Sub(Line):
+    pass
+
+
+@dataclass
+class Listed(list):
     pass
 
 
@@ -227,6 +236,7 @@ class Summer(tzinfo):
         (namedtuple("Point", "x")(1), "subclass that would arrive as a tuple"),
         (enum.StrEnum("Unnamed", "a").a, "annotation does not name"),
         (Sub("a", Colour.RED), "annotation does not name"),
+        (Listed(), "is a Listed that cannot be encoded"),
         ({1j: 1}, r"value \(in a key\) is a complex"),
         (Secret(key="hunter2"), r"value\.key is a SecretStr that cannot be encoded"),
         (datetime(2026, 1, 1, tzinfo=Summer()), "use zoneinfo"),
@@ -235,7 +245,7 @@ class Summer(tzinfo):
 )
 def test_what_would_not_arrive_the_same_is_refused_with_its_path(value, message):
     with pytest.raises(unijob.SerializationError, match=message) as caught:
-        trip(value, Line | Secret)
+        trip(value, Line | Secret | Listed)
     assert "hunter2" not in str(caught.value)
 
 

@@ -1,14 +1,15 @@
 import inspect
 import subprocess
 import sys
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
 import unijob
-from support import jobs
 from support.recording import record
 from unijob.adapter import TimeoutLevel
+from unijob_contract import jobs
 
 SOON = datetime.now(UTC) + timedelta(days=1)
 
@@ -74,8 +75,14 @@ def test_a_bad_option_fails_wherever_it_is_given(options, message):
         (lambda: unijob.Later(float("nan")), "out of range"),
         (lambda: unijob.job(retry=3)(print), r"unijob\.Retry\(attempts"),
         (lambda: unijob.job(optional=["wait"])(print), "never optional"),
+        (lambda: unijob.job(lambda: 1), "give it name="),
+        (lambda: unijob.job(jobs.note.__wrapped__, priority=1), "declared twice"),
+        (lambda: unijob.job(name="wrapped")(contextmanager(lambda: (yield))), "generator"),
+        (lambda: unijob.job(name="odd", queue=lambda: "a")(lambda x: 1).enqueue(1), "has to take the job's arguments"),
+        (lambda: unijob.Retry(wait=lambda n: n), "lambda n, error"),
+        (lambda: unijob.enqueue_all(jobs.note.prepare(1)), "a single one"),
         (lambda: unijob.job("mail"), "by keyword"),
-        (lambda: unijob.job(lambda: (yield)), "generator"),
+        (lambda: unijob.job(name="yields")(lambda: (yield)), "generator"),
         (lambda: unijob.job(name="shop.original")(lambda: 1), "both claim the job name 'shop.original'"),
         (lambda: unijob.configure("inline://", prefix="a"), "Did you mean 'queue_prefix'"),
         (lambda: unijob.configure("inline://", queue_prefix="a:b"), "not a prefix"),
@@ -88,6 +95,16 @@ def test_a_mistake_names_its_cause_and_sends_nothing(mistake, message):
     with pytest.raises(unijob.UnijobError, match=message):
         mistake()
     assert adapter.sent == []
+
+
+def test_a_method_is_refused():
+    with pytest.raises((unijob.ConfigurationError, RuntimeError)) as caught:  # Python 3.11 wraps it
+
+        class Service:
+            @unijob.job
+            def method(self): ...
+
+    assert "put @staticmethod above" in str(caught.value.__cause__ or caught.value)
 
 
 def test_using_chains_and_none_takes_an_option_back():
@@ -112,7 +129,7 @@ def test_a_computed_option_sees_the_arguments_however_they_were_passed():
 
 def test_a_factory_cannot_silently_swap_one_job_for_another():
     def make(number):
-        return unijob.job(lambda: number)
+        return unijob.job(name="made")(lambda: number)
 
     first, _ = make(1), make(2)
     with pytest.raises(unijob.ConfigurationError, match="its own name="):
@@ -165,7 +182,7 @@ def test_the_name_is_the_same_when_the_module_is_main(tmp_path, command):
 
 
 def test_importing_and_declaring_load_no_backend_cli_or_asyncio():
-    code = "import sys, unijob; unijob.job(lambda: 1); print(*sys.modules)"
+    code = "import sys, unijob; unijob.job(name='a')(lambda: 1); print(*sys.modules)"
     loaded = {
         name.partition(".")[0] for name in subprocess.check_output([sys.executable, "-c", code], text=True).split()
     }

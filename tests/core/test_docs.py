@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from conftest import SET_UPS
+
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text())]
@@ -54,7 +56,9 @@ def test_links_lead_somewhere():
                 assert heading in [title.lower().replace(" ", "-") for title in titles], (page, heading)
 
 
-def test_the_demo_runs_on_every_adapter(site):
+@pytest.mark.parametrize("name", [*SET_UPS, "inline", "thread"])
+def test_the_demo_runs_on_every_adapter(make_site, name):
+    site = make_site(name)
     output = run([sys.executable, ROOT / "examples/demo.py"], site.folder, UNIJOB_URL=site.url)
     assert "attempt 3 succeeded" in output
     assert ("the reminder" if site.can.delay else "Refused") in output

@@ -1,6 +1,5 @@
 import asyncio
 import contextvars
-import os
 import signal
 import subprocess
 import sys
@@ -9,8 +8,8 @@ import time
 import pytest
 
 import unijob
-from support import jobs, journal
-from support.waiting import wait_for
+from unijob_contract import jobs, journal
+from unijob_contract.waiting import wait_for
 
 
 def marks():
@@ -132,11 +131,11 @@ def test_threads_take_the_most_urgent_job_first():
 
 def test_threads_finish_their_due_jobs_at_exit(monkeypatch):
     monkeypatch.setenv("UNIJOB_URL", "thread://")
-    monkeypatch.setenv("PYTHONPATH", os.path.dirname(os.path.dirname(__file__)))
     done = python(
-        "from support.jobs import *\n"
+        "from unijob_contract.jobs import *\n"
         "for _ in range(20): parent.using(timeout=9).enqueue('child')\n"
+        "in_a_thread.enqueue('async')\n"
         "note.using(wait=600).enqueue('distant')"
     )
-    assert marks() == ["child"] * 20
+    assert sorted(marks()) == ["async"] + ["child"] * 20
     assert "ends with 1 delayed jobs" in done.stderr

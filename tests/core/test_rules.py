@@ -4,12 +4,12 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import unijob
-from support import jobs
 from support.recording import record
 from unijob import _clock
 from unijob._run import delivery
 from unijob.adapter import JobFailed, NotSettled, deliver
 from unijob.errors import BrokerError
+from unijob_contract import jobs
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import traceback
 import pytest
 
 import unijob
-from support import jobs
 from unijob._config.settings import settings
+from unijob_contract import jobs
 
 
 @pytest.mark.parametrize(
@@ -20,6 +20,10 @@ from unijob._config.settings import settings
         ("rq+redis://:123/hunter2@h", "%2F"),
         ("rq+redis://:hunter2#x@h", "%23"),
         ("rq+redis://:?hunter2@h", "%3F"),
+        ("celery+amqp://u:?hunter2=1@h", "%3F"),
+        ("huey+sqlite:///a#b.db", "%23"),
+        ("rq+redis://a..b", "no valid host"),
+        ("rq+redis://h?socket_timeout=60", "remove it"),
         ("rq+redis://:hunter2@h:port", "no valid host and port"),
         ("rq+redis://:hunter2@h/jobs", "database number"),
         ("rq+redis://h?password=hunter2&colour=red", "colour"),

@@ -52,16 +52,21 @@ def everything(site):
     """All that a Redis server or a SQLite file holds, as bytes."""
     if broker(site) == "sqlite":
         with database(site) as db:
-            tables = [name for (name,) in db.execute("select name from sqlite_master where type = 'table'")]
+            tables = [
+                name
+                for (name,) in db.execute(
+                    "select name from sqlite_master where name like 'unijob%' and type = 'table' or name = 'task'"
+                )
+            ]
             return repr([db.execute(f"select * from {name}").fetchall() for name in tables]).encode()
     client = site.adapter.client
     read = {
         b"string": client.get,
         b"hash": client.hgetall,
-        b"set": client.smembers,
+        b"set": lambda key: sorted(client.smembers(key)),
         b"stream": client.xrange,
         b"list": lambda key: client.lrange(key, 0, -1),
         b"zset": lambda key: client.zrange(key, 0, -1),
         b"none": str,
     }
-    return repr({key: read[client.type(key)](key) for key in client.scan_iter(count=1000)}).encode()
+    return repr({key: read[client.type(key)](key) for key in sorted(client.scan_iter(count=1000))}).encode()

@@ -1,21 +1,25 @@
-"""Private, throw-away Redis and RabbitMQ servers on free ports. Nothing here talks to a server it did not start."""
+"""Private, throw-away servers on free ports. Nothing here talks to a server it did not start."""
 
 import os
 import random
+import re
 import shutil
 import signal
 import socket
 import subprocess
+import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import psycopg
 import redis
 
-from support.waiting import wait_for
+from unijob_contract.waiting import wait_for
 
 # Debian's rabbitmq-server on PATH is a wrapper that switches user; the real script is in its lib folder.
 _RABBITMQ_PATH = os.pathsep.join(["/usr/lib/rabbitmq/bin", os.environ.get("PATH", "")])
+_POSTGRESQL_PATH = os.pathsep.join([*map(str, Path("/usr/lib/postgresql").glob("*/bin")), os.environ.get("PATH", "")])
 PASSWORD = "s3cret/p@ss#word"
 _ESCAPED = "s3cret%2Fp%40ss%23word"
 
@@ -128,6 +132,7 @@ class RabbitMQ(Server):
     program = shutil.which("epmd") and shutil.which("rabbitmq-server", path=_RABBITMQ_PATH)
     package = "rabbitmq-server"
     epmd = None
+    extra = ""
 
     @property
     def url(self):
@@ -148,6 +153,7 @@ class RabbitMQ(Server):
             self.epmd_port = free_port()
             self.epmd = subprocess.Popen(["epmd", "-address", "127.0.0.1", "-port", str(self.epmd_port)], **options)
         settings = f'{{default_user, <<"tests">>}}, {{default_pass, <<"{PASSWORD}">>}}'
+        settings += self.extra and f", {self.extra}"
         if self.certificates:
             pem = self.certificates / "server.pem"
             settings += f', {{ssl_listeners, [{{"127.0.0.1", {self.tls_port}}}]}}'
@@ -173,4 +179,58 @@ class RabbitMQ(Server):
             "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+S 1:1 +sbwt none +sbwtdcpu none +sbwtdio none "
             "-kernel inet_dist_use_interface {127,0,0,1}",
         }
-        return subprocess.Popen([self.program], env={k: str(v) for k, v in environment.items()}, **options)
+        self.environment = {name: str(value) for name, value in environment.items()}
+        return subprocess.Popen([self.program], env=self.environment, **options)
+
+    def list_names(self):
+        """The queues and exchanges that unijob declared."""
+        code = 'io:format("~p", [rabbit_amqqueue:list_names() ++ rabbit_exchange:list_names()]).'
+        command = [Path(self.program).with_name("rabbitmqctl"), "eval", code]
+        listed = subprocess.check_output(command, env=self.environment, text=True)
+        return sorted(re.findall(r'"(unijob[^"]*)"', listed))
+
+
+class PostgreSQL(Server):
+    program = shutil.which("initdb", path=_POSTGRESQL_PATH)
+    package = "postgresql"
+
+    def __init__(self, folder, certificates=None):
+        # It refuses to run as root, and another user cannot enter pytest's folders.
+        super().__init__(tempfile.mkdtemp(prefix="unijob-postgresql-"))
+        self.user = "nobody" if os.geteuid() == 0 else None
+        if self.user:
+            shutil.chown(self.folder, self.user)
+        (self.folder / "password").write_text(PASSWORD)
+        create = [self.program, "-D", "data", "-U", "tests", "--pwfile", "password", "-A", "password", "--no-sync"]
+        subprocess.run([*create, "-E", "UTF8"], cwd=self.folder, user=self.user, capture_output=True, check=True)
+
+    def __exit__(self, *error):
+        self.stop(signal.SIGQUIT)
+        shutil.rmtree(self.folder)
+
+    @property
+    def url(self):
+        return f"postgresql://tests:{_ESCAPED}@127.0.0.1:{self.port}/postgres"
+
+    def stop(self, how=signal.SIGINT):  # at SIGTERM it would wait for its clients
+        if self.process:
+            self.process.send_signal(how)
+            self.process.wait(60)
+            self.process = None
+
+    def launch(self, **options):
+        program = Path(self.program).resolve().with_name("postgres")
+        settings = ["-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", "", "-F"]
+        return subprocess.Popen([program, *settings], cwd=self.folder, user=self.user, **options)
+
+    def _signal(self, number):
+        """Each of its processes has a group of its own."""
+        parent = psutil.Process(self.process.pid)
+        for process in [parent, *parent.children()]:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    def _listening(self):
+        with suppress(psycopg.OperationalError):
+            return super()._listening() and psycopg.connect(self.url).close() is None
+        return False

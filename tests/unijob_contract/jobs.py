@@ -11,9 +11,9 @@ import time
 from dataclasses import dataclass
 
 import unijob
-from support import journal
-from support.samples import Access, Colour, Customer, Line
 from unijob import Retry
+from unijob_contract import journal
+from unijob_contract.samples import Access, Colour, Customer, Line
 
 
 @unijob.job
@@ -64,6 +64,12 @@ async def on_the_loop(mark):
     loop = asyncio.get_running_loop()
     loop.jobs_seen = getattr(loop, "jobs_seen", 0) + 1
     journal.write(mark, jobs_seen=loop.jobs_seen)
+
+
+@unijob.job
+async def in_a_thread(mark):
+    await asyncio.sleep(0.1)
+    await asyncio.to_thread(journal.write, mark)
 
 
 # Failures

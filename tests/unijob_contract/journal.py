@@ -7,7 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import unijob
-from support.waiting import wait_for
+from unijob_contract.waiting import wait_for
 
 
 def _path():

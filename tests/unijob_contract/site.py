@@ -7,24 +7,26 @@ import subprocess
 import sys
 import uuid
 from contextlib import suppress
-from pathlib import Path
+
+import pytest
 
 import unijob
-from support import journal
-from support.waiting import wait_for
 from unijob._config.settings import settings
+from unijob_contract import journal
+from unijob_contract.waiting import wait_for
 
-TESTS = Path(__file__).parent.parent
 QUEUES = ["tenant-*", "spare"]
 
 
 class Site:
-    def __init__(self, url, folder, server=None, app="support.jobs"):
+    lateness = 2
+    """How late a delayed job may be, in seconds."""
+
+    def __init__(self, url, folder, server=None, app="unijob_contract.jobs"):
         self.url = url
         self.folder = folder
         self.server = server
         self.app = app
-        self.remote = "+" in url.partition("://")[0]
         self.prefix = f"t{uuid.uuid4().hex[:10]}"
         self.workers = []
         self.configure()
@@ -39,11 +41,19 @@ class Site:
     def can(self):
         return self.adapter.capabilities("default")
 
+    @property
+    def remote(self):
+        return self.adapter.has("work")
+
+    def needs(self, *options):
+        for option in options:
+            if not getattr(self.adapter.capabilities("mail"), option):
+                pytest.skip(f"it has no {option}")
+
     def environment(self, **more):
         return os.environ | {
-            "PYTHONPATH": str(TESTS),
             "UNIJOB_URL": self.url,
-            "UNIJOB_APP": f"{self.app},support.configured",
+            "UNIJOB_APP": f"{self.app},unijob_contract.configured",
             "TEST_OPTIONS": json.dumps(self.options),
             **more,
         }
@@ -68,13 +78,16 @@ class Site:
         """Start a worker. The adapters that need none are always at work."""
         if not self.remote:
             return None
-        worker = Worker(arguments, self.environment(**more), self.folder / f"worker-{len(self.workers)}.log")
+        return self.launch([sys.executable, "-m", "unijob", "worker", *arguments], **more)
+
+    def launch(self, command, **more):
+        worker = Worker(command, self.environment(**more), self.folder / f"worker-{len(self.workers)}.log")
         self.workers.append(worker)
         return worker
 
     def start_idle(self, *arguments, **more):
         """Start a worker, and wait until it has run a job."""
-        from support import jobs
+        from unijob_contract import jobs
 
         worker = self.start(*arguments, **more)
         jobs.note.enqueue(mark := f"idle-{uuid.uuid4()}")
@@ -118,11 +131,11 @@ class Site:
 
 
 class Worker:
-    def __init__(self, arguments, environment, log):
+    def __init__(self, command, environment, log):
         self._log = log
         with log.open("wb") as output:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "unijob", "worker", *arguments],
+                command,
                 env=environment,
                 cwd=log.parent,
                 stdout=output,

@@ -5,7 +5,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 import unijob
-from support import jobs
+from unijob_contract import jobs
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def test_a_delay_is_never_early_and_at_most_2_s_late_in_any_zones(waiting, produ
     assert sent["far"].run_at == in_kathmandu
     assert sent["near"].run_at - sent["near"].enqueued_at == timedelta(seconds=1.3)
     for mark, envelope in sent.items():
-        assert 0 <= lateness(waiting, envelope, mark) <= 2, mark
+        assert 0 <= lateness(waiting, envelope, mark) <= waiting.lateness, mark
 
 
 def test_5000_distant_jobs_stay_on_the_broker_and_hold_up_nothing(remote):
@@ -45,11 +45,12 @@ def test_5000_distant_jobs_stay_on_the_broker_and_hold_up_nothing(remote):
     assert 0 <= lateness(remote, near, "near") <= 2
     worker.stop()
     assert remote.entries("distant") == []
-    assert worker.log.count("support.jobs.mail") < 10  # it never received them
+    assert worker.log.count("unijob_contract.jobs.mail") < 10  # it never received them
     assert (remote.counts("mail").ready, remote.counts("mail").delayed) in [(0, 5000), (0, None)]
 
 
 def test_delayed_jobs_keep_their_priority_and_run_once_under_several_workers(remote):
+    remote.needs("priority")
     for level in (7, 3, 9, 0):
         jobs.note.using(wait=0.5, priority=level).enqueue(level)
     remote.until(lambda: remote.counts().ready == 4)

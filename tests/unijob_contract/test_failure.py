@@ -1,8 +1,8 @@
 from datetime import timedelta
 
 import unijob
-from support import jobs
 from unijob import _clock
+from unijob_contract import jobs
 
 
 def attempts(site, mark):
@@ -18,7 +18,7 @@ def test_retries_and_discards_make_exactly_the_stated_runs(site):
     worker = site.start()
     for mark, runs in [("recovers", 4), ("discarded at last", 2), ("mutates", 2), ("load", 2)]:
         site.wait(mark, runs)
-    if worker:
+    if site.adapter.has("work"):
         worker.stop()
         site.drain()
         assert site.parked() == []
@@ -50,10 +50,11 @@ def test_retries_wait_and_later_uses_no_attempt(waiting):
 
     assert [run.attempt for run in runs] == [1, 1, 2, 2, 3]
     for before, after, wait in zip(runs, runs[1:], [0.3, 1, 0.3, 2], strict=False):
-        assert wait <= after.at - before.at <= wait + 2
+        assert wait <= after.at - before.at <= wait + waiting.lateness
 
 
 def test_a_rule_moves_its_retries(site):
+    site.needs("queue", "priority")
     jobs.moves.enqueue("moves", ["OSError"])
     site.start()
     assert [(run.queue, run.priority) for run in site.wait("moves", 2)] == [("default", 5), ("second-tries", 8)]
@@ -66,7 +67,7 @@ def test_an_unknown_job_waits_for_a_worker_that_knows_it(remote):
     assert (remote.marks(), remote.parked()) == (["behind"], [])
     assert "this worker has no job 'shop.new'" in old.log
 
-    remote.configure(overrides={"support.jobs.note": {"aliases": ["shop.new"]}})
+    remote.configure(overrides={"unijob_contract.jobs.note": {"aliases": ["shop.new"]}})
     remote.start()
     assert attempts(remote, remote.wait("new")[0].mark) == [1]
 

@@ -3,7 +3,7 @@ import signal
 
 import psutil
 
-from support import jobs, journal
+from unijob_contract import jobs, journal
 
 
 def test_status_and_the_failed_commands(remote):
@@ -19,9 +19,9 @@ def test_status_and_the_failed_commands(remote):
         (0, 1),
     ]
     assert {(item["id"], item["job"], item["error"]) for item in remote.report("failed", "list")} == {
-        (first.id, "support.jobs.fails", "ValueError: run 1 went wrong"),
-        (second.id, "support.jobs.fails", "ValueError: run 1 went wrong"),
-        (third.id, "support.jobs.ruled", "SystemExit: run 1 went wrong"),
+        (first.id, "unijob_contract.jobs.fails", "ValueError: run 1 went wrong"),
+        (second.id, "unijob_contract.jobs.fails", "ValueError: run 1 went wrong"),
+        (third.id, "unijob_contract.jobs.ruled", "SystemExit: run 1 went wrong"),
     }
     assert "in _follow" in remote.command("failed", "show", first.id).stdout
 
@@ -59,11 +59,11 @@ def test_the_backends_log_has_real_names_and_failures_but_no_arguments(remote):
     log = remote.drain("-v").log
     backend = [line for line in log.splitlines() if f" {remote.url.partition('+')[0]}" in line[:45]]
 
-    assert any(good.id in line and "support.jobs.note" in line for line in log.splitlines()), log
+    assert any(good.id in line and "unijob_contract.jobs.note" in line for line in log.splitlines()), log
     errors = [line for line in backend if " ERROR " in line]
     assert errors, log
-    assert all(bad.id in line or "support.jobs.fails" in line for line in errors), log
-    assert f"support.jobs.fails[{bad.id}] failed on attempt 1 (parked): ValueError: run 1 went wrong" in log
+    assert all(bad.id in line or "unijob_contract.jobs.fails" in line for line in errors), log
+    assert f"unijob_contract.jobs.fails[{bad.id}] failed on attempt 1 (parked): ValueError: run 1 went wrong" in log
     assert "hunter2" not in log
     assert "s3cret" not in log
 
@@ -113,3 +113,10 @@ def test_a_killed_workers_job_stops_and_comes_back_while_a_long_one_runs_once(re
     remote.start("-c", "2")
     remote.wait("held", 2, seconds=30)
     assert len(remote.entries("long")) == 1
+
+
+def test_a_worker_stops_while_its_broker_is_frozen(networked):
+    worker = networked.start_idle()
+    with networked.server.frozen():
+        worker.process.terminate()
+        assert worker.wait(15) == 0

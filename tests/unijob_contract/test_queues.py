@@ -1,7 +1,9 @@
 import random
 
+import pytest
+
 import unijob
-from support import jobs, journal
+from unijob_contract import jobs, journal
 
 
 def test_a_worker_runs_only_the_queues_it_was_given(remote):
@@ -54,6 +56,7 @@ def test_two_prefixes_never_see_each_others_jobs(remote):
 
 
 def test_ten_priorities_in_order_and_equals_as_sent(remote):
+    remote.needs("priority")
     levels = list(range(10)) * 3
     random.Random(1).shuffle(levels)
     for number, level in enumerate(levels):
@@ -63,6 +66,7 @@ def test_ten_priorities_in_order_and_equals_as_sent(remote):
 
 
 def test_a_late_urgent_job_passes_500_waiting_ones(remote):
+    remote.needs("priority")
     jobs.held.using(priority=9).enqueue("held")
     unijob.enqueue_all(jobs.note.using(priority=9).prepare(number) for number in range(500))
     worker = remote.start("--burst")
@@ -75,6 +79,8 @@ def test_a_late_urgent_job_passes_500_waiting_ones(remote):
 
 
 def test_a_full_queue_does_not_starve_another(remote):
+    if remote.can.queue_order != "fair":
+        pytest.skip("its queues don't take turns")
     unijob.enqueue_all(jobs.note.prepare("many") for _ in range(200))
     jobs.mail.using(priority=9).enqueue("one")
     remote.drain()

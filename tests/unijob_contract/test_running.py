@@ -4,8 +4,8 @@ import time
 from datetime import datetime
 
 import unijob
-from support import jobs, journal
-from support.samples import VALUES
+from unijob_contract import jobs, journal
+from unijob_contract.samples import VALUES
 
 
 def test_a_job_runs_once_and_knows_its_run(site):
@@ -14,7 +14,7 @@ def test_a_job_runs_once_and_knows_its_run(site):
     site.start()
     [run] = site.wait("hello")
 
-    assert (sent.job, sent.queue, sent.priority, sent.run_at) == ("support.jobs.note", "default", 5, None)
+    assert (sent.job, sent.queue, sent.priority, sent.run_at) == ("unijob_contract.jobs.note", "default", 5, None)
     assert (run.id, run.name, run.queue, run.priority, run.attempt) == (sent.id, sent.job, "default", 5, 1)
     assert before <= datetime.fromisoformat(run.enqueued_at).timestamp() <= run.at
     assert (run.pid != os.getpid()) == site.remote
@@ -37,7 +37,7 @@ def test_async_jobs_aenqueue_and_child_jobs(site):
     site.start()
 
     assert site.wait("async")[0].id == sent.id
-    assert site.wait("child")[0].name == "support.jobs.note"
+    assert site.wait("child")[0].name == "unijob_contract.jobs.note"
 
 
 def test_async_jobs_share_one_loop(remote):
@@ -53,7 +53,8 @@ def test_an_old_name_runs_through_its_alias(site):
 
 
 def test_overrides_beat_the_decorator_and_using_beats_both(site):
-    site.configure(overrides={"support.*": {"queue": "images", "priority": 7}, "*.mail": {"priority": 8}})
+    site.needs("queue", "priority")
+    site.configure(overrides={"unijob_contract.*": {"queue": "images", "priority": 7}, "*.mail": {"priority": 8}})
     jobs.mail.enqueue("overridden")
     jobs.mail.using(priority=1).enqueue("used")
     site.start()

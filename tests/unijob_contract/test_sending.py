@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import unijob
-from support import jobs
+from unijob_contract import jobs
 
 forks = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 

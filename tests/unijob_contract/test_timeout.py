@@ -1,7 +1,7 @@
 import pytest
 
-from support import jobs
 from unijob.adapter import TimeoutLevel
+from unijob_contract import jobs
 
 
 def test_a_fractional_timeout_is_raised_in_the_job(site):

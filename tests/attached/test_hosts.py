@@ -1,0 +1,185 @@
+"""What attaching adds to the contract: the host's own tasks, its real settings, and `unijob check`."""
+
+import json
+import os
+import signal
+import sys
+import time
+
+import pytest
+from celery import Celery
+from celery.worker.request import Request
+from dramatiq.brokers.rabbitmq import RabbitmqBroker
+from dramatiq.brokers.stub import StubBroker
+from huey import MemoryHuey
+
+import unijob
+from conftest import ATTACHED
+from support.examples import install
+from support.hosted import TUNED
+from unijob._matrix.subject import Order
+from unijob_celery import CeleryAdapter
+from unijob_contract import jobs, journal
+from unijob_dramatiq import DramatiqAdapter
+from unijob_huey import HueyAdapter
+
+FOUR = ["attached-celery+redis", "attached-rq+redis", "attached-dramatiq+amqp", "attached-huey+sqlite"]
+
+
+@pytest.mark.parametrize("name", ATTACHED)
+def test_jobs_run_beside_the_hosts_tasks_and_can_be_operated(make_site, name):
+    site = make_site(name)
+    site.host.send(Order("fail", "native", attempts=2))
+    good, bad = jobs.note.enqueue("good", secret="hunter2"), jobs.fails.enqueue("bad", secret="hunter2")
+    worker = site.start()
+    site.until(lambda: site.parked() and len(site.entries("native")) == 2)  # the host's retry is still the host's
+
+    assert [run.id for run in site.entries("good") + site.entries("bad")] == [good.id, bad.id]
+    site.until(lambda: f"unijob_contract.jobs.fails[{bad.id}] failed on attempt 1 (parked)" in worker.log)
+    assert "hunter2" not in worker.log
+    assert site.report("failed", "retry", "--all") == {"retried": [bad.id]}
+    assert len(site.wait("bad", 2)) == 2
+    assert site.counts().failed == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "tuning", "using", "fix"),
+    [
+        ("celery+redis", {}, {"priority": 0}, "priority_steps"),
+        ("celery+amqp", {}, {"priority": 0}, "task_queue_max_priority"),
+        ("celery+amqp", {"conf": {"task_create_missing_queues": False}}, {"queue": "mail"}, "task_queues"),
+        ("celery+amqp", {"conf": {"task_always_eager": True}}, {"wait": 1}, "task_always_eager"),
+        ("rq+redis", {}, {"priority": 0}, r"priorities=True"),
+        ("dramatiq+redis", {}, {"priority": 0}, "max_priority"),
+        ("dramatiq+amqp", {}, {"priority": 0}, r"RabbitmqBroker\(max_priority=9\)"),
+        ("huey+redis", {}, {"priority": 0}, "PriorityRedisHuey"),
+        ("huey+sqlite", {}, {"queue": "mail"}, "overrides"),
+    ],
+)
+def test_what_the_settings_cannot_honour_is_refused_with_the_fix(make_site, name, tuning, using, fix):
+    make_site(f"attached-{name}", tuning=tuning)
+    with pytest.raises(unijob.UnsupportedOption, match=fix):
+        jobs.note.using(**using).enqueue("refused")
+
+
+def test_eager_modes_run_inline_for_as_long_as_they_are_on():
+    app, huey = Celery(set_as_current=False, broker="memory://"), MemoryHuey(immediate=True)
+    unijob.configure(CeleryAdapter(app))
+    app.conf.task_always_eager = True
+    jobs.note.enqueue("eager")
+    app.conf.task_always_eager = False
+    with pytest.raises(unijob.ConfigurationError, match="Use Redis or RabbitMQ"):
+        jobs.note.enqueue("memory")
+
+    unijob.configure(HueyAdapter(huey))
+    jobs.note.enqueue("immediate")
+    huey.immediate = False
+    jobs.note.enqueue("queued")
+    assert ([entry.mark for entry in journal.read()], huey.pending_count()) == (["eager", "immediate"], 1)
+
+
+def test_attaching_to_the_wrong_thing():
+    for attach in (lambda: CeleryAdapter("app"), lambda: DramatiqAdapter(StubBroker()), lambda: HueyAdapter(None)):
+        with pytest.raises(unijob.ConfigurationError, match="and was given a"):
+            attach()
+
+
+@pytest.fixture(scope="session")
+def library(tmp_path_factory):
+    return install("thumbnails", tmp_path_factory.mktemp("thumbnails"))
+
+
+@pytest.mark.parametrize("name", FOUR)
+def test_a_librarys_job_runs_on_a_stock_host_that_never_imports_it(make_site, library, monkeypatch, name):
+    monkeypatch.setenv("PYTHONPATH", str(library), prepend=os.pathsep)
+    site = make_site(name, tuning={"flags": TUNED[name.removeprefix("attached-")].get("flags", [])}, app=None)
+    (site.folder / "large.pgm").write_text("P2 4 2 9  1 2 3 4  5 6 7 8")
+    code = f"import {site.module}, thumbnails, pathlib; print(thumbnails.shrink.enqueue(*map(pathlib.Path, ['large.pgm', 'small.pgm'])).queue)"  # noqa: E501
+    producer = site.launch([sys.executable, "-c", code])
+    assert producer.wait() == 0, producer.log
+
+    site.start(producer.log.strip())
+    site.until((site.folder / "small.pgm").exists)
+    assert (site.folder / "small.pgm").read_text() == "P2\n2 1\n9\n1 3\n"
+    assert site.report("check")["problems"] == []
+
+
+def test_rq_finds_the_application_by_unijob_app(make_site):
+    site = make_site("attached-rq+redis")
+    jobs.note.enqueue("found")
+    site.launch([site.host.BIN / "rq", "worker", "--burst", "--url", site.url])
+    assert site.wait("found")
+
+
+def test_a_celery_hosts_limits_and_annotations_are_not_ours_but_ours_kill(make_site):
+    conf = {
+        "task_time_limit": 0.2,
+        "task_soft_time_limit": 0.1,
+        "task_annotations": {"*": {"acks_late": False, "rate_limit": "1/h"}},
+    }
+    site = make_site("attached-celery+amqp", tuning={"conf": conf})
+    jobs.held.enqueue("held")
+    jobs.runs_on.enqueue()
+    site.start()
+    [held] = site.wait("held")
+    site.until(lambda: time.time() > held.at + 1)
+    journal.open_gate()
+
+    [parked] = site.until(site.parked)
+    assert (site.marks()[:2], parked.error.type) == (["held", "held done"], "JobTimeout")
+    assert [run.attempt for run in site.entries("runs on")] == [1, 2]
+    for run in site.entries("runs on"):
+        os.kill(run.helper, signal.SIGKILL)  # Celery kills only the job's own process
+
+
+@pytest.mark.parametrize("name", ["attached-celery+redis", "attached-rq+redis"])
+def test_a_job_that_kills_its_process_starts_five_times(make_site, name):
+    site = make_site(name, tuning={"conf": {"worker_lost_wait": 0.1}})
+    jobs.dies.enqueue("dies")
+    site.start()
+    [parked] = site.until(site.parked, 100)
+    assert (len(site.entries("dies")), parked.error.type) == (5, "JobCrashed")
+
+
+def test_a_pool_that_cannot_stop_a_job_parks_it_unless_the_timeout_is_a_wish(make_site):
+    site = make_site("attached-celery+redis", tuning={"flags": ["-P", "gevent"]})
+    site.configure(overrides={"*.mail": {"optional": ["timeout"]}})
+    jobs.note.using(timeout=30).enqueue("demands")
+    jobs.mail.using(timeout=30, priority=5).enqueue("wishes")
+    site.start()
+
+    assert "gevent" in site.until(site.parked)[0].error.message
+    assert [run.mark for run in site.wait("wishes") + site.entries("demands")] == ["wishes"]
+
+
+def test_check_lists_refusals_risks_and_the_workers_command(make_site):
+    site = make_site("attached-rq+redis", tuning={})
+    report = unijob_json(site, "check")
+
+    refused = {problem.partition(":")[0].rpartition(".")[2] for problem in report["problems"]}
+    assert refused == {"mail", "per_tenant", "moves"}
+    assert all("priorities=True" in problem for problem in report["problems"])
+    assert any("pops a job before recording it" in risk for risk in report["risks"])
+    assert report["worker"] == "UNIJOB_APP=hosts.rq_host rq worker --with-scheduler default mail second-tries spare"
+    assert "host's own worker" in site.command("worker", code=1).stderr
+
+
+def test_check_live_finds_an_unread_queue_and_a_missing_scheduler(make_site):
+    site = make_site("attached-rq+redis", tuning={}, app=None)
+    site.configure(queues=["spare"])
+    site.start("default")
+    site.until(lambda: "Listening" in site.workers[0].log)
+
+    delayed, unread = unijob_json(site, "check", "--live", "--wait", "4")["problems"][1:]
+    assert "queue default did not run within 4 s: no scheduler" in delayed
+    assert "No worker answered on the queue spare" in unread
+    assert site.parked() == []
+
+
+def unijob_json(site, *arguments):
+    return json.loads(site.command(*arguments, "--json", code=1).stdout)
+
+
+def test_the_private_names_that_attaching_uses_are_still_there():
+    assert hasattr(Request, "_apply_result")
+    assert callable(RabbitmqBroker._build_queue_arguments)

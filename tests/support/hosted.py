@@ -1,0 +1,72 @@
+"""A site on which unijob is attached to one of the matrix's hosts, and its stock worker runs the jobs."""
+
+import importlib
+import json
+import sys
+
+from support import raw
+from unijob._config.settings import settings
+from unijob.adapter import known_queues
+from unijob_contract.site import QUEUES, Site
+
+# Each host with the settings that give it the most options, and idle workers that look often.
+TUNED = {
+    "celery+redis": {
+        "conf": {"broker_transport_options": {"priority_steps": list(range(10)), "global_keyprefix": "x:"}}
+    },
+    "celery+amqp": {"conf": {"task_queue_max_priority": 9}},
+    "rq+redis": {"adapter": {"priorities": True}, "flags": ["--with-scheduler"]},
+    "dramatiq+redis": {},
+    "dramatiq+amqp": {"options": {"max_priority": 9}},
+    "huey+redis": {"class": "PriorityRedisHuey", "flags": ["-k", "process"]},
+    "huey+sqlite": {"flags": ["-m", "0.1"]},
+}
+
+
+class Hosted(Site):
+    lateness = 4  # the stock schedulers look once a second
+    remote = True
+
+    def __init__(self, backend, folder, server, tuning, monkeypatch, tls=False, app="unijob_contract.jobs"):
+        self.backend = backend
+        self.tuning = tuning
+        self.monkeypatch = monkeypatch
+        self.used = set()
+        broker = server.tls_url.partition("?")[0] if tls else server.url if server else "sqlite"
+        super().__init__(broker.replace("/0", "/1") if broker.endswith("/0") else broker, folder, server, app)
+
+    def configure(self, **options):
+        self.options = {"queues": QUEUES, **options}
+        spec = {"broker": self.url, "name": self.prefix, "folder": str(self.folder), "configure": self.options}
+        spec["attach"] = [self.app] if self.app else []
+        self.monkeypatch.setenv("UNIJOB_PROBE", json.dumps(spec | self.tuning))
+        sys.modules.pop(self.module, None)
+        self.host = importlib.import_module(self.module)
+        self.adapter = settings().adapter
+
+    @property
+    def module(self):
+        return f"hosts.{self.backend}_host"
+
+    def environment(self, **more):
+        return super().environment(**{"UNIJOB_URL": "", "UNIJOB_APP": self.module, **more})
+
+    def start(self, *queues, **more):
+        queues = list(queues) or [queue for queue in known_queues() if self.adapter.capabilities(queue).queue]
+        self.used.update(queues)
+        command = self.host.command(queues)
+        quick = ["--without-mingle", "--without-gossip"] if self.backend == "celery" else []
+        return self.launch([*command, *quick], **more)
+
+    def close(self):
+        super().close()
+        if self.url.startswith("redis"):
+            with self.server.client() as client:
+                client.select(1)
+                client.flushdb()
+        elif self.url.startswith("amqp"):
+            namespace = f"unijob-attached.{'celery.celery' if self.backend == 'celery' else 'dramatiq'}"
+            with raw.channel(self) as channel:
+                for queue in {*self.used, *known_queues(), "celery", "other"}:
+                    for name in (queue, f"{queue}.DQ", f"{queue}.XQ", f"{namespace}:{queue}:failed"):
+                        channel.queue_delete(name)
