@@ -4,6 +4,7 @@ from unijob._config.retry import Retry
 from unijob._config.settings import configure
 from unijob._declare.job import Job, job
 from unijob._run.current import Later, Run, current
+from unijob._run.steps import Step, astep, step
 from unijob._send.enqueue import enqueue_all
 from unijob._send.prepared import Prepared
 from unijob._wire.envelope import Envelope
@@ -16,6 +17,7 @@ from unijob.errors import (
     JobTimeout,
     RecordNotFound,
     SerializationError,
+    StepError,
     UnijobError,
     UnsupportedOption,
 )
@@ -34,11 +36,15 @@ __all__ = [
     "Retry",
     "Run",
     "SerializationError",
+    "Step",
+    "StepError",
     "UnijobError",
     "UnsupportedOption",
+    "astep",
     "configure",
     "current",
     "enqueue_all",
     "job",
     "register_type",
+    "step",
 ]

@@ -68,6 +68,10 @@ class JobCrashed(UnijobError):
     """A run began and never ended, because its process died."""
 
 
+class StepError(UnijobError):
+    """A job's steps cannot be resumed as they are written. The job is parked, whatever its rules say."""
+
+
 class JobTimeout(BaseException):
     """Raised in a job that reaches its timeout. It passes through `except Exception`."""
 

@@ -1,9 +1,11 @@
 """What holds for every adapter that attaches to a host's own app."""
 
 import logging
+import signal
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from unijob.adapter import Adapter, Capabilities, Counts, Envelope, Parked
 from unijob.errors import BrokerError
@@ -67,3 +69,17 @@ class Mover:
             except Exception as error:
                 log.warning("Moving due jobs failed: %s", error, exc_info=not isinstance(error, BrokerError))
                 self._stopped.wait(2)
+
+
+@contextmanager
+def surviving_sigterm(*, in_a_child: bool) -> Iterator[Callable[[], bool]]:
+    """Let a job in a pool's child finish when every process gets SIGTERM. Gives a test for whether one came."""
+    came: list[int] = []
+    if not in_a_child or threading.current_thread() is not threading.main_thread():
+        yield lambda: False
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: came.append(number))
+    try:
+        yield lambda: bool(came)
+    finally:
+        signal.signal(signal.SIGTERM, previous)

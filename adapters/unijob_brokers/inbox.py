@@ -4,17 +4,19 @@ There, the stock workers pop a message before they record it, or never record it
 ahead, so a later urgent job waits. An inbox claims one message for each free thread, in one atomic step.
 """
 
+import hashlib
 import logging
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol, Self, TypeVar
 
 from unijob.adapter import NotSettled, Worker
 from unijob.errors import BrokerError
-from unijob_brokers.ticket import foreign
+from unijob_brokers.ticket import Ticket, foreign
 
 log = logging.getLogger("unijob")
 
@@ -27,6 +29,7 @@ _RENEW_EVERY = 2.0
 _TEND_EVERY = 0.1
 _POLL_EVERY = 0.05
 _RETRY_EVERY = 1.0
+_TRUCE = 3.0  # after an outage, live workers get time to renew the leases that ran out in it
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,6 +39,13 @@ class Claim:
     token: str
     item: bytes
     """What stood in the backend's queue: the message, or its id."""
+    crashes: int
+    """How often a lease on it has run out."""
+
+
+def digest(item: bytes) -> str:
+    """The name under which an item's crashes are counted."""
+    return hashlib.sha1(item, usedforsecurity=False).hexdigest()
 
 
 class Store(Protocol):
@@ -69,6 +79,7 @@ class Inbox:
         self._held: set[Claim] = set()
         self._unfinished: deque[Claim] = deque()  # done, but the broker has not heard so
         self._closed = threading.Event()
+        self._in_truce = False
         # Two threads, since moving a great many due jobs must not let a lease run out.
         self._threads = [
             threading.Thread(target=self._repeat, args=chore, name="unijob-inbox", daemon=True)
@@ -106,6 +117,9 @@ class Inbox:
                 return message
             self.release(claim, settled=True)
         return None
+
+    def ticket(self, payload: str, claim: Claim) -> Ticket:
+        return Ticket(partial(self._worker.deliver, payload, claim.queue, crashes=claim.crashes), claim)
 
     def release(self, claim: Claim, *, settled: bool) -> None:
         """Acknowledge a message, or give it back."""
@@ -157,7 +171,15 @@ class Inbox:
             self._store.renew(held)
 
     def _tend(self) -> None:
-        self._store.tend(self._worker.queues)
+        try:
+            if self._in_truce:
+                self._store.renew([])  # only to learn that the broker is back
+                self._closed.wait(_TRUCE)
+                self._in_truce = False
+            self._store.tend(self._worker.queues)
+        except BrokerError:
+            self._in_truce = True
+            raise
 
     def _repeat(self, chore: Callable[[], None], seconds: float) -> None:
         while not self._closed.wait(seconds if self._attempt(chore) else _RETRY_EVERY):

@@ -1,26 +1,24 @@
 """One message on its way through a backend's worker."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
-from unijob.adapter import JobFailed, Worker
+from unijob.adapter import JobFailed
 
 
 class Ticket:
     """Stands in for the job's arguments, so that the backend has none to log, and remembers how to answer."""
 
-    def __init__(self, payload: str, queue: str, receipt: Any) -> None:
-        if not isinstance(payload, str):
-            raise TypeError("its envelope is not a string")
-        self._payload = payload
-        self._queue = queue
+    def __init__(self, deliver: Callable[[], None], receipt: Any) -> None:
+        self._deliver = deliver
         self.receipt = receipt
         self.settled = False
         """Whether the message may be acknowledged. If not, it has to go back."""
 
-    def run(self, worker: Worker) -> None:
+    def run(self) -> None:
         try:
-            worker.deliver(self._payload, self._queue)
+            self._deliver()
         except JobFailed:
             self.settled = True
             raise

@@ -1,15 +1,17 @@
 """Attaching to a host's Celery app."""
 
+import mmap
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from celery import Celery, bootsteps
+from billiard import current_process
+from celery import Celery, bootsteps, signals
 from celery.exceptions import Reject
 
 from unijob.adapter import DEFAULT_QUEUE, Adapter, InlineAdapter, JobFailed, deliver
 from unijob.errors import ConfigurationError
-from unijob_brokers.attached import AttachedAdapter, Mover
+from unijob_brokers.attached import AttachedAdapter, Mover, surviving_sigterm
 from unijob_celery.host import HostOnRabbitMQ, HostOnRedis, queue_name
 from unijob_celery.message import TASK
 
@@ -42,6 +44,11 @@ class CeleryAdapter(AttachedAdapter):
         self.name = f"the Celery app {app.main or '__main__'!r}"
         self._eager = InlineAdapter(self.name, "It runs tasks in the caller; turn task_always_eager off.")
         adapter = self
+        stopping = mmap.mmap(-1, 1)  # the pool's forked children share it
+
+        @signals.worker_shutting_down.connect(weak=False)  # type: ignore[untyped-decorator]
+        def tell_the_jobs(**details: object) -> None:
+            stopping[0] = 1
 
         class Base(app.Task):
             unijob_adapter = adapter
@@ -55,7 +62,8 @@ class CeleryAdapter(AttachedAdapter):
         @app.task(name=TASK, base=Base, bind=True, shared=False)  # type: ignore[untyped-decorator]
         def run(task: Any, payload: str) -> None:
             try:
-                deliver(adapter, payload, DEFAULT_QUEUE)
+                with surviving_sigterm(in_a_child=current_process().name != "MainProcess") as signalled:
+                    deliver(adapter, payload, DEFAULT_QUEUE, stopping=lambda: bool(stopping[0]) or signalled())
             except JobFailed:
                 raise
             except Exception as error:

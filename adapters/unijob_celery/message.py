@@ -76,10 +76,11 @@ class _Canvas(msgspec.Struct):
 _decode = msgspec.json.Decoder(tuple[tuple[str], dict[str, None], _Canvas]).decode
 
 
-def require_ours(message: Any) -> None:
-    """Raise unless the task can run a kombu message. Celery would log the others whole, and drop them."""
-    _, kwargs, _ = _decode(message.body)
+def payload_of(message: Any) -> str:
+    """The envelope in a kombu message. Raises for others, which Celery would log whole, and drop."""
+    (payload,), kwargs, _ = _decode(message.body)
     headers = message.headers
     plain = not (kwargs or headers.get("eta") or headers.get("expires"))
     if not (plain and headers["task"] == TASK and headers["id"] and message.content_type == "application/json"):
         raise ValueError("not a unijob task")
+    return payload

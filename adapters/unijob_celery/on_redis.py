@@ -1,5 +1,6 @@
 """`celery+redis://`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -40,7 +41,7 @@ class CeleryOnRedis(RedisAdapter):
 
         with Inbox(self, worker) as self._inbox:
             queues = [self._celery_queue(queue) for queue in worker.queues]
-            work(self._app, worker, queues, lambda delivered: str(delivered.delivery_tag.queue))
+            work(self._app, worker, queues, _Source(self._inbox))
 
     def _celery_queue(self, queue: str) -> str:
         return self.key(queue, "ready")
@@ -48,3 +49,21 @@ class CeleryOnRedis(RedisAdapter):
     def _connect(self, heartbeat: int) -> Any:
         options = {"inbox": self._inbox, "redis": self.client}
         return Connection(self.url.host, port=self.url.port, transport=LeasingTransport, transport_options=options)
+
+
+class _Source:
+    """A message's delivery tag is its claim. That holds without a connection, so losing one changes nothing."""
+
+    def __init__(self, inbox: Inbox) -> None:
+        self._inbox = inbox
+
+    def queue_of(self, delivered: Any) -> str:
+        return str(delivered.delivery_tag.queue)
+
+    def prepare(self, delivered: Any, payload: str) -> Callable[[], None]:
+        return self._inbox.ticket(payload, delivered.delivery_tag).run
+
+    def connected(self) -> None:
+        pass
+
+    connecting = disconnected = connected

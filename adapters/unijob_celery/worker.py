@@ -4,7 +4,7 @@ import os
 import socket
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from celery import bootsteps
 from celery.app.trace import setup_worker_optimizations
@@ -22,15 +22,24 @@ from unijob_celery.app import App
 _WATCH_EVERY = 0.1
 
 
-def work(
-    app: App,
-    core: Worker,
-    queues: list[str],
-    queue_of: Callable[[Any], str],
-    before_consuming: Callable[[], None] = lambda: None,
-    heartbeat: int = 0,
-) -> None:
-    """`queues` are the broker's names, and `queue_of` tells which of ours a kombu message came by."""
+class Source(Protocol):
+    """What differs between the brokers."""
+
+    def queue_of(self, delivered: Any) -> str:
+        """Which of our queues a kombu message came by."""
+
+    def prepare(self, delivered: Any, payload: str) -> Callable[[], None]:
+        """The call that delivers it to the core."""
+
+    def connecting(self) -> None: ...
+
+    def connected(self) -> None: ...
+
+    def disconnected(self) -> None: ...
+
+
+def work(app: App, core: Worker, queues: list[str], source: Source, heartbeat: int = 0) -> None:
+    """`queues` are the broker's names for them."""
     set_log_level(core.log_level, "celery", "kombu", "amqp")
     # It advises cancelling running jobs when the connection drops, which threads cannot do.
     warnings.filterwarnings("ignore", category=CPendingDeprecationWarning, module="celery")
@@ -41,7 +50,7 @@ def work(
     @app.task(name=message.TASK, bind=True, shared=False)  # type: ignore[untyped-decorator]
     def run(task: Any, payload: str) -> None:
         try:
-            core.deliver(payload, task.request.unijob_queue)
+            task.request.unijob_deliver()
         except JobFailed:
             raise
         except Exception as error:
@@ -49,21 +58,26 @@ def work(
 
     class Guarded(Consumer):
         def connect(self) -> Any:
+            source.connecting()
             connection = super().connect()
             try:
-                before_consuming()
+                source.connected()
             except BrokerError as error:
                 connection.close()
                 raise ConnectionError(str(error)) from None  # Celery connects again after this one
             return connection
+
+        def on_connection_error_after_connected(self, error: Exception) -> None:
+            source.disconnected()
+            super().on_connection_error_after_connected(error)
 
         def create_task_handler(self) -> Callable[[Any], None]:
             handle = super().create_task_handler()
 
             def on_message(delivered: Any) -> None:
                 try:
-                    message.require_ours(delivered)
-                    delivered.headers["unijob_queue"] = queue_of(delivered)
+                    # The task runs in a thread of this process, so the request can carry a function.
+                    delivered.headers["unijob_deliver"] = source.prepare(delivered, message.payload_of(delivered))
                     handle(delivered)
                 except Exception as error:
                     self.on_decode_error(delivered, error)
@@ -73,7 +87,7 @@ def work(
         def on_decode_error(self, delivered: Any, error: Exception) -> None:
             body = delivered.body.encode() if isinstance(delivered.body, str) else bytes(delivered.body or b"")
             try:
-                core.park_unreadable(body, queue_of(delivered), foreign(error))
+                core.park_unreadable(body, source.queue_of(delivered), foreign(error))
             except NotSettled:
                 delivered.requeue()
             else:

@@ -59,19 +59,22 @@ class _Middleware(dramatiq.Middleware):
     def __init__(self, adapter: DramatiqAdapter) -> None:
         self._adapter = adapter
         self._in_thread = threading.local()
+        self._stopping = threading.Event()
         self._mover: Mover | None = None
 
     def run(self, name: str) -> None:
         """The actor. Its one argument is the job's name, for Dramatiq's logs."""
-        deliver(self._adapter, self._in_thread.payload, DEFAULT_QUEUE, hold=True)
+        deliver(self._adapter, self._in_thread.payload, DEFAULT_QUEUE, hold=True, stopping=self._stopping.is_set)
 
     def before_worker_boot(self, broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
         # A worker consumes only declared queues, whatever -Q says.
         for queue in [*known_queues(), *filter(is_known_queue, worker.consumer_whitelist or ())]:
             broker.declare_queue(queue)
+        self._stopping.clear()
         self._mover = Mover(self._adapter)
 
     def before_worker_shutdown(self, broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
+        self._stopping.set()
         if self._mover:
             self._mover.stop()
 

@@ -1,5 +1,6 @@
 """An envelope as a Dramatiq message, and back. A host's `dramatiq.set_encoder` has no say in it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -24,9 +25,9 @@ def render(envelope: Envelope, queue_name: str, options: dict[str, Any]) -> byte
     return msgspec.json.encode(message.asdict())
 
 
-def read(data: bytes, queue: str, receipt: object) -> MessageProxy:
+def read(data: bytes, queue: str, ticket_for: Callable[[str], Ticket]) -> MessageProxy:
     sent = _decode(data)
-    ticket = Ticket(sent.args[0], queue, receipt)
+    ticket = ticket_for(sent.args[0])
     return MessageProxy(Message(queue, sent.actor_name, (ticket,), {}, {}, sent.message_id, sent.message_timestamp))
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from unijob.adapter import Envelope, Worker
 from unijob_brokers.rabbitmq.adapter import RabbitMQAdapter
+from unijob_brokers.rabbitmq.redeliveries import Redeliveries
 from unijob_dramatiq.message import render
 from unijob_dramatiq.rabbitmq_consumer import RabbitMQConsumer
 from unijob_dramatiq.worker import work
@@ -15,4 +16,5 @@ class DramatiqOnRabbitMQ(RabbitMQAdapter):
         return render(envelope, self.topology.ready(envelope.queue), options), {}, {}
 
     def work(self, worker: Worker) -> None:
-        work(lambda: RabbitMQConsumer(self, worker), worker)
+        with Redeliveries(self, worker) as redeliveries:
+            work(lambda: RabbitMQConsumer(self, worker, redeliveries), worker)

@@ -61,4 +61,4 @@ class _Consumer(Consumer):
     def _read(self, claim: Claim) -> MessageProxy | None:
         # No body means that its lease ran out, and then its first worker finished it.
         body = self._adapter.message(claim)
-        return read(body, claim.queue, claim) if body else None
+        return read(body, claim.queue, lambda payload: self._inbox.ticket(payload, claim)) if body else None

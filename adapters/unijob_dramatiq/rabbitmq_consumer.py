@@ -20,18 +20,21 @@ from unijob.adapter import NotSettled, Worker
 from unijob.errors import BrokerError
 from unijob_brokers.rabbitmq.adapter import RabbitMQAdapter
 from unijob_brokers.rabbitmq.address import Address
-from unijob_brokers.ticket import foreign, set_log_level
+from unijob_brokers.rabbitmq.redeliveries import Redeliveries
+from unijob_brokers.ticket import Ticket, foreign, set_log_level
 from unijob_dramatiq.message import read, ticket_of
 
 _POLL = 0.2
 
 
 class RabbitMQConsumer(Consumer):
-    def __init__(self, adapter: RabbitMQAdapter, worker: Worker) -> None:
+    def __init__(self, adapter: RabbitMQAdapter, worker: Worker, redeliveries: Redeliveries) -> None:
         set_log_level(logging.CRITICAL, "pika")  # Dramatiq logs each lost connection in one line
         self._adapter = adapter
         self._worker = worker
-        self._arrived: deque[tuple[str, int, bytes]] = deque()
+        self._arrived: deque[tuple[str, Any, Any, bytes]] = deque()
+        self._redeliveries = redeliveries
+        redeliveries.wait_for_a_thread()
         with self._connected():
             adapter.declare(worker.queues)
             self._connection = pika.BlockingConnection(_parameters(adapter.address))
@@ -66,11 +69,17 @@ class RabbitMQConsumer(Consumer):
                 self._connection.close()
 
     def _on_message(self, queue: str, channel: Any, method: Any, properties: Any, body: bytes) -> None:
-        self._arrived.append((queue, method.delivery_tag, body))
+        self._arrived.append((queue, method, properties.headers or {}, body))
 
-    def _read(self, queue: str, tag: int, body: bytes) -> MessageProxy | None:
+    def _read(self, queue: str, method: Any, headers: dict[str, Any], body: bytes) -> MessageProxy | None:
+        tag = method.delivery_tag
+
+        def ticket(payload: str) -> Ticket:
+            deliver = self._redeliveries.prepare(payload, queue, headers, redelivered=method.redelivered)
+            return Ticket(deliver, partial(self._answer, tag))
+
         try:
-            return read(body, queue, partial(self._answer, tag))
+            return read(body, queue, ticket)
         except (ValueError, RecursionError) as error:
             self._worker.park_unreadable(body, queue, foreign(error))
             self._answer(tag, settled=True)
@@ -88,6 +97,7 @@ class RabbitMQConsumer(Consumer):
             with self._adapter.url.translating(AMQPError, OSError):
                 yield
         except (BrokerError, NotSettled) as error:
+            self._redeliveries.lost_touch()
             raise BrokerConnectionError(str(error)) from None
 
 

@@ -18,7 +18,7 @@ _AS_LONG_AS_JOBS_RUN_MS = 10**11
 
 def work(consume: Callable[[], dramatiq.Consumer], core: Worker) -> None:
     set_log_level(core.log_level, "dramatiq")
-    worker = dramatiq.Worker(_Broker(consume, core), worker_threads=core.concurrency, worker_timeout=_POLL_MS)
+    worker = dramatiq.Worker(_Broker(consume), worker_threads=core.concurrency, worker_timeout=_POLL_MS)
     worker.consumers = _OneConsumer()
     worker.start()
     while worker.consumers[_ALL_QUEUES].is_alive() and not core.stopping.wait(1):
@@ -32,16 +32,12 @@ class _OneConsumer(dict[str, Any]):
 
 
 class _Broker(dramatiq.Broker):
-    def __init__(self, consume: Callable[[], dramatiq.Consumer], core: Worker) -> None:
+    def __init__(self, consume: Callable[[], dramatiq.Consumer]) -> None:
         super().__init__(middleware=[])  # the default ones would add 20 retries and a limit of 10 minutes
         self.queues = {_ALL_QUEUES: None}
         self._consume = consume
-
-        def run(ticket: Ticket) -> None:
-            ticket.run(core)
-
         self._runner = dramatiq.Actor(
-            run, broker=self, actor_name="unijob", queue_name=_ALL_QUEUES, priority=0, options={}
+            Ticket.run, broker=self, actor_name="unijob", queue_name=_ALL_QUEUES, priority=0, options={}
         )
 
     def declare_queue(self, queue_name: str) -> None:

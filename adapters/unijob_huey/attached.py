@@ -1,6 +1,8 @@
 """Attaching to a host's Huey. Jobs go through its own storage and schedule, whichever storage that is."""
 
+import inspect
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,6 +10,7 @@ from typing import Any
 
 from huey import Huey
 from huey.api import Task
+from huey.consumer import Worker
 from huey.storage import BaseSqlStorage, BaseStorage, RedisStorage
 
 from unijob.adapter import (
@@ -27,6 +30,7 @@ from unijob.errors import ConfigurationError
 from unijob_brokers.attached import AttachedAdapter
 from unijob_brokers.reach import url_of
 from unijob_brokers.redis.client import durability_risks, url_for
+from unijob_huey import leasing
 
 _FAILED = "unijob:failed:"
 _FIXES = {
@@ -48,12 +52,13 @@ class HueyAdapter(AttachedAdapter):
         self.name = f"the Huey {huey.name!r}"
         self._immediate = InlineAdapter(self.name, "It runs tasks in the caller; turn its immediate mode off.")
 
-        def run(name: str, payload: str) -> None:
-            deliver(self, payload, DEFAULT_QUEUE, hold=True)
+        def run(name: str, payload: str, task: Any) -> None:
+            crashes = getattr(task.receipt, "crashes", 0)
+            deliver(self, payload, DEFAULT_QUEUE, crashes=crashes, hold=True, stopping=_stop_flag().is_set)
 
         run.__module__ = "unijob"  # stored messages name the task unijob.run
         try:
-            self._stored = _Stored(huey, huey.task(task_base=_Task)(run))
+            self._stored = _Stored(huey, huey.task(task_base=_Task, context=True)(run))
         except ValueError:
             raise ConfigurationError(f"{self.name} has a HueyAdapter already; use that one.") from None
 
@@ -68,6 +73,14 @@ class HueyAdapter(AttachedAdapter):
 
     def worker_command(self, queues: Sequence[str]) -> str:
         return "huey_consumer MODULE.huey --worker-type process --graceful-signal TERM"
+
+
+def _stop_flag() -> Any:
+    """The consumer's, which Huey passes to no task and no hook. The worker that holds it is on the stack."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not Worker.loop.__code__:
+        frame = frame.f_back
+    return frame.f_locals["self"].stop_flag if frame else threading.Event()
 
 
 class _Task(Task):
@@ -117,12 +130,11 @@ class _Stored(Adapter):
         with self._storage() as storage:
             risks = durability_risks(storage.conn) if isinstance(storage, RedisStorage) else []
         if type(storage).reserve is BaseStorage.reserve:
+            leased = f"Leased{type(storage).__name__.removesuffix('Storage')}Huey"
+            mend = f"Use unijob_huey.{leased}." if hasattr(leasing, leased) else "Use a storage that acknowledges."
             risks.append(
-                "Huey deletes a task as it hands it out, so a killed worker loses the job that it was running or "
-                "scheduling. No stock setting mends this; a huey+sqlite:// or huey+redis:// URL does."
-            )
-            risks.append(
-                "On SIGTERM, huey_consumer drops the jobs that its threads are running. Use --graceful-signal TERM."
+                "Huey deletes a task as it hands it out, so the job is lost when its worker is killed, or its thread "
+                f"is dropped at SIGTERM. {mend}"
             )
         return risks
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from unijob.adapter import BackendURL, Counts, Envelope, Parked, Worker
 from unijob.errors import UnreadableMessage
-from unijob_brokers.inbox import LEASE, Claim
+from unijob_brokers.inbox import LEASE, Claim, digest
 from unijob_brokers.owned import OwnedAdapter
 from unijob_huey import message
 from unijob_huey.sqlite_file import SqliteFile
@@ -28,7 +28,7 @@ _COUNTS = """select
     (select count(*) from unijob_failed where queue = :name)"""
 _NEEDS_TENDING = """select 1 from unijob_leases where queue = :name and expiry <= :now
     union all select 1 from unijob_delayed where queue = :name and due <= :now limit 1"""
-_TABLES = ("task", "unijob_delayed", "unijob_leases", "unijob_failed")
+_TABLES = ("task", "unijob_delayed", "unijob_leases", "unijob_crashes", "unijob_failed")
 _QUEUES = " union ".join(f"select queue from {table}" for table in _TABLES)
 
 
@@ -97,7 +97,8 @@ class HueyOnSqlite(OwnedAdapter):
             db.execute("delete from task where id = ?", (id,))
             row = (token, self._name(queue), time.time() + LEASE, priority, data)
             db.execute("insert into unijob_leases values (?, ?, ?, ?, ?)", row)
-        return Claim(queue, 9 - int(priority), token, data)
+            crashes = db.execute("select count from unijob_crashes where digest = ?", (digest(data),)).fetchone()
+        return Claim(queue, 9 - int(priority), token, data, crashes[0] if crashes else 0)
 
     def message(self, claim: Claim) -> bytes:
         return claim.item
@@ -110,6 +111,7 @@ class HueyOnSqlite(OwnedAdapter):
     def finish(self, claim: Claim) -> None:
         with self._file.writing() as db:
             db.execute("delete from unijob_leases where token = ?", (claim.token,))
+            db.execute("delete from unijob_crashes where digest = ?", (digest(claim.item),))
 
     def expire(self, claim: Claim) -> None:
         with self._file.writing() as db:
@@ -133,14 +135,16 @@ class HueyOnSqlite(OwnedAdapter):
         return next(((queue, row) for queue, row in rows if row), None)
 
     def _recover(self, db: sqlite3.Connection, queue: str) -> None:
-        query = "select token from unijob_leases where queue = ? and expiry <= ? order by rowid desc"
-        for token in db.execute(query, (self._name(queue), time.time())).fetchall():
-            db.execute(
-                "insert into task (id, queue, data, priority) select (select min(id) - 1 from task), queue, data,"
-                " priority from unijob_leases where token = ?",
-                token,
-            )
-            db.execute("delete from unijob_leases where token = ?", token)
+        query = "select token, expiry, priority, data from unijob_leases where queue = ? and expiry <= ?"
+        name = self._name(queue)
+        for token, expiry, priority, data in db.execute(f"{query} order by rowid desc", (name, time.time())).fetchall():
+            db.execute("insert into task values ((select min(id) - 1 from task), ?, ?, ?)", (name, data, priority))
+            db.execute("delete from unijob_leases where token = ?", (token,))
+            if expiry:  # its worker died, and did not give it back
+                count = (
+                    "insert into unijob_crashes values (?, ?, 1) on conflict (digest) do update set count = count + 1"
+                )
+                db.execute(count, (digest(data), name))
 
     def _promote(self, db: sqlite3.Connection, queue: str) -> None:
         query = "select id, envelope from unijob_delayed where queue = ? and due <= ? order by due, id limit ?"

@@ -26,6 +26,7 @@ _SCHEMA = [
     "create index if not exists unijob_delayed_due on unijob_delayed (queue, due)",
     "create table if not exists unijob_leases (token text primary key, queue text not null, expiry real not null,"
     " priority real not null, data blob not null)",
+    "create table if not exists unijob_crashes (digest text primary key, queue text not null, count integer not null)",
     "create table if not exists unijob_failed (id integer primary key autoincrement, queue text not null,"
     " record blob not null)",
 ]

@@ -9,29 +9,28 @@ from huey.storage import BlackHoleStorage
 
 from unijob.adapter import Worker
 from unijob_brokers.inbox import Claim, Inbox, Store
-from unijob_brokers.ticket import Ticket, set_log_level
+from unijob_brokers.ticket import set_log_level
 from unijob_huey import message
 
 
 def work(name: str, store: Store, worker: Worker) -> None:
     set_log_level(worker.log_level, "huey")
     with Inbox(store, worker) as inbox:
-        consumer = _Consumer(_Huey(name, inbox, worker), workers=worker.concurrency, periodic=False)
+        consumer = _Consumer(_Huey(name, inbox), workers=worker.concurrency, periodic=False)
         consumer.start()
         worker.stopping.wait()
         consumer.stop(graceful=True)
 
 
 class _Task(Task):
-    def __init__(self, claim: Claim, worker: Worker) -> None:
+    def __init__(self, claim: Claim, inbox: Inbox) -> None:
         sent = message.read(claim.item)
-        self.ticket = Ticket(sent.args[0], claim.queue, claim)
-        self._worker = worker
+        self.ticket = inbox.ticket(sent.args[0], claim)
         super().__init__(id=sent.id)
         self.name = sent.name
 
     def execute(self) -> None:
-        self.ticket.run(self._worker)
+        self.ticket.run()
 
     def __repr__(self) -> str:
         return f"{self.name}: {self.id}"
@@ -44,13 +43,12 @@ class _NoResults(BlackHoleStorage):
 
 
 class _Huey(Huey):
-    def __init__(self, name: str, inbox: Inbox, worker: Worker) -> None:
+    def __init__(self, name: str, inbox: Inbox) -> None:
         super().__init__(name, results=False, storage_class=_NoResults)
         self._inbox = inbox
-        self._worker = worker
 
     def dequeue(self) -> _Task | None:
-        return self._inbox.take(lambda claim: _Task(claim, self._worker))
+        return self._inbox.take(lambda claim: _Task(claim, self._inbox))
 
     def ack(self, task: Any) -> None:
         self._inbox.release(task.ticket.receipt, settled=task.ticket.settled)

@@ -1,16 +1,18 @@
 """Attaching to a host's RQ. Jobs go through RQ's own queues, scheduler and retries."""
 
 import math
+import os
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
-from redis import Redis
+from redis import Redis, RedisError
 from redis.client import Pipeline
-from rq import Queue, Retry, get_current_job
+from rq import Queue, Retry, Worker, get_current_job
 from rq.job import Job, JobStatus
 
 from unijob.adapter import (
@@ -27,10 +29,12 @@ from unijob.adapter import (
     load_application,
 )
 from unijob.errors import ConfigurationError
+from unijob_brokers.attached import surviving_sigterm
 from unijob_brokers.redis.client import borrow
 from unijob_brokers.redis.queues import RedisQueues
 from unijob_rq.job import ENVELOPE, NO_LIMIT, message_id, rq_queue
 
+_LOOK_EVERY = 0.25
 _FIX = "Use RQAdapter(connection, priorities=True), and have workers serve the queues that `unijob check` lists."
 
 
@@ -127,6 +131,23 @@ class RQAdapter(RedisQueues):
         return rq_queue(name, self.client, self._serializer)
 
 
+class _AskedToStop:
+    """A worker notes that in its hash on Redis, which is read a few times a second at the most."""
+
+    def __init__(self, client: Redis, job: Job) -> None:
+        self._client = client
+        self._key = f"{Worker.redis_worker_namespace_prefix}{job.worker_name}"
+        self._asked = False
+        self._next_look = time.monotonic() + _LOOK_EVERY
+
+    def __call__(self) -> bool:
+        if not self._asked and time.monotonic() >= self._next_look:
+            with suppress(RedisError):
+                self._asked = bool(self._client.hexists(self._key, "shutdown_requested_date"))
+            self._next_look = time.monotonic() + _LOOK_EVERY
+        return self._asked
+
+
 def run() -> None:
     """What a stock RQ worker calls for every job."""
     job = get_current_job()
@@ -137,7 +158,9 @@ def run() -> None:
         adapter = RQAdapter(job.connection, serializer=job.serializer, priorities=job.origin[-3:-1] == ".p")
     crashes = MAX_CRASHES - (job.retries_left or 0)
     try:
-        deliver(adapter, str(job.meta.get(ENVELOPE)), DEFAULT_QUEUE, crashes=crashes)
+        with surviving_sigterm(in_a_child=os.environ.get("RQ_JOB_ID") == job.id) as signalled:
+            payload, asked = str(job.meta.get(ENVELOPE)), _AskedToStop(adapter.client, job)
+            deliver(adapter, payload, DEFAULT_QUEUE, crashes=crashes, stopping=lambda: signalled() or asked())
     except JobFailed:
         # The core has seen to it. RQ is to log and count the failure, but neither retry the job nor keep it.
         job.retries_left, job.failure_ttl = 0, 1

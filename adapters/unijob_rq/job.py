@@ -8,7 +8,6 @@ from rq import Queue
 from rq.job import Job, JobStatus
 from rq.serializers import JSONSerializer
 
-from unijob.adapter import Worker
 from unijob_brokers.ticket import Ticket
 
 ENVELOPE = "unijob"
@@ -50,11 +49,10 @@ def message_id(envelope_id: str) -> str:
 
 class DeliveredJob(Job):
     ticket: Ticket
-    core: Worker
 
     def restore(self, raw_data: dict[bytes, bytes]) -> None:
         super().restore({field: value for field, value in raw_data.items() if field in _TRUSTED})
         self.timeout = NO_LIMIT
 
     def perform(self) -> None:
-        self.ticket.run(self.core)
+        self.ticket.run()

@@ -20,7 +20,7 @@ from rq.worker_registration import clean_worker_registry
 from unijob.adapter import PRIORITIES, Parked, Worker
 from unijob.errors import UnreadableMessage
 from unijob_brokers.inbox import Claim, Inbox
-from unijob_brokers.ticket import Ticket, set_log_level
+from unijob_brokers.ticket import set_log_level
 from unijob_rq.job import ENVELOPE, PARKED, DeliveredJob
 
 if TYPE_CHECKING:
@@ -125,7 +125,7 @@ class _Worker(SimpleWorker):
             return None
         job.restore(fields)
         job.func_name  # noqa: B018 (RQ reads it outside its error handling)
-        job.ticket, job.core = Ticket(fields[ENVELOPE.encode()].decode(), claim.queue, claim), self._core
+        job.ticket = self._inbox.ticket(fields[ENVELOPE.encode()].decode(), claim)
         return job, self._adapter.rq_queue(claim.queue, claim.priority)
 
     def register_death(self) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypedDict
 
-from unijob._clock import Duration
+from unijob._clock import Duration, duration
 from unijob._config import checks
 from unijob._config.retry import ErrorClasses, Retry
 from unijob._wire.envelope import DEFAULT_PRIORITY, DEFAULT_QUEUE
@@ -23,6 +23,8 @@ class GivenOptions(TypedDict, total=False):
     discard_on: ErrorClasses | None
     aliases: Sequence[str] | None
     optional: Sequence[str] | None
+    save_every: Duration | None
+    max_resumptions: int | None
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Options:
     discard_on: tuple[type[BaseException], ...] = ()
     aliases: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()
+    save_every: timedelta = timedelta(minutes=5)
+    max_resumptions: int | None = None
 
     def named_queues(self) -> list[str]:
         return [queue for queue in (self.queue, *(rule.queue for rule in self.retry)) if isinstance(queue, str)]
@@ -67,6 +71,12 @@ def _wishes(value: object) -> tuple[object, ...]:
     return names
 
 
+def _resumptions(value: object) -> int:
+    if type(value) is not int or value < 0:
+        raise InvalidOption(f"max_resumptions={value!r} is not a count; give 0 or more, or None for no limit.")
+    return value
+
+
 _READERS: dict[str, Callable[[object], object]] = {
     "queue": lambda value: value if callable(value) else checks.queue(value),
     "priority": lambda value: value if callable(value) else checks.priority(value),
@@ -75,4 +85,6 @@ _READERS: dict[str, Callable[[object], object]] = {
     "discard_on": lambda value: checks.error_classes("discard_on", value),
     "aliases": lambda value: tuple(map(checks.job_name, checks.several(value))),
     "optional": _wishes,
+    "save_every": lambda value: duration("save_every", value),
+    "max_resumptions": _resumptions,
 }

@@ -4,18 +4,19 @@ import logging
 from collections.abc import Sequence
 
 from unijob._config import registry
+from unijob._config.registry import Declaration
 from unijob._run import rules
-from unijob._run.current import Later
+from unijob._run.current import Later, never
 from unijob._run.deadline import GREEN_FIX, deadlines, timeout_level
 from unijob._run.delivery import printable
-from unijob._run.perform import perform
+from unijob._run.perform import attempt
 from unijob._seam.base import Adapter
 from unijob._seam.capabilities import Capabilities
 from unijob._seam.url import BackendURL
 from unijob._send.refusal import refusal
 from unijob._wire.envelope import Envelope
 from unijob._wire.parked import Parked
-from unijob.errors import ConfigurationError, JobTimeout, UnknownJob
+from unijob.errors import ConfigurationError, StepError, UnknownJob
 
 log = logging.getLogger("unijob")
 
@@ -56,22 +57,23 @@ class InlineAdapter(Adapter):
         job = registry.find(envelope.job)
         if job is None:
             raise UnknownJob(f"No job is named {envelope.job!r}; import the module that declares it.")
-        try:
-            perform(job, envelope)
-        except KeyboardInterrupt:
-            raise
-        except Later as later:
-            raise refusal("delay", job.name, self, self._fixes["delay"]) from later
-        except BaseException as error:
-            if isinstance(error, JobTimeout) and any(each.rung for each in deadlines.get()):
-                raise  # the timeout of the job that enqueued this one
-            outcome = rules.after_error(job, envelope, error, self)
-            index = rules.rule_for(job, error)
-            if outcome.kind == "again" and index is not None:
-                rule = job.options.retry[index]
-                if rule.attempts is not None or outcome.envelope.failures[index] < _RUNS_OF_AN_UNLIMITED_RULE:
-                    return outcome.envelope
-            if outcome.kind != "discarded":
-                raise
+        outcome, error = attempt(job, envelope, self, never)
+        if isinstance(error, Later):
+            raise refusal("delay", job.name, self, self._fixes["delay"]) from error
+        # These are meant for the caller, or for the job that enqueued this one.
+        if isinstance(error, KeyboardInterrupt) or (error and any(each.rung for each in deadlines.get())):
+            raise error
+        if outcome.kind == "discarded":
             log.warning("%s[%s] was discarded: %s", job.name, envelope.id, printable(str(outcome.error)))
+        elif outcome.kind == "parked" and outcome.error:
+            raise error if error and type(error).__name__ == outcome.error.type else StepError(outcome.error.message)
+        elif outcome.kind == "again":
+            if error and outcome.error and _endless(job, outcome.envelope, error):
+                raise error
+            return outcome.envelope
         return None
+
+
+def _endless(job: Declaration, retry: Envelope, error: BaseException) -> bool:
+    index = rules.rule_for(job, error) or 0
+    return job.options.retry[index].attempts is None and retry.failures[index] >= _RUNS_OF_AN_UNLIMITED_RULE

@@ -1,11 +1,18 @@
 """What a job can know about its own run, and how it asks for another."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from unijob._clock import Duration, duration
 from unijob.errors import NoCurrentJob
+
+Stopping = Callable[[], bool]
+
+
+def never() -> bool:
+    return False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +25,12 @@ class Run:
     priority: int
     attempt: int
     enqueued_at: datetime
+    _stopping: Stopping = field(default=never, repr=False, compare=False)
+
+    @property
+    def stopping(self) -> bool:
+        """Whether the worker has been asked to stop. A long job should then end soon, or use `unijob.step`."""
+        return self._stopping()
 
 
 running: ContextVar[Run] = ContextVar("unijob.running")

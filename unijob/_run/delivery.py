@@ -3,11 +3,13 @@
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 
 from unijob import _clock
 from unijob._config import registry
 from unijob._config.registry import Declaration
 from unijob._run import ping, rules
+from unijob._run.current import Stopping, never
 from unijob._run.outcome import Outcome
 from unijob._run.perform import run
 from unijob._seam.base import Adapter
@@ -30,14 +32,23 @@ class NotSettled(UnijobError):
     """The message is still the only copy of the job. Give it back to the broker."""
 
 
-def deliver(adapter: Adapter, payload: str | bytes, queue: str, *, crashes: int = 0, hold: bool = False) -> None:
+def deliver(
+    adapter: Adapter,
+    payload: str | bytes,
+    queue: str,
+    *,
+    crashes: int = 0,
+    hold: bool = False,
+    stopping: Stopping = never,
+) -> None:
     """Run one message in this thread, and see to whatever follows from it.
 
     Acknowledge the message if this returns or raises `JobFailed`. After any other error, give it back. `crashes`
     is how often a run of this message began and never ended, where the backend counts that. `hold` is for a backend
-    that cannot take a message back: this then waits for the broker, however long that takes.
+    that cannot take a message back: this then waits for the broker, however long that takes. `stopping` tells
+    whether the worker has been asked to stop.
     """
-    deliver_to(run, adapter, payload, queue, crashes=crashes, hold=hold)
+    deliver_to(partial(run, stopping=stopping), adapter, payload, queue, crashes=crashes, hold=hold)
 
 
 def report_death(adapter: Adapter, payload: str | bytes, queue: str, *, timed_out: bool) -> None:

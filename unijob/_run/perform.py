@@ -5,33 +5,42 @@ from inspect import iscoroutine
 
 from unijob._config.registry import Declaration
 from unijob._run import rules
-from unijob._run.current import Run, running
+from unijob._run.current import Run, Stopping, never, running
 from unijob._run.deadline import GREEN_FIX, Deadline, deadlines, timeout_level
 from unijob._run.outcome import Outcome
+from unijob._run.progress import Progress, in_progress
 from unijob._seam.base import Adapter
 from unijob._send.refusal import refusal
 from unijob._wire.envelope import Envelope
 from unijob._wire.parked import Failure
 
 
-def run(job: Declaration, envelope: Envelope, adapter: Adapter) -> Outcome:
-    to_run = envelope
-    if envelope.timeout and not timeout_level():  # only here can it be known
+def run(job: Declaration, envelope: Envelope, adapter: Adapter, stopping: Stopping = never) -> Outcome:
+    if stopping():  # some workers take one more message on their way out
+        return Outcome("again", envelope)
+    return attempt(job, envelope, adapter, stopping)[0]
+
+
+def attempt(
+    job: Declaration, envelope: Envelope, adapter: Adapter, stopping: Stopping
+) -> tuple[Outcome, BaseException | None]:
+    """Run the job. Returns the outcome, and the error that the run ended with."""
+    timeout = envelope.timeout
+    if timeout and not timeout_level():  # only here can it be known
         if "timeout" not in job.options.optional:
-            return Outcome("parked", envelope, Failure.of(refusal("timeout", job.name, adapter, GREEN_FIX)))
-        to_run = envelope.replace(timeout=None)
+            refused = refusal("timeout", job.name, adapter, GREEN_FIX)
+            return Outcome("parked", envelope, Failure.of(refused)), refused
+        timeout = None
+    progress = Progress(job, envelope, stopping)
     try:
-        perform(job, to_run)
-    except KeyboardInterrupt:  # how Huey's worker cuts a job off
-        return rules.after_crash(envelope, "was interrupted")
+        _perform(job, envelope, Deadline(timeout.total_seconds()) if timeout else None, progress)
     except BaseException as error:
-        return rules.after_error(job, envelope, error, adapter)
-    return Outcome("succeeded", envelope)
+        return rules.after_run(job, progress, error, adapter), error
+    return rules.after_run(job, progress, None, adapter), None
 
 
-def perform(job: Declaration, envelope: Envelope) -> None:
-    """Load the arguments and call the function, within the timeout. What it sets in its context stays there."""
-    deadline = Deadline(envelope.timeout.total_seconds()) if envelope.timeout else None
+def _perform(job: Declaration, envelope: Envelope, deadline: Deadline | None, progress: Progress) -> None:
+    """Load the arguments and call the function, within the deadline. What it sets in its context stays there."""
 
     def call() -> object:
         args, kwargs = job.codec.decode(envelope.arguments)
@@ -46,8 +55,10 @@ def perform(job: Declaration, envelope: Envelope) -> None:
                 priority=envelope.priority,
                 attempt=envelope.attempt,
                 enqueued_at=envelope.enqueued_at,
+                _stopping=progress.stopping,
             )
         )
+        in_progress.set(progress)
         if deadline:
             deadlines.set((*deadlines.get(), deadline))
         result = deadline.call(call) if deadline else call()

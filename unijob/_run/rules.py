@@ -7,16 +7,38 @@ from unijob._config.registry import Declaration
 from unijob._run.current import Later
 from unijob._run.deadline import CLEAN_UP_TIME
 from unijob._run.outcome import Outcome
+from unijob._run.progress import Progress
 from unijob._seam.base import Adapter
 from unijob._send.refusal import refusal
 from unijob._wire.envelope import Envelope
 from unijob._wire.parked import Failure
-from unijob.errors import JobCrashed, JobTimeout, UnknownJob
+from unijob.errors import JobCrashed, JobTimeout, StepError, UnknownJob
 
 MAX_CRASHES = 5
 
 _UNKNOWN_PATIENCE = timedelta(minutes=30)
 _UNKNOWN_WAITS = timedelta(seconds=2), timedelta(seconds=55)  # the longest leaves room for lateness within a minute
+
+
+def after_run(job: Declaration, progress: Progress, error: BaseException | None, adapter: Adapter) -> Outcome:
+    """What the steps noted counts even where the job swallowed it."""
+    if progress.misuse:
+        return Outcome("parked", progress.envelope(), Failure.of(progress.misuse))
+    if progress.interrupted and not isinstance(error, Exception):
+        return _after_interruption(job, progress.envelope())
+    if error is None:
+        return Outcome("succeeded", progress.delivered)
+    if isinstance(error, KeyboardInterrupt):  # how Huey's worker cuts a job off
+        return after_crash(progress.envelope(), "was interrupted")
+    return after_error(job, progress.envelope(), error, adapter)
+
+
+def _after_interruption(job: Declaration, envelope: Envelope) -> Outcome:
+    most = job.options.max_resumptions
+    if most is not None and envelope.resumptions >= most:
+        reason = f"it was interrupted again after {most} resumptions; raise max_resumptions or save_every, and retry it"
+        return Outcome("parked", envelope, Failure.of(StepError(reason)))
+    return Outcome("again", _after(timedelta(), envelope).replace(resumptions=envelope.resumptions + 1))
 
 
 def after_error(job: Declaration, envelope: Envelope, error: BaseException, adapter: Adapter) -> Outcome:

@@ -1,8 +1,10 @@
 """The classes that a parameter's annotation names. They are the only ones a message can ask for."""
 
 import dataclasses
+import inspect
 import sys
 import typing
+from collections.abc import Callable
 from enum import Enum
 from functools import cached_property
 from typing import Any
@@ -16,6 +18,17 @@ def is_model(cls: type) -> bool:
 
 def label(cls: type) -> str:
     return f"{cls.__module__}:{cls.__qualname__}"
+
+
+def signature_of(function: Callable[..., object]) -> tuple[inspect.Signature, dict[str, Any]]:
+    """A function's signature, with annotations that may be unresolved, and the names that they can use."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        signature = inspect.signature(function, annotation_format=Format.FORWARDREF)
+    else:
+        signature = inspect.signature(function)
+    return signature, getattr(inspect.unwrap(function), "__globals__", _NO_NAMES)
 
 
 class _Scope(dict[str, Any]):
@@ -33,9 +46,9 @@ class _Scope(dict[str, Any]):
 class AnnotatedClasses:
     """Resolved at first use, since an annotation may name what is defined later, or never imported."""
 
-    def __init__(self, annotation: object, names: dict[str, Any]) -> None:
-        self._annotation = annotation
-        self._names = names
+    def __init__(self, *annotations: tuple[object, dict[str, Any]]) -> None:
+        """Each annotation comes with the names that it was written among."""
+        self.annotations = annotations
         self.unresolved: set[str] = set()
 
     @cached_property
@@ -43,7 +56,7 @@ class AnnotatedClasses:
         """Each class, and whether a Pydantic model has it as a field."""
         found: dict[type, bool] = {}
         seen: dict[tuple[object, int, bool], object] = {}
-        pending: list[tuple[Any, dict[str, Any], bool]] = [(self._annotation, self._names, False)]
+        pending: list[tuple[Any, dict[str, Any], bool]] = [(*each, False) for each in self.annotations]
         while pending:
             hint, names, in_model = pending.pop()
             key = (hint if isinstance(hint, str) else id(hint), id(names), in_model)

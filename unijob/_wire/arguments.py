@@ -1,18 +1,17 @@
 """One function's arguments: checked against its signature, encoded, and loaded again."""
 
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
 from unijob._wire import values
-from unijob._wire.annotated import AnnotatedClasses
+from unijob._wire.annotated import AnnotatedClasses, signature_of
 from unijob.errors import InvalidArguments, SerializationError
 
 _Parameter = inspect.Parameter
-_UNANNOTATED = AnnotatedClasses(None, {})
+_UNANNOTATED = AnnotatedClasses()
 _decode = msgspec.json.Decoder(tuple[list[Any], dict[str, Any]]).decode
 
 
@@ -26,15 +25,9 @@ def too_large(job: str, max_size: int) -> SerializationError:
 class ArgumentCodec:
     def __init__(self, job: str, function: Callable[..., object]) -> None:
         self._job = job
-        if sys.version_info >= (3, 14):
-            from annotationlib import Format
-
-            self.signature = inspect.signature(function, annotation_format=Format.FORWARDREF)
-        else:
-            self.signature = inspect.signature(function)
-        names = getattr(inspect.unwrap(function), "__globals__", {})
+        self.signature, names = signature_of(function)
         parameters = self.signature.parameters.values()
-        self._named = {each.name: AnnotatedClasses(each.annotation, names) for each in parameters}
+        self._named = {each.name: AnnotatedClasses((each.annotation, names)) for each in parameters}
         self._positional = [each.name for each in parameters if each.kind <= _Parameter.POSITIONAL_OR_KEYWORD]
         self._keywords = {
             each.name for each in parameters if each.kind in (_Parameter.POSITIONAL_OR_KEYWORD, _Parameter.KEYWORD_ONLY)
@@ -68,9 +61,7 @@ class ArgumentCodec:
             try:
                 return convert(value, self._named.get(parameter, _UNANNOTATED))
             except values.Refused as refused:
-                path = shown + "".join(reversed(refused.path))
-                path = path if len(path) < 120 else f"{path[:80]}...{path[-30:]}"
-                raise SerializationError(f"{self._job}: the argument {path} {refused}.") from refused.__cause__
+                raise refused.explain(f"{self._job}: the argument {shown}") from refused.__cause__
 
         rest, others = self._star.get(_Parameter.VAR_POSITIONAL, ""), self._star.get(_Parameter.VAR_KEYWORD, "")
         positional = [one(name, name, value) for name, value in zip(self._positional, args, strict=False)]

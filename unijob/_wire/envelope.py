@@ -42,7 +42,9 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     failures: tuple[Count, ...] = ()
     crashes: Count = 0
     unknown_since: Instant | None = None
+    resumptions: Count = 0
     arguments: Raw
+    progress: Raw = Raw()
     # Fields from a later release. They stand beside the others in the text.
     unknown_fields: dict[str, Raw] = {}
 

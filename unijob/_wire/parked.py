@@ -74,8 +74,9 @@ class Parked(msgspec.Struct, frozen=True, kw_only=True):
         return Parked(id=id, job=None, queue=queue, failed_at=_clock.now(), error=error, payload=message)
 
     def revived(self) -> Envelope:
-        """The envelope to send again, due now and with its counts reset. Raises `UnreadableMessage`."""
-        return Envelope.loads(self.payload).replace(run_at=None, attempt=1, failures=(), crashes=0, unknown_since=None)
+        """The envelope to send again, due now, with its progress but no counts. Raises `UnreadableMessage`."""
+        reset = {"run_at": None, "attempt": 1, "failures": (), "crashes": 0, "resumptions": 0, "unknown_since": None}
+        return Envelope.loads(self.payload).replace(**reset)
 
     def dumps(self) -> bytes:
         return msgspec.json.encode(self)

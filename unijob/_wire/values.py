@@ -8,6 +8,7 @@ from typing import Any
 
 from unijob._wire import leaves, objects, registered
 from unijob._wire.annotated import AnnotatedClasses, label
+from unijob.errors import SerializationError
 
 MAX_DEPTH = 100
 _TAG = "$"
@@ -20,6 +21,10 @@ class Refused(Exception):
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
         self.path: list[str] = []
+
+    def explain(self, root: str) -> SerializationError:
+        path = "".join(reversed(self.path))
+        return SerializationError(f"{root}{path if len(path) < 120 else f'{path[:80]}...{path[-30:]}'} {self}.")
 
 
 class TooLarge(Exception):

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import select
 import signal
 import sys
 import threading
@@ -13,14 +14,14 @@ import msgspec
 from unijob._config import registry
 from unijob._config.settings import settings
 from unijob._run import rules
-from unijob._run.perform import run
+from unijob._run.perform import attempt
 from unijob._wire.envelope import Envelope
 from unijob._worker.app import set_up_logging
 from unijob._worker.messages import Start, encode_outcome
 
 
-def main(channel: int, lifeline: int) -> None:
-    for descriptor in (channel, lifeline):
+def main(channel: int, lifeline: int, stop_pipe: int) -> None:
+    for descriptor in (channel, lifeline, stop_pipe):
         os.set_inheritable(descriptor, False)
     _die_with_the_worker(lifeline)
     # The worker decides when to stop. A handler, unlike SIG_IGN, is not passed on to programs that a job starts.
@@ -37,10 +38,15 @@ def main(channel: int, lifeline: int) -> None:
     adapter = settings().adapter
     worker.send_bytes(b"ready")
 
+    def stopping() -> bool:
+        notice = select.poll()  # a new one each time, since any thread may ask
+        notice.register(stop_pipe, select.POLLIN)
+        return bool(notice.poll(0))
+
     while payload := worker.recv_bytes():
         envelope = Envelope.loads(payload)
         job = registry.find(envelope.job)
-        outcome = run(job, envelope, adapter) if job else rules.when_unknown(envelope, adapter)
+        outcome = attempt(job, envelope, adapter, stopping)[0] if job else rules.when_unknown(envelope, adapter)
         with contextlib.suppress(OSError, ValueError):  # a closed log pipe is no fault of the job
             sys.stdout.flush()
         if os.getpid() != pid:  # the job forked, and its child came back here too
@@ -70,4 +76,4 @@ def _die_with_the_worker(lifeline: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]))
+    main(*map(int, sys.argv[1:]))

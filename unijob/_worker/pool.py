@@ -5,6 +5,7 @@ leases and to answer heartbeats, whatever a job does. That is also what lets a t
 """
 
 import math
+import os
 import threading
 import time
 from contextlib import suppress
@@ -31,7 +32,8 @@ class Pool:
         self._stopping = stopping
         self._aborted = False
         self.broken: ConfigurationError | None = None
-        self._processes = [JobProcess(start) for _ in range(size)]
+        self._stop_pipe, self._stop_notice = os.pipe()  # readable once the worker is stopping
+        self._processes = [JobProcess(start, self._stop_pipe) for _ in range(size)]
         self._idle: LifoQueue[int] = LifoQueue()
         for slot in range(size):
             self._idle.put(slot)
@@ -63,6 +65,11 @@ class Pool:
         finally:
             self._idle.put(slot)
 
+    def stop(self) -> None:
+        """Start no more jobs, and tell the running ones."""
+        self._stopping.set()
+        os.write(self._stop_notice, b".")
+
     def abort(self) -> None:
         """Kill the running jobs. They go back to their queues."""
         self._aborted = True
@@ -80,7 +87,7 @@ class Pool:
     def _replace(self, slot: int) -> None:
         self._processes[slot].close()
         if not self._stopping.is_set():
-            self._processes[slot] = JobProcess(self._start)
+            self._processes[slot] = JobProcess(self._start, self._stop_pipe)
 
     def _ready(self, slot: int) -> JobProcess:
         for _ in range(_STARTS):

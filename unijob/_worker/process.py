@@ -25,10 +25,10 @@ class Died(Exception):
 class JobProcess:
     """A fresh interpreter, never a fork: the worker has threads and connections that a copy would break."""
 
-    def __init__(self, start: Start) -> None:
+    def __init__(self, start: Start, stop_pipe: int) -> None:
         ours, theirs = socket.socketpair()
         watched, self._lifeline = os.pipe()
-        descriptors = [theirs.fileno(), watched]
+        descriptors = [theirs.fileno(), watched, stop_pipe]
         # Blocked until the new process has its handlers, so that a stop signal for all processes spares it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
         try:

@@ -45,7 +45,7 @@ def serve(
         while not (backend.done() or signals or pool.broken or (burst and drained())):
             wait([backend], _TICK)
 
-        stopping.set()
+        pool.stop()
         if signals:
             log.info("Stopping. Running jobs have %g s to finish, and then go back to their queues.", grace)
         deadline = time.monotonic() + grace

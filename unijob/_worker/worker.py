@@ -36,14 +36,15 @@ class Worker:
         self._active = 0
         self._last_active = time.monotonic()
 
-    def deliver(self, payload: str | bytes, queue: str) -> None:
+    def deliver(self, payload: str | bytes, queue: str, *, crashes: int = 0) -> None:
         """Run one message in a job process, and see to whatever follows from it.
 
         Acknowledge the message if this returns or raises `JobFailed`. After any other error, give it back.
+        `crashes` is how often a run of this message began and never ended, where the backend counts that.
         """
         self._count(+1)
         try:
-            deliver_to(self._runner, self._adapter, payload, queue)
+            deliver_to(self._runner, self._adapter, payload, queue, crashes=crashes)
         finally:
             self._count(-1)
 

@@ -1,12 +1,15 @@
 """A RabbitMQ set-up from a URL."""
 
+import time
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
-from unijob.adapter import BackendURL
+from unijob.adapter import BackendURL, Envelope
 from unijob_brokers.owned import OwnedAdapter
 from unijob_brokers.rabbitmq.address import Address
 from unijob_brokers.rabbitmq.queues import RabbitMQQueues
-from unijob_brokers.rabbitmq.topology import Topology
+from unijob_brokers.rabbitmq.topology import FRONT, Topology
 
 
 class RabbitMQAdapter(OwnedAdapter, RabbitMQQueues):
@@ -15,11 +18,22 @@ class RabbitMQAdapter(OwnedAdapter, RabbitMQQueues):
     def __init__(self, url: BackendURL, prefix: str | None) -> None:
         OwnedAdapter.__init__(self, url, prefix)
         RabbitMQQueues.__init__(self, url, Address.of(url), Topology(self.namespace))
+        self._back_by = 0.0
 
     def shares_prefetch(self) -> bool:
         """Whether one prefetch limit can cover all of a channel's consumers."""
-        with self._links.lend() as link:
+        with self.links.lend() as link:
             return link.server_version < (4,)
+
+    def send_to_front(self, envelope: Envelope, wait: float, headers: dict[str, Any]) -> None:
+        """Send a job that has had its turn, so that it need not queue up again."""
+
+        due = time.time() + wait if wait else 0
+        self._back_by = max(self._back_by, due + 1)
+        self._publish([envelope], lambda link, each: self._message(link, each, due, FRONT, headers))
+
+    def busy(self, queues: Sequence[str]) -> bool:
+        return super().busy(queues) or time.time() < self._back_by  # a job that was sent to the front is due
 
     def destroy(self) -> None:
         with self._alone() as link:

@@ -24,16 +24,19 @@ class RabbitMQQueues(Adapter):
         self.url = url
         self.address = address
         self.topology = topology
-        self._links = Links(url, address)
+        self.links = Links(url, address)
 
     @abstractmethod
     def render(self, envelope: Envelope) -> tuple[bytes, dict[str, Any], dict[str, Any]]:
         """The body, headers and properties of the backend's own message for it."""
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
-        with self._links.lend() as link:
+        self._publish(envelopes, self._addressed)
+
+    def _publish(self, envelopes: Sequence[Envelope], address: Callable[[Link, Envelope], tuple[str, Any]]) -> None:
+        with self.links.lend() as link:
             for _ in range(2):
-                messages = [self._addressed(link, envelope) for envelope in envelopes]
+                messages = [address(link, envelope) for envelope in envelopes]
                 returned = {message.properties["message_id"] for _, message in link.publish(messages)}
                 envelopes = [envelope for envelope in envelopes if envelope.id in returned]
                 if not envelopes:
@@ -43,7 +46,7 @@ class RabbitMQQueues(Adapter):
 
     def park(self, parked: Parked) -> None:
         message = amqp.Message(parked.dumps(), content_type="application/json", delivery_mode=_PERSISTENT)
-        with self._links.lend() as link:
+        with self.links.lend() as link:
             self.topology.declare(link, parked.queue)
             returned = link.publish([(self.topology.failed(parked.queue), message)])
         if returned:
@@ -53,7 +56,7 @@ class RabbitMQQueues(Adapter):
     def declare(self, queues: Sequence[str]) -> None:
         """Make sure that these queues exist, before a worker starts to consume them."""
         self.topology.forget()
-        with self._links.lend() as link:
+        with self.links.lend() as link:
             for queue in queues:
                 self.topology.declare(link, queue)
 
@@ -75,7 +78,7 @@ class RabbitMQQueues(Adapter):
         }
 
     def busy(self, queues: Sequence[str]) -> bool:
-        with self._links.lend() as link:
+        with self.links.lend() as link:
             for queue in queues:
                 self.topology.declare(link, queue)
             return any(sizes(link, map(self.topology.ready, queues)).values())
@@ -89,12 +92,17 @@ class RabbitMQQueues(Adapter):
                 _browse(link, self.topology.failed(queue), partial(read, queue))
 
     def _addressed(self, link: Link, envelope: Envelope) -> tuple[str, Any]:
-        first, route = self.topology.route(link, envelope.queue, envelope.run_at.timestamp() if envelope.run_at else 0)
+        # RabbitMQ runs the largest first.
+        priority = 9 - envelope.priority if self.capabilities(envelope.queue).priority else None
+        return self._message(link, envelope, envelope.run_at.timestamp() if envelope.run_at else 0, priority, {})
+
+    def _message(
+        self, link: Link, envelope: Envelope, due: float, priority: int | None, more: dict[str, Any]
+    ) -> tuple[str, Any]:
+        first, route = self.topology.route(link, envelope.queue, due)
         body, headers, properties = self.render(envelope)
-        properties |= {"delivery_mode": _PERSISTENT, "message_id": envelope.id}
-        if self.capabilities(envelope.queue).priority:
-            properties["priority"] = 9 - envelope.priority  # RabbitMQ runs the largest first
-        return first, amqp.Message(body, application_headers=headers | route, **properties)
+        properties |= {"delivery_mode": _PERSISTENT, "message_id": envelope.id, "priority": priority}
+        return first, amqp.Message(body, application_headers=headers | route | more, **properties)
 
     def _queues(self, link: Link) -> list[str]:
         return sorted(filter(None, map(self.topology.queue_of, self._directory(link))))
@@ -116,7 +124,7 @@ class RabbitMQQueues(Adapter):
     def _alone(self) -> Iterator[Link]:
         """Keep other readers out: reading a queue hides its messages from them until they are put back."""
         give_up = time.monotonic() + _LOCK_PATIENCE
-        with self._links.lend() as link, link.side_channel() as channel:
+        with self.links.lend() as link, link.side_channel() as channel:
             while True:
                 try:
                     channel.queue_declare(self.topology.lock, exclusive=True)

@@ -18,10 +18,20 @@ import amqp
 from unijob_brokers.rabbitmq.link import Link
 
 QUEUE_HEADER = "unijob-queue"
+FRONT = 10
+"""A priority above the ten of jobs."""
 
+_LONGEST_TIMEOUT_MS = 2**31 - 1  # 24 days
 _TICK_MS = 250
 _RUNGS = 25  # 97 days in all. A longer delay arrives early, and the worker sends it up the ladder again.
 _CLASSIC = {"x-queue-type": "classic"}  # named, since a virtual host may default to a type without ten priorities
+
+
+def ready_arguments(server: tuple[int, ...]) -> dict[str, Any]:
+    arguments: dict[str, Any] = {**_CLASSIC, "x-max-priority": FRONT}
+    if (3, 12) <= server < (4, 3):  # earlier ones cannot lift it, and later ones have none for classic queues
+        arguments["x-consumer-timeout"] = _LONGEST_TIMEOUT_MS
+    return arguments
 
 
 class Topology:
@@ -39,6 +49,9 @@ class Topology:
 
     def failed(self, queue: str) -> str:
         return f"{self._namespace}:{queue}:failed"
+
+    def marker(self, kind: str, run: str) -> str:
+        return f"{self._namespace}:{kind}-{run}"
 
     def queue_of(self, name: str) -> str | None:
         """The job queue that a failed queue's name stands for."""
@@ -70,8 +83,10 @@ class Topology:
             self._declared.add(failed)
 
     def declare_ready(self, link: Link, queue: str) -> None:
-        arguments = _CLASSIC | {"x-max-priority": 9}
-        link.channel.queue_declare(self.ready(queue), durable=True, auto_delete=False, arguments=arguments)
+        # One that exists is left alone: it may be from before an upgrade of the server, with other arguments.
+        if sizes(link, [self.ready(queue)])[self.ready(queue)] is None:
+            arguments = ready_arguments(link.server_version)
+            link.channel.queue_declare(self.ready(queue), durable=True, auto_delete=False, arguments=arguments)
 
     def delete(self, link: Link, recorded: set[str]) -> None:
         ready = [self.ready(queue) for name in recorded if (queue := self.queue_of(name))]

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 from redis.client import Pipeline
 
 from unijob.adapter import PRIORITIES, BackendURL
-from unijob_brokers.inbox import LEASE, Claim
+from unijob_brokers.inbox import LEASE, Claim, digest
 from unijob_brokers.owned import OwnedAdapter
 from unijob_brokers.redis import scripts
 from unijob_brokers.redis.client import connect
@@ -48,10 +48,10 @@ class RedisAdapter(OwnedAdapter, RedisQueues):
 
     def claim(self, queues: Sequence[str]) -> Claim | None:
         token = os.urandom(12).hex()
-        keys = [key for queue in queues for key in self._twelve_keys(queue)]
+        keys = [key for queue in queues for key in self._script_keys(queue)]
         with self.talking():
             reply: Any = self._claim(keys, [f"{self.front}POP", token, LEASE])
-        return Claim(queues[reply[0]], reply[1], token, reply[2]) if reply else None
+        return Claim(queues[reply[0]], reply[1], token, reply[2], int(reply[3])) if reply else None
 
     def renew(self, claims: Sequence[Claim]) -> None:
         with self.talking():
@@ -60,6 +60,7 @@ class RedisAdapter(OwnedAdapter, RedisQueues):
     def finish(self, claim: Claim) -> None:
         with self.transaction() as pipe:
             pipe.zrem(self.key(claim.queue, "leases"), claim.token).hdel(self.key(claim.queue, "held"), claim.token)
+            pipe.hdel(self.key(claim.queue, "crashes"), digest(claim.item))
             self.forget(pipe, claim)
 
     def expire(self, claim: Claim) -> None:
@@ -74,7 +75,8 @@ class RedisAdapter(OwnedAdapter, RedisQueues):
                     if place % 2:
                         self._promote(queues[place // 2])
                     else:
-                        self._recover(self._twelve_keys(queues[place // 2]), [f"{self.front}PUSH"])
+                        self._recover(self._script_keys(queues[place // 2]), [f"{self.front}PUSH"])
 
-    def _twelve_keys(self, queue: str) -> list[str]:
-        return [self.key(queue, "leases"), self.key(queue, "held"), *(self.ready_key(queue, p) for p in PRIORITIES)]
+    def _script_keys(self, queue: str) -> list[str]:
+        lists = [self.ready_key(queue, priority) for priority in PRIORITIES]
+        return [self.key(queue, "leases"), self.key(queue, "held"), *lists, self.key(queue, "crashes")]

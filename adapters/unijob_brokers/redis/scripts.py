@@ -1,7 +1,8 @@
 """The steps on Redis that have to be atomic.
 
-Each queue has twelve keys here, in this order: its leases (a sorted set, token to expiry), what they hold (a hash,
-token to priority digit and item) and the backend's ten lists, most urgent first. Leases use the server's clock.
+Each queue has thirteen keys here, in this order: its leases (a sorted set, token to expiry), what they hold (a hash,
+token to priority digit and item), the backend's ten lists, most urgent first, and the crash counts (a hash, by the
+item's SHA-1). Leases use the server's clock.
 """
 
 _NOW = """
@@ -9,9 +10,9 @@ local clock = redis.call('TIME')
 local now = clock[1] + clock[2] / 1000000
 """
 
-# KEYS: twelve for each queue. ARGV: the pop command, a token, the lease in seconds.
+# KEYS: thirteen for each queue. ARGV: the pop command, a token, the lease in seconds.
 CLAIM = f"""
-for base = 0, #KEYS - 1, 12 do
+for base = 0, #KEYS - 1, 13 do
     if redis.call('EXISTS', unpack(KEYS, base + 3, base + 12)) > 0 then
         {_NOW}
         for priority = 0, 9 do
@@ -19,7 +20,7 @@ for base = 0, #KEYS - 1, 12 do
             if item then
                 redis.call('ZADD', KEYS[base + 1], now + ARGV[3], ARGV[2])
                 redis.call('HSET', KEYS[base + 2], ARGV[2], priority .. item)
-                return {{base / 12, priority, item}}
+                return {{base / 13, priority, item, redis.call('HGET', KEYS[base + 13], redis.sha1hex(item)) or 0}}
             end
         end
     end
@@ -50,13 +51,16 @@ end
 return due
 """
 
-# KEYS: one queue's twelve. ARGV: the command that pushes to the front.
+# KEYS: one queue's thirteen. ARGV: the command that pushes to the front.
 RECOVER = f"""
 {_NOW}
 for _, token in ipairs(redis.call('ZREVRANGEBYSCORE', KEYS[1], now, '-inf', 'LIMIT', 0, 500)) do
     local held = redis.call('HGET', KEYS[2], token)
     if held then
         redis.call(ARGV[1], KEYS[3 + string.sub(held, 1, 1)], string.sub(held, 2))
+        if tonumber(redis.call('ZSCORE', KEYS[1], token)) > 0 then  -- its worker died, and did not give it back
+            redis.call('HINCRBY', KEYS[13], redis.sha1hex(string.sub(held, 2)), 1)
+        end
     end
     redis.call('ZREM', KEYS[1], token)
     redis.call('HDEL', KEYS[2], token)

@@ -1,0 +1,172 @@
+"""Telling a crashed run from one that goes on, when RabbitMQ delivers a message again.
+
+RabbitMQ says only that a message is redelivered. It does so after a kill, but also after a dropped connection, and
+for a healthy job that outlasts the consumer timeout. Run at once, the first kind could loop for ever, and the others
+would run twice.
+
+So a redelivered job is sent on as a suspect, with a count and a short wait. Meanwhile a worker that lost its channel
+but still has the run says so with a marker: an exclusive queue while the run goes on, which a kill takes with it, and
+an expiring one once it has ended. A suspect runs only if it finds neither.
+"""
+
+import logging
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+import amqp
+
+from unijob.adapter import Envelope, JobFailed, NotSettled, Worker
+from unijob.errors import BrokerError, UnreadableMessage
+from unijob_brokers.inbox import digest
+from unijob_brokers.rabbitmq.adapter import RabbitMQAdapter
+from unijob_brokers.rabbitmq.link import Link
+from unijob_brokers.rabbitmq.topology import sizes
+
+log = logging.getLogger("unijob")
+
+_CRASHES = "unijob-crashes"
+_SUSPECT_WAIT = 4.0
+_MARK_EVERY = 0.5
+_ENDED_KEPT_MS = 24 * 3600 * 1000
+
+
+@dataclass(eq=False)
+class _Run:
+    name: str
+    orphaned: bool = False
+    ended: bool = False
+    settled: bool = False
+
+
+class Redeliveries:
+    """Use it as a context manager: meanwhile, a thread keeps the markers."""
+
+    def __init__(self, adapter: RabbitMQAdapter, worker: Worker) -> None:
+        self._adapter = adapter
+        self._worker = worker
+        self._changed = threading.Condition()
+        self._channel = 0
+        self._runs: set[_Run] = set()
+        self._closed = False
+        self._thread = threading.Thread(target=self._keep_markers, name="unijob-markers", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        self._thread.join()
+
+    def prepare(self, payload: str, queue: str, headers: Mapping[str, Any], *, redelivered: bool) -> Callable[[], None]:
+        """Call it as a message arrives. The function that it returns delivers the message, as `Worker.deliver` does."""
+        channel, crashes = self._channel, headers.get(_CRASHES)
+
+        def deliver() -> None:
+            run = _Run(digest(payload.encode()))
+            with self._changed:
+                if channel != self._channel:
+                    return  # it waited for a thread until its channel was lost, and RabbitMQ has it back
+                self._runs.add(run)
+            try:
+                self._deliver(run, payload, queue, crashes if isinstance(crashes, int) else 0, redelivered)
+            finally:
+                with self._changed:
+                    run.ended = True
+                    if not run.orphaned:
+                        self._runs.remove(run)
+                    self._changed.notify_all()
+
+        return deliver
+
+    def lost_touch(self) -> None:
+        """The consumer's channel is gone, and every message that it held will be delivered again."""
+        with self._changed:
+            self._channel += 1
+            for run in self._runs:
+                run.orphaned = True
+            self._changed.notify_all()
+
+    def wait_for_a_thread(self) -> None:
+        """Before consuming again: a message that waits behind a long job would time out in turn."""
+        with self._changed:
+            while sum(not run.ended for run in self._runs) >= self._worker.concurrency:
+                self._changed.wait()
+
+    def _deliver(self, run: _Run, payload: str, queue: str, crashes: int, redelivered: bool) -> None:
+        try:
+            envelope = Envelope.loads(payload)
+        except UnreadableMessage:
+            return self._worker.deliver(payload, queue)
+        if redelivered:
+            return self._adapter.send_to_front(envelope, _SUSPECT_WAIT, {_CRASHES: crashes + 1})
+        if crashes and (found := self._look_up(run)):
+            if found == "running":
+                self._adapter.send_to_front(envelope, _SUSPECT_WAIT, {_CRASHES: crashes})
+            return None
+        try:
+            self._worker.deliver(payload, queue, crashes=crashes)
+        except JobFailed:
+            run.settled = True
+            raise
+        except NotSettled:
+            if run.orphaned:
+                raise
+            # Rejected, it would come back as redelivered, and a clean stop would count as a crash.
+            return self._adapter.send_to_front(envelope, 0, {_CRASHES: crashes})
+        run.settled = True
+        return None
+
+    def _look_up(self, run: _Run) -> str | None:
+        """In this order, since a run is marked as ended before it is unmarked as running."""
+        running, ended = (self._adapter.topology.marker(kind, run.name) for kind in ("running", "ended"))
+        with self._adapter.links.lend() as link, link.side_channel() as channel:
+            with suppress(amqp.exceptions.NotFound):
+                with suppress(amqp.exceptions.ResourceLocked):
+                    channel.queue_declare(running, passive=True)
+                return "running"
+            if sizes(link, [ended])[ended] is None:
+                return None
+            channel.queue_delete(ended)
+            return "ended"
+
+    def _keep_markers(self) -> None:
+        while self._orphans(wait=True):
+            try:
+                with self._adapter.links.lend() as link:  # held throughout, since the markers go with it
+                    while orphans := self._orphans(wait=False):
+                        for run in orphans:
+                            self._mark(link, run)
+                        self._pause()
+            except BrokerError as error:
+                log.warning("%s", error)
+                if self._closed:
+                    return
+                self._pause()
+
+    def _mark(self, link: Link, run: _Run) -> None:
+        running, ended = (self._adapter.topology.marker(kind, run.name) for kind in ("running", "ended"))
+        with link.side_channel() as channel, suppress(amqp.exceptions.ResourceLocked):
+            if not run.ended:
+                channel.queue_declare(running, exclusive=True)
+                return
+            if run.settled:
+                arguments = {"x-queue-type": "classic", "x-expires": _ENDED_KEPT_MS}
+                channel.queue_declare(ended, durable=True, auto_delete=False, arguments=arguments)
+            with self._changed:
+                self._runs.remove(run)
+            channel.queue_delete(running)
+
+    def _orphans(self, *, wait: bool) -> list[_Run]:
+        with self._changed:
+            self._changed.wait_for(lambda: not wait or self._closed or any(run.orphaned for run in self._runs))
+            return [run for run in self._runs if run.orphaned]
+
+    def _pause(self) -> None:
+        with self._changed:
+            self._changed.wait(_MARK_EVERY)
