@@ -4,6 +4,7 @@ python3 run.py example
 python3 run.py test [pytest's arguments]
 python3 run.py lint
 python3 run.py matrix
+python3 run.py chaos
 """
 
 import os
@@ -18,6 +19,7 @@ TASKS = {
     # Most tests wait for workers, so more of them run at once than there are cores on a small machine.
     "test": ("test", [["pytest", "-n", "5", "--dist", "worksteal"]]),
     "matrix": ("test", [["python", str(ROOT / "matrix" / "regenerate.py")]]),
+    "chaos": ("test", [["python", str(ROOT / "matrix" / "chaos.py")]]),
     "lint": ("test,lint", [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]]),
 }
 
@@ -43,7 +45,7 @@ def main(task: str = "", *arguments: str) -> object:
         return "unijob needs Python 3.11 or later."
     extras, commands = TASKS[task]
     programs = prepare(extras)
-    if task == "matrix":  # it starts the tests' private servers, and its workers import its hosts
+    if task in ("matrix", "chaos"):  # they start the tests' private servers, and their workers import the hosts
         os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "matrix"), str(ROOT / "tests")])
     for program, *rest in commands:
         if code := subprocess.call([programs / program, *rest, *arguments], cwd=ROOT):

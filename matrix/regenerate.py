@@ -67,7 +67,7 @@ class Lab:
 
     def versions(self):
         found = {name: version(name.lower()) for name in ("unijob", "Celery", "kombu", "RQ", "Dramatiq", "Huey")}
-        with open_url(f"celery+{self.rabbitmq.url}", None)._links.lend() as link:
+        with open_url(f"celery+{self.rabbitmq.url}", None).links.lend() as link:
             rabbitmq = ".".join(map(str, link.server_version))
         servers = {"Redis": self.redis.client().info()["redis_version"], "RabbitMQ": rabbitmq}
         return found | servers | {"SQLite": sqlite3.sqlite_version, "Python": platform.python_version()}
@@ -121,7 +121,7 @@ def render():
     data = tables.shipped()
     (ROOT / "compat_matrix.md").write_text(tables.markdown(data))
     readme = ROOT / "README.md"
-    readme.write_text(README_TABLE.sub(tables.markdown_table(tables.TABLES[0], data["rows"]), readme.read_text()))
+    readme.write_text(README_TABLE.sub(tables.first_table(data), readme.read_text()))
 
 
 if __name__ == "__main__":

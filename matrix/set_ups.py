@@ -35,6 +35,11 @@ _CELERY = {
 _HUEY_MENDS = {"term_main": _GRACEFUL, "term_all": _GRACEFUL}
 _HUEY_POOLS = {"processes": {"flags": ["-k", "process"]}}
 
+
+def _leased(name):
+    return dict.fromkeys(["kill_child", "kill_worker"], (f"`{name}`", {"class": name}))
+
+
 SET_UPS = [
     SetUp("Celery, Redis", "celery", "redis", {"priority": _TEN_STEPS}, **_CELERY),
     SetUp(
@@ -65,8 +70,9 @@ SET_UPS = [
         "huey",
         "redis",
         _HUEY_MENDS | {"priority": ("`PriorityRedisHuey`", {"class": "PriorityRedisHuey"})},
+        attached_mends=_leased("LeasedRedisHuey"),
         pools=_HUEY_POOLS,
     ),
-    SetUp("Huey, SQLite", "huey", "sqlite", _HUEY_MENDS, pools=_HUEY_POOLS),
+    SetUp("Huey, SQLite", "huey", "sqlite", _HUEY_MENDS, attached_mends=_leased("LeasedSqliteHuey"), pools=_HUEY_POOLS),
 ]
 LOCAL = {"Inline": "inline://", "Thread": "thread://?threads=1"}

@@ -29,4 +29,4 @@ class Attached(ThroughUnijob):
         return self._host.command(queues)
 
     def remains(self):
-        return "failed" if self.parked() else self._host.remains()
+        return self._host.remains()[0], self.parked()

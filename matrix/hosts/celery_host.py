@@ -66,4 +66,4 @@ def remains():
         channel = connection.default_channel
         held = on_redis and channel.client.hlen("unacked")
         waiting = app.amqp.queues[_celery_queue("default")](channel).queue_declare().message_count
-    return "waiting" if held or waiting else None
+    return held + waiting, 0

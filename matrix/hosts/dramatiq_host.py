@@ -56,4 +56,4 @@ def remains():
         ready, delayed, dead = (broker.client.hlen(f"dramatiq:{name}{kind}.msgs") for kind in ("", ".DQ", ".XQ"))
     else:
         ready, delayed, dead = broker.get_queue_message_counts(name)
-    return "failed" if dead else "waiting" if ready or delayed else None
+    return ready + delayed, dead

@@ -1,26 +1,26 @@
 import huey as package
 from huey.exceptions import ConfigurationError
 
+import unijob_huey
 from hosts import BIN, attach, settings
 from unijob._matrix import actions
 from unijob._matrix.bench import NotApplicable
 from unijob._matrix.subject import Refused
-from unijob_huey import HueyAdapter
 
 given = settings()
 
 
 def make(name):
-    if given["broker"] == "sqlite":
-        return getattr(package, given.get("class", "SqliteHuey"))(name, filename=f"{given['folder']}/huey.db")
-    return getattr(package, given.get("class", "RedisHuey"))(name, url=given["broker"])
+    chosen = given.get("class", "SqliteHuey" if given["broker"] == "sqlite" else "RedisHuey")
+    where = {"filename": f"{given['folder']}/huey.db"} if given["broker"] == "sqlite" else {"url": given["broker"]}
+    return getattr(unijob_huey if chosen.startswith("Leased") else package, chosen)(name, **where)
 
 
 # A queue is a Huey of its own, with a consumer of its own.
 huey, other = make("default"), make("other")
 tasks = {each.name: each.task()(actions.perform) for each in (huey, other)}
 
-attach(lambda: HueyAdapter(huey))
+attach(lambda: unijob_huey.HueyAdapter(huey))
 
 
 def send(order):
@@ -46,6 +46,4 @@ def command(queues, concurrency=1):
 
 
 def remains():
-    if huey.pending_count() or huey.scheduled_count():
-        return "waiting"
-    return None  # an error may be among its results, but that is not the task
+    return huey.pending_count() + huey.scheduled_count(), 0  # an error among its results is not the task

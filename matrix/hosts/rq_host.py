@@ -33,6 +33,7 @@ def command(queues, concurrency=1):
 
 def remains():
     queue = Queue("default", connection)
-    if connection.zcard(queue.failed_job_registry.key):
-        return "failed"
-    return "waiting" if any(connection.scan_iter("rq:job:*")) else None
+    failed = connection.zcard(queue.failed_job_registry.key)
+    # A job's hash outlives a pop that lost it, so only what RQ would find again counts.
+    lists, sets = [queue.key, queue.intermediate_queue_key], [queue.started_job_registry, queue.scheduled_job_registry]
+    return sum(map(connection.llen, lists)) + sum(connection.zcard(each.key) for each in sets), failed

@@ -69,7 +69,7 @@ def test_so_do_those_of_inline_and_thread(title):
 def test_the_pages_are_what_the_data_renders():
     data = tables.shipped()
     assert (ROOT / "compat_matrix.md").read_text() == tables.markdown(data)
-    assert tables.markdown_table(tables.TABLES[0], data["rows"]) in (ROOT / "README.md").read_text()
+    assert tables.first_table(data) in (ROOT / "README.md").read_text()
 
 
 def test_the_command_prints_the_shipped_results():

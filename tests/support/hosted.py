@@ -18,8 +18,8 @@ TUNED = {
     "rq+redis": {"adapter": {"priorities": True}, "flags": ["--with-scheduler"]},
     "dramatiq+redis": {},
     "dramatiq+amqp": {"options": {"max_priority": 9}},
-    "huey+redis": {"class": "PriorityRedisHuey", "flags": ["-k", "process"]},
-    "huey+sqlite": {"flags": ["-m", "0.1"]},
+    "huey+redis": {"class": "PriorityRedisHuey", "flags": ["-k", "process", "-g", "TERM"]},
+    "huey+sqlite": {"flags": ["-m", "0.1", "-g", "TERM"]},
 }
 
 

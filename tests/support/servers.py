@@ -64,8 +64,8 @@ class Server:
             self.process = None
 
     @contextmanager
-    def stopped(self):
-        self.stop()
+    def stopped(self, *how):
+        self.stop(*how)
         try:
             yield
         finally:

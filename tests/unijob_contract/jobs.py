@@ -1,6 +1,7 @@
 """The jobs of the contract suite. This one module runs unchanged on every set-up."""
 
 import asyncio
+import ctypes
 import os
 import re
 import signal
@@ -14,6 +15,7 @@ import unijob
 from unijob import Retry
 from unijob_contract import journal
 from unijob_contract.samples import Access, Colour, Customer, Line
+from unijob_contract.waiting import wait_for
 
 
 @unijob.job
@@ -203,3 +205,61 @@ def runs_on():
         time.sleep(60)
     except BaseException:
         sum(range(10**13))  # C code that holds the GIL and looks at no signal
+
+
+# Stopping and steps
+
+
+@unijob.job
+def until_stopping():
+    journal.write("waiting")
+    wait_for(lambda: unijob.current().stopping, 100)
+    journal.write("stopping")
+
+
+@unijob.job
+def hogs(seconds):
+    """Holds the GIL throughout, as C code can."""
+    journal.write("hogs")
+    ctypes.PyDLL(None).sleep(seconds)
+
+
+@unijob.job
+def kills_its_worker():
+    journal.write("kills")
+    os.kill(os.getppid(), signal.SIGKILL)
+    time.sleep(60)
+
+
+@unijob.job(retry=Retry(attempts=2, wait=0))
+async def stepped():
+    async def fetch(step) -> Line:
+        journal.write("fetch")
+        return Line("kept", Colour.RED)
+
+    async def load(step):
+        journal.write("load", cursor=step.cursor, kept=ascii(line))
+        step.advance()
+        if step.cursor < 3:
+            raise OSError("each failure follows progress, so the rule's count starts again")
+
+    journal.write("run")
+    line = await unijob.astep("fetch", fetch)
+    await unijob.astep("load", load, start=0)
+    unijob.step("index", lambda step: journal.write("index"), isolated=True)
+
+
+@unijob.job
+def imports(items, pause_at, die_at=None):
+    def load(step):
+        for item in range(step.cursor, items):
+            first_time = not any(entry.mark == item for entry in journal.read())
+            journal.write(item)
+            if item == pause_at:
+                wait_for(lambda: unijob.current().stopping, 100)
+            if item == die_at and first_time:
+                os.kill(os.getpid(), signal.SIGKILL)
+            step.advance(after=item)
+
+    unijob.step("load", load, start=0)
+    journal.write("imported")

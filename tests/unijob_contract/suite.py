@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-_PARTS = ("delay", "failure", "operating", "queues", "running", "sending", "timeout")
+_PARTS = ("delay", "failure", "operating", "queues", "running", "sending", "steps", "timeout")
 pytest.register_assert_rewrite(*({f"unijob_contract.test_{part}" for part in _PARTS} - sys.modules.keys()))
 
 from unijob_contract.fixtures import *
@@ -15,4 +15,5 @@ from unijob_contract.test_operating import *
 from unijob_contract.test_queues import *
 from unijob_contract.test_running import *
 from unijob_contract.test_sending import *
+from unijob_contract.test_steps import *
 from unijob_contract.test_timeout import *

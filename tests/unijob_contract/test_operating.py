@@ -3,6 +3,7 @@ import signal
 
 import psutil
 
+from unijob.adapter import MAX_CRASHES
 from unijob_contract import jobs, journal
 
 
@@ -84,25 +85,30 @@ def test_a_stop_lets_running_jobs_finish_and_starts_no_others(remote):
     assert remote.marks() == ["held", "held done", "behind"]
 
 
-def test_a_second_signal_sends_running_jobs_back(remote):
-    jobs.held.enqueue("held")
+def test_jobs_past_the_grace_go_back_and_clean_stops_never_count_as_crashes(remote):
+    # One more crash would park it.
+    remote.adapter.send([jobs.held.prepare("held").envelope().replace(crashes=MAX_CRASHES - 1)])
     jobs.note.enqueue("behind")
-    worker = remote.start()
+    worker = remote.start("--grace", "0.3")
     remote.wait("held")
-    remote.until(lambda: worker.process.send_signal(signal.SIGINT) or worker.process.poll() is not None)
+    worker.stop()
 
+    worker = remote.start()
+    remote.wait("held", 2)
+    remote.until(lambda: worker.process.send_signal(signal.SIGINT) or worker.process.poll() is not None, 15)
     assert worker.wait() == 0
+
     journal.open_gate()
     remote.drain()
     assert [(run.mark, run.attempt) for run in remote.entries()] == [
-        (mark, 1) for mark in ("held", "held", "held done", "behind")
+        (mark, 1) for mark in ("held", "held", "held", "held done", "behind")
     ]
 
 
 def test_a_killed_workers_job_stops_and_comes_back_while_a_long_one_runs_once(remote):
-    jobs.held.enqueue("long", gate="long")
+    jobs.hogs.enqueue(100)
     remote.start()
-    remote.wait("long")
+    remote.wait("hogs")
     jobs.held.enqueue("held")
     doomed = remote.start()
     [run] = remote.wait("held")
@@ -112,7 +118,7 @@ def test_a_killed_workers_job_stops_and_comes_back_while_a_long_one_runs_once(re
     remote.until(lambda: not process.is_running() or process.status() == psutil.STATUS_ZOMBIE)
     remote.start("-c", "2")
     remote.wait("held", 2, seconds=30)
-    assert len(remote.entries("long")) == 1
+    assert len(remote.entries("hogs")) == 1
 
 
 def test_a_worker_stops_while_its_broker_is_frozen(networked):

@@ -25,7 +25,7 @@ def matrix(app: App, as_json: bool) -> None:
     if as_json:
         print_json(data)
         return
-    _print(data["rows"])
+    _print(data["rows"], data["chaos"])
     click.echo(f"Measured on {data['date']} with {', '.join(map(' '.join, data['versions'].items()))}.")
 
 
@@ -78,11 +78,10 @@ def probe(app: App, only: Sequence[str], as_json: bool) -> None:
         raise click.ClickException(f"{adapter.name} does not do what it declares: {'; '.join(problems)}.")
 
 
-def _print(rows: list[dict[str, Any]]) -> None:
-    from unijob._matrix.tables import TABLES
+def _print(rows: list[dict[str, Any]], chaos: dict[str, Any] | None = None) -> None:
+    from unijob._matrix.tables import drawn
 
-    for table in TABLES:
-        if lines := list(table.lines(rows)):
-            click.secho(table.title, bold=True)
-            print_table(table.headings, lines, whole=0)
-            click.echo(f"\n{click.wrap_text(table.method, 100)}\n")
+    for title, (headings, *lines), method in drawn(rows, chaos):
+        click.secho(title, bold=True)
+        print_table(headings, lines, whole=0)
+        click.echo(f"\n{click.wrap_text(method, 100)}\n")

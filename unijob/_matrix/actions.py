@@ -53,6 +53,17 @@ def _work(mark: str) -> None:
     write(f"{mark} finished")
 
 
+def _brief(mark: str, *, flaky: bool) -> None:
+    """A flaky one fails until it has failed once."""
+    time.sleep(0.02)
+    failed = Path(spec()["folder"], f"failed-{mark}")
+    if flaky and not failed.exists():
+        failed.touch()
+        write(f"{mark} failed")
+        _fail(mark)
+    write(f"{mark} finished")
+
+
 def _spin(seconds: float, nap: float = 0) -> None:
     end = time.monotonic() + seconds
     while time.monotonic() < end:
@@ -97,5 +108,7 @@ _ACTIONS: dict[str, Callable[[str], None]] = {
     "fail": _fail,
     "gate": _gate,
     "work": _work,
+    "brief": lambda mark: _brief(mark, flaky=False),
+    "flaky": lambda mark: _brief(mark, flaky=True),
     **{name: _stalling(stall) for name, stall in STALLS.items()},
 }

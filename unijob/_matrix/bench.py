@@ -32,6 +32,8 @@ class Bench:
         self.folder = folder
         self.patience = patience
         self.workers: list[subprocess.Popen[bytes]] = []
+        self._entries: list[Any] = []
+        self._read_to = 0
         self._starting = threading.Lock()
 
     @property
@@ -72,9 +74,12 @@ class Bench:
         return True
 
     def journal(self) -> list[Any]:
-        path = self.folder / "journal"
-        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-        return [SimpleNamespace(**json.loads(line)) for line in lines]
+        with (self.folder / "journal").open("a+b") as file:
+            file.seek(self._read_to)
+            lines = file.read().split(b"\n")[:-1]
+        self._read_to += sum(len(line) + 1 for line in lines)
+        self._entries += [SimpleNamespace(**json.loads(line)) for line in lines]
+        return self._entries
 
     def seen(self, mark: str) -> list[Any]:
         return [entry for entry in self.journal() if entry.mark == mark]

@@ -120,7 +120,7 @@ def failure(bench: Bench) -> Result:
     bench.expect("job")
     bench.wait(lambda: len(bench.seen("job")) > 1, WINDOW if bench.has_workers else 1)
     runs = bench.seen("job")
-    return {"again_after": round(runs[1].at - runs[0].at) if runs[1:] else None, "remains": bench.subject.remains()}
+    return {"again_after": round(runs[1].at - runs[0].at) if runs[1:] else None, "remains": _remains(bench)}
 
 
 def coroutine(bench: Bench) -> Result:
@@ -152,8 +152,13 @@ def _interrupted(strike: Callable[[Bench, Any, int], None], bench: Bench) -> Res
         "starts": len(starts),
         "finishes": len(bench.seen("job finished")),
         "back_after": round(starts[1].at - struck) if starts[1:] else None,
-        "remains": bench.subject.remains(),
+        "remains": _remains(bench),
     }
+
+
+def _remains(bench: Bench) -> str | None:
+    waiting, failed = bench.subject.remains()
+    return "failed" if failed else "waiting" if waiting else None
 
 
 def _needs_workers(bench: Bench) -> None:

@@ -4,14 +4,13 @@ import contextlib
 import sys
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, Literal
+from typing import Any
 
 from unijob._config.settings import settings
 from unijob._matrix import actions
+from unijob._seam.base import Counts
 from unijob._wire.parked import Parked
 from unijob.errors import JobTimeout, UnsupportedOption
-
-Remains = Literal["waiting", "failed"] | None
 
 
 class Refused(Exception):
@@ -51,14 +50,13 @@ class ThroughUnijob:
             return None
         return [sys.executable, "-m", "unijob", "worker", "-A", "unijob._matrix.jobs", "-q", ",".join(queues)]
 
-    def remains(self) -> Remains:
-        """Whether the broker still has a job, and where."""
+    def remains(self) -> tuple[int, int]:
+        """How many jobs the broker still has: waiting or held, and failed."""
         adapter = settings().adapter
-        if self.parked():
-            return "failed"
-        return "waiting" if adapter.has("counts") and adapter.busy(["default"]) else None
+        counts = adapter.counts(["default"])["default"] if adapter.has("counts") else Counts(0, 0, 0, 0)
+        return sum(filter(None, [counts.ready, counts.delayed, counts.running])), self.parked()
 
-    def parked(self) -> bool:
+    def parked(self) -> int:
         adapter = settings().adapter
         records: list[Parked] = list(getattr(adapter, "parked", []))
 
@@ -68,7 +66,7 @@ class ThroughUnijob:
 
         if adapter.has("sweep_parked"):
             adapter.sweep_parked(note)
-        return any(actions.spec()["name"] in str(parked.job) for parked in records)
+        return sum(actions.spec()["name"] in str(parked.job) for parked in records)
 
     def supplied(self) -> list[str]:
         """The options that unijob provides here."""

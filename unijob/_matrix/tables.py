@@ -105,18 +105,57 @@ TABLES = [
 
 
 def shipped() -> dict[str, Any]:
-    return dict(json.loads(files("unijob._matrix").joinpath("results.json").read_text()))
+    results, chaos = (
+        json.loads(files("unijob._matrix").joinpath(f"{n}.json").read_text()) for n in ("results", "chaos")
+    )
+    return {**results, "chaos": chaos}
 
 
-def markdown_table(table: Table, rows: list[Row]) -> str:
-    lines = [table.headings, ["---"] * len(table.headings), *table.lines(rows)]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+def drawn(rows: list[Row], chaos: dict[str, Any] | None = None) -> Iterator[tuple[str, list[list[str]], str]]:
+    """Each table that has rows: its title, its cells under their headings, and its method."""
+    for table in TABLES:
+        if lines := list(table.lines(rows)):
+            yield table.title, [table.headings, *lines], table.method
+    if chaos:
+        columns = {"Lost": "lost", "Stranded": "stranded", "Duplicated": "duplicated", "Runs cut off": "cut_off"}
+        lines = [
+            [row["set_up"], row["view"], *(str(row[key]) for key in columns.values()), _recovery(row["recovery"])]
+            for row in chaos["rows"]
+        ]
+        yield "Chaos", [["Set-up", "View", *columns, "Slowest recovery"], *lines], _CHAOS.format(**chaos)
+
+
+def _recovery(seconds: float | None) -> str:
+    return "None came back" if seconds is None else f"{seconds:.0f} s"
+
+
+_CHAOS = (
+    "{jobs:,} jobs, a fifth of them delayed and a fifth retried, on two workers, under {kills} kill -9s (of a job's "
+    "process, a worker's main process, or all of a worker) and {restarts} broker restarts, clean and by kill -9 in "
+    "turn; SQLite has none. Dead workers are replaced at once, and RQ alone runs its scheduler. "
+    "{window:g} s after the last "
+    "job ran, a job that has not finished is Stranded if the broker still has it, waiting or failed, and otherwise "
+    "Lost; a copy on the broker can hide a lost job, so Lost is the least. "
+    "Recovery is the time from the start of a run that was cut off to the next one. Celery on Redis and RQ, "
+    "alone or attached, pop a job before they record it; from a URL that is one step, so no such window is left. "
+    "Seed {seed}, on {date}."
+)
+
+
+def markdown_table(grid: list[list[str]]) -> str:
+    headings, *lines = grid
+    return "".join(f"| {' | '.join(line)} |\n" for line in [headings, ["---"] * len(headings), *lines])
+
+
+def first_table(data: dict[str, Any]) -> str:
+    return markdown_table(next(drawn(data["rows"]))[1])
 
 
 def markdown(data: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in data["versions"].items())
     sections = "\n".join(
-        f"## {table.title}\n\n{markdown_table(table, data['rows'])}\n{table.method}\n" for table in TABLES
+        f"## {title}\n\n{markdown_table(grid)}\n{method}\n"
+        for title, grid, method in drawn(data["rows"], data["chaos"])
     )
     page = files("unijob._matrix").joinpath("page.md").read_text()
     return page.format(tables=sections, versions=versions, date=data["date"], machine=data["machine"])

@@ -1,0 +1,201 @@
+"""Kills workers and restarts brokers at seeded moments, and counts what becomes of the jobs.
+
+Run by itself, it does so on every set-up, alone and through unijob from a URL, and rewrites the matrix's last table.
+"""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from itertools import pairwise
+from pathlib import Path
+
+import click
+import psutil
+
+from regenerate import RESULTS, render
+from set_ups import SET_UPS
+from subjects import Alone
+from support.servers import RabbitMQ, Redis
+from unijob._cli.common import progress
+from unijob._matrix.actions import SPEC
+from unijob._matrix.bench import Bench
+from unijob._matrix.subject import ThroughUnijob
+
+WORKERS = 2
+
+
+@dataclass(frozen=True)
+class Plan:
+    jobs: int = 2000
+    kills: int = 30
+    restarts: int = 2
+    seed: int = 1
+    window: float = 40
+
+
+def measure(name, view, plan):
+    """In a process of its own, since a subject configures the process that it is in."""
+    command = [sys.executable, __file__, "--one", json.dumps([name, view, asdict(plan)])]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RuntimeError(f"The chaos run on {name}, {view} broke down:\n{done.stderr[-4000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+class Run:
+    def __init__(self, bench, server, plan):
+        self.bench = bench
+        self.server = server
+        self.plan = plan
+        self.chance = random.Random(plan.seed)
+        self.restarts = 0
+
+    def storm(self):
+        events = [self.kill] * self.plan.kills
+        for number in range(self.plan.restarts if self.server else 0):
+            events.insert((number + 1) * len(events) // (self.plan.restarts + 1), self.restart)
+        for step, event in enumerate(events):
+            for number in range(step, self.plan.jobs, len(events)):
+                self.send(number)
+            self.watch(self.chance.uniform(0.3, 1.2))
+            event()
+
+    def send(self, number):
+        flaky, delayed = number % 5 == 1, number % 5 == 2
+        options = {"attempts": 3 if flaky else None, "delay": self.chance.uniform(0.5, 5) if delayed else None}
+        give_up = time.monotonic() + 30
+        while True:  # only a job that was accepted can be lost
+            try:
+                return self.bench.send("flaky" if flaky else "brief", str(number), **options)
+            except Exception:
+                if time.monotonic() > give_up:
+                    raise
+                time.sleep(0.2)
+
+    def watch(self, seconds, until=lambda: False):
+        """Let time pass, replacing dead workers."""
+
+        def look():
+            while sum(worker.poll() is None for worker in self.bench.workers) < WORKERS:
+                self.bench.start()
+            return until()
+
+        return self.bench.wait(look, seconds)
+
+    def kill(self):
+        """Strike the worker that ran a job last, so that the kills land among running jobs."""
+        how, seen = self.chance.choice(["job", "main", "all"]), len(self.bench.journal())
+        self.watch(6, until=lambda: len(self.bench.journal()) > seen)
+        time.sleep(self.chance.uniform(0, 0.05))
+        job = self.bench.journal()[-1].pid if self.bench.journal() else None
+        living = [worker for worker in self.bench.workers if worker.poll() is None]
+        families = {worker: _family(worker.pid) for worker in living}
+        worker = next((each for each in living if job in families[each]), living[0] if living else None)
+        if worker:
+            # A worker that forks for each job has moved on to another child by now.
+            runner = job if job in families[worker] else families[worker][-1]
+            for pid in {"job": [runner], "main": [worker.pid], "all": families[worker]}[how]:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+
+    def restart(self):
+        self.restarts += 1
+        with self.server.stopped(signal.SIGTERM if self.restarts % 2 else signal.SIGKILL):
+            self.watch(1)
+
+    def settle(self):
+        """Wait until all have finished, or nothing has run for the whole window."""
+        while True:
+            seen = len(self.bench.journal())
+            self.watch(self.plan.window, until=lambda seen=seen: len(self.bench.journal()) > seen or not self.missing())
+            if not self.missing() or len(self.bench.journal()) == seen:
+                break
+            self.watch(1)
+        self.watch(6)  # duplicates come last
+
+    def missing(self):
+        return self.plan.jobs - len({mark for mark in self.bench.marks() if mark.endswith("finished")})
+
+    def report(self):
+        history = defaultdict(list)
+        for entry in self.bench.journal():
+            number, _, event = entry.mark.partition(" ")
+            history[number].append((event or "began", entry.at))
+        gaps = [b[1] - a[1] for each in history.values() for a, b in pairwise(each) if a[0] == b[0] == "began"]
+        never_back = sum(each[-1][0] == "began" for each in history.values())
+        stranded = min(sum(self.bench.subject.remains()), self.missing())
+        return {
+            "lost": self.missing() - stranded,
+            "stranded": stranded,
+            "duplicated": sum([event for event, _ in each].count("finished") > 1 for each in history.values()),
+            "cut_off": len(gaps) + never_back,
+            "recovery": round(max(gaps), 1) if gaps else None,
+        }
+
+
+def _family(pid):
+    with suppress(psutil.NoSuchProcess):
+        return [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
+    return [pid]
+
+
+def run_one(name, view, plan):
+    host, _, broker = name.partition("+")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
+        kind = {"redis": Redis, "amqp": RabbitMQ}.get(broker)
+        server = kind and stack.enter_context(kind(Path(folder, "server")))
+        spec = {"name": "chaos", "folder": folder, "host": host, "broker": server.url if server else "sqlite"}
+        if view == "URL":
+            spec["url"] = f"{host}+{server.url if server else f'sqlite:///{folder}/jobs.db'}"
+        os.environ[SPEC] = json.dumps(spec | {"flags": ["--with-scheduler"] if host == "rq" else []})
+        bench = Bench(ThroughUnijob() if view == "URL" else Alone(), Path(folder))
+        stack.callback(bench.close)
+        run = Run(bench, server, plan)
+        run.storm()
+        run.settle()
+        bench.close()  # RabbitMQ counts a message only once no worker holds it
+        time.sleep(1)
+        return run.report()
+
+
+@click.command()
+@click.option("--jobs", default=Plan.jobs)
+@click.option("--kills", default=Plan.kills)
+@click.option("--restarts", default=Plan.restarts)
+@click.option("--seed", default=Plan.seed)
+@click.option("--one", hidden=True)
+def main(one, **options):
+    if one:
+        name, view, plan = json.loads(one)
+        print(json.dumps(run_one(name, view, Plan(**plan))))
+        return
+    plan = Plan(**options)
+    pairs = [(set_up, view) for set_up in SET_UPS for view in ("alone", "URL")]
+
+    def row(pair):
+        set_up, view = pair
+        result = measure(f"{set_up.host}+{set_up.broker}", view, plan)
+        advance()
+        return {"set_up": set_up.title, "view": view, **result}
+
+    with progress("Chaos", len(pairs)) as advance, ThreadPoolExecutor(3) as threads:
+        rows = list(threads.map(row, pairs))
+    data = asdict(plan) | {"date": f"{datetime.now(UTC):%Y-%m-%d}", "rows": rows}
+    RESULTS.with_name("chaos.json").write_text(json.dumps(data, indent=1) + "\n")
+    render()
+    if any(each["lost"] or each["stranded"] for each in rows if each["view"] == "URL"):
+        sys.exit("unijob lost or stranded a job; see compat_matrix.md.")
+
+
+if __name__ == "__main__":
+    main()
