@@ -92,7 +92,8 @@ TABLES = [
         "Stops and kills",
         f"What becomes of a job that runs for {WORK:g} s. When the worker exits, another is started. After "
         f"{WINDOW:g} s the broker is searched: Lost means that it has no trace of the job, and Not back that it has. "
-        "Times include the start of the new worker.",
+        "Times include the start of the new worker. SIGTERM to all of a stock Dramatiq worker is a race between its "
+        "processes, so that cell differs from run to run.",
         dict(
             zip(
                 ["SIGTERM to the worker", "SIGTERM to all its processes", "kill -9 the job's process", "kill -9 all"],
