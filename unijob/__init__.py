@@ -1,9 +1,13 @@
 """Write a background job once; run it on Celery, RQ, Dramatiq or Huey with the same meaning."""
 
+from unijob._around.context import carry
+from unijob._around.events import Event, subscribe, unsubscribe
+from unijob._around.hooks import after_enqueue, around_perform, before_enqueue, on_failure
 from unijob._config.retry import Retry
 from unijob._config.settings import configure
 from unijob._declare.job import Job, job
 from unijob._run.current import Later, Run, current
+from unijob._run.log_fields import LogFields
 from unijob._run.steps import Step, astep, step
 from unijob._send.enqueue import enqueue_all
 from unijob._send.prepared import Prepared
@@ -15,8 +19,10 @@ from unijob.errors import (
     InvalidArguments,
     InvalidOption,
     JobTimeout,
+    MissingContext,
     RecordNotFound,
     SerializationError,
+    Skip,
     StepError,
     UnijobError,
     UnsupportedOption,
@@ -26,25 +32,36 @@ __all__ = [
     "ConfigurationError",
     "EnqueueError",
     "Envelope",
+    "Event",
     "InvalidArguments",
     "InvalidOption",
     "Job",
     "JobTimeout",
     "Later",
+    "LogFields",
+    "MissingContext",
     "Prepared",
     "RecordNotFound",
     "Retry",
     "Run",
     "SerializationError",
+    "Skip",
     "Step",
     "StepError",
     "UnijobError",
     "UnsupportedOption",
+    "after_enqueue",
+    "around_perform",
     "astep",
+    "before_enqueue",
+    "carry",
     "configure",
     "current",
     "enqueue_all",
     "job",
+    "on_failure",
     "register_type",
     "step",
+    "subscribe",
+    "unsubscribe",
 ]

@@ -10,8 +10,12 @@ Duration = float | timedelta
 LONGEST = timedelta(days=36_500)
 
 
+ahead = timedelta()
+"""How far a test has moved the clock."""
+
+
 def now() -> datetime:
-    return datetime.now(UTC)
+    return datetime.now(UTC) + ahead
 
 
 def duration(option: str, value: object) -> timedelta:

@@ -49,7 +49,12 @@ class BrokerError(UnijobError):
 
 
 class EnqueueError(BrokerError):
-    """The broker did not confirm a send. After a timeout the job may still have been sent."""
+    """The broker did not confirm a send. After a timeout the job may still have been sent.
+
+    After a commit, `unsent` holds the envelopes that were waiting for it and were not confirmed.
+    """
+
+    unsent: tuple[Envelope, ...] = ()
 
 
 class NoCurrentJob(UnijobError, RuntimeError):
@@ -68,6 +73,14 @@ class JobCrashed(UnijobError):
     """A run began and never ended, because its process died."""
 
 
+class MissingContext(UnijobError, LookupError):
+    """A value that `unijob.carry` requires is not set."""
+
+
+class MissingKey(UnijobError):
+    """A job is encrypted with a key that this process lacks."""
+
+
 class StepError(UnijobError):
     """A job's steps cannot be resumed as they are written. The job is parked, whatever its rules say."""
 
@@ -77,6 +90,10 @@ class JobTimeout(BaseException):
 
     def __init__(self, message: str = "the job reached its timeout") -> None:
         super().__init__(message)
+
+
+class Skip(BaseException):
+    """Raise it in a `before_enqueue` hook to halt the enqueue, or in a run to end it as discarded."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 """What holds for every adapter that attaches to a host's own app."""
 
+import inspect
 import logging
 import signal
 import threading
@@ -25,6 +26,10 @@ class AttachedAdapter(Adapter):
     @property
     def batch_size(self) -> int:  # type: ignore[override]
         return self.behind.batch_size
+
+    @property
+    def in_caller(self) -> bool:  # type: ignore[override]
+        return self.behind.in_caller
 
     def has(self, method: str) -> bool:
         return self.behind.has(method)
@@ -83,3 +88,13 @@ def surviving_sigterm(*, in_a_child: bool) -> Iterator[Callable[[], bool]]:
         yield lambda: bool(came)
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+def callers_name_for(app: object) -> str | None:
+    """The variable that holds the host's app, in the module that is attaching to it."""
+    frame = inspect.currentframe()
+    while frame:
+        if frame.f_code.co_name == "<module>":
+            return next((name for name, value in frame.f_globals.items() if value is app), None)
+        frame = frame.f_back
+    return None

@@ -1,7 +1,7 @@
 """Attaching to a host's Celery app."""
 
 import mmap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -100,5 +100,9 @@ class CeleryAdapter(AttachedAdapter):
 
     def worker_command(self, queues: Sequence[str]) -> str:
         theirs = [] if self._app.conf.task_always_eager else list(self._app.amqp.queues)
+        routes = self._app.conf.task_routes
+        targets = routes.values() if isinstance(routes, Mapping) else ()  # a router function cannot be asked for all
+        routed = [each.get("queue") if isinstance(each, Mapping) else each for each in targets]
+        theirs += [each for each in routed if isinstance(each, str)]
         ours = [queue_name(self._app, queue) for queue in queues if self.capabilities(queue).queue]
         return f"celery -A MODULE worker -Q {','.join(dict.fromkeys([*theirs, *ours]))}"

@@ -6,6 +6,7 @@ wait in a worker, where a visibility timeout duplicates them and a consumer time
 
 from bisect import bisect
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +19,7 @@ from redis.client import Pipeline
 from unijob.adapter import CLEAN_UP_TIME, DEFAULT_QUEUE, PRIORITIES, Capabilities, Envelope, TimeoutLevel
 from unijob_brokers.rabbitmq.address import Address
 from unijob_brokers.rabbitmq.link import Link
-from unijob_brokers.rabbitmq.queues import RabbitMQQueues
+from unijob_brokers.rabbitmq.queues import CONSUMER_TIMEOUT_RISK, RabbitMQQueues
 from unijob_brokers.rabbitmq.topology import HostTopology
 from unijob_brokers.reach import ANSWER_TIMEOUT, CONNECT_TIMEOUT, url_of
 from unijob_brokers.redis.queues import RedisQueues
@@ -33,6 +34,12 @@ def queue_name(app: Celery, queue: str) -> str:
 
 def _namespace(app: Celery) -> str:
     return f"unijob-attached.celery.{app.conf.task_default_queue}"
+
+
+def _nodes(app: Celery, connection: Any, **options: Any) -> list[Any]:
+    """A connection for each of the host's failover URLs. Sentinel's are one broker."""
+    urls = [None] if connection.transport_cls == "sentinel" else connection.alt or [None]
+    return [app.connection_for_write(url, **options) for url in urls]
 
 
 def _capabilities(app: Celery, queue: str, *, priority: bool, fix: str) -> Capabilities:
@@ -68,9 +75,12 @@ class HostOnRedis(RedisQueues):
         """By way of kombu, which knows the host's TLS and Sentinel settings."""
         patience = {"socket_timeout": ANSWER_TIMEOUT, "socket_connect_timeout": CONNECT_TIMEOUT}
         options = patience | {"max_connections": 2**31, "retry_on_timeout": False, "max_retries": 0}
-        connection = self._app.connection_for_write(transport_options=options)
-        with self.url.translating(*connection.connection_errors):
-            return redis.Redis(connection_pool=connection.transport.create_channel(connection.transport).pool)
+        *first, last = _nodes(self._app, self._app.connection_for_write(), transport_options=options)
+        for node in first:
+            with suppress(*node.connection_errors):
+                return redis.Redis(connection_pool=node.transport.create_channel(node.transport).pool)
+        with self.url.translating(*last.connection_errors):
+            return redis.Redis(connection_pool=last.transport.create_channel(last.transport).pool)
 
     def capabilities(self, queue: str) -> Capabilities:
         fix = "Set broker_transport_options={'priority_steps': list(range(10))}, on producers and workers alike."
@@ -100,10 +110,13 @@ class HostOnRedis(RedisQueues):
 class HostOnRabbitMQ(RabbitMQQueues):
     def __init__(self, app: Celery, connection: Any) -> None:
         self._app = app
-        at = connection.info()
-        address = Address(at["hostname"], at["port"], at["userid"], at["password"], at["virtual_host"], 0, at["ssl"])
+        addresses = [
+            Address(at["hostname"], at["port"], at["userid"], at["password"], at["virtual_host"], 0, at["ssl"])
+            for at in (each.info() for each in _nodes(app, connection))
+        ]
+        address = addresses[0]
         url = url_of("celery+amqp", address.host, address.port, address.password, address.vhost)
-        super().__init__(url, address, HostTopology(_namespace(app), lambda q: queue_name(app, q), self._declare))
+        super().__init__(url, addresses, HostTopology(_namespace(app), lambda q: queue_name(app, q), self._declare))
         self.name = str(url)
 
     def capabilities(self, queue: str) -> Capabilities:
@@ -122,7 +135,7 @@ class HostOnRabbitMQ(RabbitMQQueues):
 
     def risks(self, queues: Sequence[str]) -> list[str]:
         declared = [each for each in map(self._queue, queues) if each is not None]
-        return [risk for each in declared for risk in _queue_risks(each)]
+        return [CONSUMER_TIMEOUT_RISK, *(risk for each in declared for risk in _queue_risks(each))]
 
     def _queue(self, queue: str) -> Any:
         """The host's description of it. Looking a missing one up would add it to those that the worker consumes."""

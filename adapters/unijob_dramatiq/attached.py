@@ -11,13 +11,19 @@ from dramatiq.brokers.redis import RedisBroker
 
 from unijob.adapter import DEFAULT_QUEUE, Adapter, JobFailed, deliver, is_known_queue, known_queues
 from unijob.errors import ConfigurationError
-from unijob_brokers.attached import AttachedAdapter, Mover
+from unijob_brokers.attached import AttachedAdapter, Mover, callers_name_for
 from unijob_dramatiq.host import ACTOR, ENVELOPE, HostOnRabbitMQ, HostOnRedis
 
 log = logging.getLogger("unijob")
 
 # None of the host's middleware may limit or retry a job, and none logs a failure that the core has dealt with.
-_OPTIONS = {"time_limit": float("inf"), "max_age": None, "throws": (JobFailed,), "store_results": False}
+_OPTIONS = {
+    "time_limit": float("inf"),
+    "max_age": None,
+    "throws": (JobFailed,),
+    "store_results": False,
+    "notify_shutdown": False,
+}
 
 
 class DramatiqAdapter(AttachedAdapter):
@@ -38,6 +44,7 @@ class DramatiqAdapter(AttachedAdapter):
                 "In tests, configure inline:// instead."
             )
         self.name = f"the Dramatiq broker {self._behind.name}"
+        self._variable = callers_name_for(broker)
         if ACTOR in broker.actors:
             raise ConfigurationError("This broker has a DramatiqAdapter already; use that one.")
         middleware = _Middleware(self)
@@ -52,7 +59,7 @@ class DramatiqAdapter(AttachedAdapter):
         return self._behind
 
     def worker_command(self, queues: Sequence[str]) -> str:
-        return "dramatiq MODULE"
+        return f"dramatiq MODULE:{self._variable}" if self._variable else "dramatiq MODULE"
 
 
 class _Middleware(dramatiq.Middleware):
@@ -86,5 +93,5 @@ class _Middleware(dramatiq.Middleware):
         self, broker: dramatiq.Broker, message: dramatiq.MessageProxy, *, result: Any = None, exception: Any = None
     ) -> None:
         if message.actor_name == ACTOR and isinstance(exception, JobFailed):
-            log.error("\n".join([str(exception), *getattr(exception, "__notes__", [])]))
+            log.error("%s", exception.in_full())
             message.failed = False  # or a copy would lie among the dead letters for a week

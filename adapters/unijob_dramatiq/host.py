@@ -16,7 +16,7 @@ from redis.client import Pipeline
 from unijob.adapter import PRIORITIES, Capabilities, Envelope, TimeoutLevel
 from unijob_brokers.rabbitmq.address import Address
 from unijob_brokers.rabbitmq.link import Link
-from unijob_brokers.rabbitmq.queues import RabbitMQQueues
+from unijob_brokers.rabbitmq.queues import CONSUMER_TIMEOUT_RISK, RabbitMQQueues
 from unijob_brokers.rabbitmq.topology import HostTopology
 from unijob_brokers.reach import url_of
 from unijob_brokers.redis.client import borrow
@@ -49,6 +49,12 @@ def _encode(envelope: Envelope, **options: object) -> bytes:
     return Message[None](envelope.queue, ACTOR, (envelope.job,), {}, options).encode()
 
 
+def _address(at: Any) -> Address:
+    secure = at.ssl_options
+    tls = {"context": secure.context, "server_hostname": secure.server_hostname or at.host} if secure else False
+    return Address(at.host, at.port, at.credentials.username, at.credentials.password, at.virtual_host, 0, tls)
+
+
 class HostOnRedis(RedisQueues):
     def __init__(self, broker: RedisBroker) -> None:
         self._broker = broker
@@ -79,15 +85,10 @@ class HostOnRedis(RedisQueues):
 class HostOnRabbitMQ(RabbitMQQueues):
     def __init__(self, broker: RabbitmqBroker) -> None:
         self._broker = broker
-        at: Any = broker.parameters[0] if isinstance(broker.parameters, list) else broker.parameters
-        tls = at.ssl_options and {
-            "context": at.ssl_options.context,
-            "server_hostname": at.ssl_options.server_hostname or at.host,
-        }
-        user, password = at.credentials.username, at.credentials.password
-        address = Address(at.host, at.port, user, password, at.virtual_host, 0, tls or False)
-        url = url_of("dramatiq+amqp", at.host, at.port, password, at.virtual_host)
-        super().__init__(url, address, HostTopology("unijob-attached.dramatiq", str, self._declare))
+        nodes = broker.parameters if isinstance(broker.parameters, list) else [broker.parameters]
+        addresses = [_address(node) for node in nodes]
+        url = url_of("dramatiq+amqp", addresses[0].host, addresses[0].port, addresses[0].password, addresses[0].vhost)
+        super().__init__(url, addresses, HostTopology("unijob-attached.dramatiq", str, self._declare))
         self.name = str(url)
 
     def capabilities(self, queue: str) -> Capabilities:
@@ -101,7 +102,7 @@ class HostOnRabbitMQ(RabbitMQQueues):
         return _encode(envelope), {}, {}
 
     def risks(self, queues: Sequence[str]) -> list[str]:
-        return [_ENDLESS]
+        return [_ENDLESS, CONSUMER_TIMEOUT_RISK]
 
     def _declare(self, link: Link, queue: str) -> None:
         arguments = self._broker._build_queue_arguments(queue)

@@ -27,7 +27,7 @@ from unijob.adapter import (
     deliver,
 )
 from unijob.errors import ConfigurationError
-from unijob_brokers.attached import AttachedAdapter
+from unijob_brokers.attached import AttachedAdapter, callers_name_for
 from unijob_brokers.reach import url_of
 from unijob_brokers.redis.client import durability_risks, url_for
 from unijob_huey import leasing
@@ -49,6 +49,7 @@ class HueyAdapter(AttachedAdapter):
         if not isinstance(huey, Huey):
             raise ConfigurationError(f"HueyAdapter takes a Huey, and was given a {type(huey).__name__}.")
         self._huey = huey
+        self._variable = callers_name_for(huey) or "huey"
         self.name = f"the Huey {huey.name!r}"
         self._immediate = InlineAdapter(self.name, "It runs tasks in the caller; turn its immediate mode off.")
 
@@ -72,7 +73,7 @@ class HueyAdapter(AttachedAdapter):
         return self._immediate if self._huey.immediate else self._stored
 
     def worker_command(self, queues: Sequence[str]) -> str:
-        return "huey_consumer MODULE.huey --worker-type process --graceful-signal TERM"
+        return f"huey_consumer MODULE.{self._variable} --worker-type process --graceful-signal TERM"
 
 
 def _stop_flag() -> Any:
@@ -136,7 +137,7 @@ class _Stored(Adapter):
                 "Huey deletes a task as it hands it out, so the job is lost when its worker is killed, or its thread "
                 f"is dropped at SIGTERM. {mend}"
             )
-        return risks
+        return [*risks, "Parked jobs are kept among Huey's results, so flush_results() and flush() delete them."]
 
     def _failed(self) -> dict[str, bytes]:
         with self._storage() as storage:

@@ -94,7 +94,11 @@ class RQAdapter(RedisQueues):
 
     def worker_command(self, queues: Sequence[str]) -> str:
         names = [rq.name for queue in queues for rq in self._rq_queues(queue)]
-        return f"UNIJOB_APP=MODULE rq worker --with-scheduler {' '.join(names)}"
+        options = ' --url "$REDIS_URL"'
+        if chosen := self._serializer:
+            path = f"{chosen.__module__}.{chosen.__qualname__}" if isinstance(chosen, type) else chosen
+            options += f" --serializer {getattr(path, '__name__', path)}"
+        return f"UNIJOB_APP=MODULE rq worker{options} --with-scheduler {' '.join(names)}"
 
     def risks(self, queues: Sequence[str]) -> list[str]:
         risks = [

@@ -17,6 +17,7 @@ import unijob
 from conftest import ATTACHED
 from support.examples import install
 from support.hosted import TUNED
+from support.servers import free_port
 from unijob._matrix.subject import Order
 from unijob_celery import CeleryAdapter
 from unijob_contract import jobs, journal
@@ -160,7 +161,9 @@ def test_check_lists_refusals_risks_and_the_workers_command(make_site):
     assert refused == {"mail", "per_tenant", "moves"}
     assert all("priorities=True" in problem for problem in report["problems"])
     assert any("pops a job before recording it" in risk for risk in report["risks"])
-    assert report["worker"] == "UNIJOB_APP=hosts.rq_host rq worker --with-scheduler default mail second-tries spare"
+    assert report["worker"] == (
+        'UNIJOB_APP=hosts.rq_host rq worker --url "$REDIS_URL" --with-scheduler default mail second-tries spare'
+    )
     assert "host's own worker" in site.command("worker", code=1).stderr
 
 
@@ -183,3 +186,24 @@ def unijob_json(site, *arguments):
 def test_the_private_names_that_attaching_uses_are_still_there():
     assert hasattr(Request, "_apply_result")
     assert callable(RabbitmqBroker._build_queue_arguments)
+
+
+@pytest.mark.parametrize("name", ["celery+redis", "celery+amqp", "dramatiq+amqp"])
+def test_a_hosts_failover_brokers_are_used(make_site, name):
+    site = make_site(f"attached-{name}")
+    alive = site.url
+    site.url = f"{alive.replace(str(site.server.port), str(free_port()))};{alive}"
+    try:
+        site.configure()
+        jobs.note.enqueue("second node")
+        assert site.counts().ready == 1
+    finally:
+        site.url = alive
+
+
+def test_the_command_that_check_prints_names_the_hosts_variable(make_site):
+    site = make_site("huey+sqlite")
+    (site.folder / "mine.py").write_text(
+        "import huey, unijob, unijob_huey\napp = huey.MemoryHuey()\nunijob.configure(unijob_huey.HueyAdapter(app))"
+    )
+    assert unijob_json(site, "check", "-A", "mine.py")["worker"].startswith("huey_consumer mine.app ")

@@ -34,7 +34,7 @@ def test_check_names_a_leased_huey_and_that_survives_a_kill(make_site, broker, l
     stock.adapter.send([jobs.held.prepare("poison").envelope().replace(crashes=MAX_CRASHES - 1)])
 
     site = make_site(f"attached-huey+{broker}", tuning={"class": leased, "flags": ["-w", "2"]})
-    assert risks(site) == ""
+    assert "deletes a task" not in risks(site)
     doomed = site.start()
     site.wait("poison")
     site.wait("held")

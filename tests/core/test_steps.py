@@ -167,4 +167,22 @@ def test_a_value_that_cannot_be_kept_names_its_step(runs):
     def unkeepable():
         unijob.step("fetch", lambda step: {"file": object()})
 
-    assert "step 'fetch', the cursor or value['file'] is a object" in runs(unkeepable)[0].parked[0].error.message
+    assert (
+        "step 'fetch', the cursor or value['file'] is of the type object" in runs(unkeepable)[0].parked[0].error.message
+    )
+
+
+def test_a_set_that_stays_the_same_is_no_progress(runs):
+    def stuck():
+        unijob.step("stuck", lambda step: 1 / 0, start={7, 15, 23})
+
+    assert runs(stuck, retry=unijob.Retry(attempts=3, wait=0))[1] == 3
+
+
+def test_kept_values_count_towards_the_size_limit_together(runs):
+    def hoards():
+        for name in "ab":
+            unijob.step(name, lambda step: "x" * 600_000)
+
+    adapter, count = runs(hoards, retry=unijob.Retry(wait=0))
+    assert (count, "step 'b': the message would be larger" in adapter.parked[0].error.message) == (1, True)

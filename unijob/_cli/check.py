@@ -1,22 +1,22 @@
 """`unijob check`."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 
 import click
 
+from unijob import _clock
 from unijob._cli.common import chosen_adapter, json_option, print_json, with_app
 from unijob._config import registry
-from unijob._config.registry import Declaration
 from unijob._config.settings import is_glob, settings
 from unijob._run import ping
 from unijob._seam.base import Adapter
-from unijob._send.refusal import grants, needs_of_rules
-from unijob._wire.envelope import DEFAULT_PRIORITY, DEFAULT_QUEUE, Envelope
+from unijob._send.refusal import refusals
+from unijob._wire.envelope import DEFAULT_PRIORITY, Envelope
 from unijob._wire.parked import Parked
 from unijob._worker.app import App
-from unijob.errors import BrokerError, UnsupportedOption
+from unijob.errors import BrokerError
 
 
 @click.command()
@@ -29,8 +29,8 @@ def check(app: App, live: bool, wait: float, strict: bool, as_json: bool) -> Non
     """Hold every declared job against its backend. Exits with 1 on a problem."""
     adapter = chosen_adapter()
     queues = [queue for queue in registry.known_queues() if adapter.capabilities(queue).queue]
-    problems = [refusal for job in registry.jobs() for refusal in _refusals(job, adapter)]
-    if not registry.jobs():
+    problems = [refusal for job in registry.jobs() for refusal in refusals(job, adapter)]
+    if not registry.users_jobs():
         problems.append("No jobs are loaded. Name the module that declares them with -A or UNIJOB_APP.")
     risks: list[str] = []
     try:
@@ -46,7 +46,7 @@ def check(app: App, live: bool, wait: float, strict: bool, as_json: bool) -> Non
     if as_json:
         print_json({"backend": adapter.name, "problems": problems, "risks": risks, "worker": command})
     else:
-        click.echo(f"{len(registry.jobs())} jobs on {adapter.name}; queues: {', '.join(queues)}.")
+        click.echo(f"Backend: {adapter.name}; jobs: {len(registry.users_jobs())}; queues: {', '.join(queues)}.")
         for title, lines in (("Problems", problems), ("Ways to lose or repeat a job", risks)):
             click.echo(f"\n{title}:" + ("".join(f"\n- {line}" for line in lines) or " none."))
         if command:
@@ -57,28 +57,9 @@ def check(app: App, live: bool, wait: float, strict: bool, as_json: bool) -> Non
         raise SystemExit(1)
 
 
-def _refusals(job: Declaration, adapter: Adapter) -> Iterator[str]:
-    options = job.options
-    # A computed queue could be any, so it is held against one that the host has not heard of.
-    queue = "a-computed-queue" if callable(options.queue) else options.queue
-    if "queue" in options.optional and not adapter.capabilities(queue).queue:
-        queue = DEFAULT_QUEUE
-    asked = {
-        "queue": queue != DEFAULT_QUEUE,
-        "priority": options.priority != DEFAULT_PRIORITY,
-        "timeout": options.timeout,
-    }
-    needs = [(option, queue) for option, given in asked.items() if given]
-    for option, where in dict.fromkeys([*needs, *needs_of_rules(options, queue)]):
-        try:
-            grants(option, job.name, where, options, adapter)
-        except UnsupportedOption as refusal:
-            yield str(refusal)
-
-
 def _worker_command(app: App, adapter: Adapter, queues: Sequence[str]) -> str | None:
     if stock := adapter.worker_command(queues):
-        return stock.replace("MODULE", app.modules[0]) if app.modules else stock
+        return stock.replace("MODULE", app.modules[0].removesuffix(".py").replace("/", ".")) if app.modules else stock
     return " ".join(["unijob worker", *(f"-A {module}" for module in app.modules)]) if adapter.has("work") else None
 
 
@@ -96,7 +77,8 @@ def _unanswered(adapter: Adapter, queues: Sequence[str], patience: timedelta) ->
     adapter.send(list(waiting.values()))
 
     def collect(parked: Parked) -> bool:
-        return waiting.pop(parked.id, None) is not None
+        abandoned = parked.job == ping.NAME and _clock.now() - parked.failed_at > patience  # by an interrupted check
+        return waiting.pop(parked.id, None) is not None or abandoned
 
     deadline = time.monotonic() + patience.total_seconds() + 1  # so that no answer comes after the last look
     while waiting and time.monotonic() < deadline:

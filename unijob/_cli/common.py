@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
+from unijob._around.events import printable
 from unijob._config.settings import settings
-from unijob._run.delivery import printable
 from unijob._seam.base import Adapter
-from unijob._worker.app import App, modules_in_environment
+from unijob._worker.app import App, always_loaded, modules_in_environment
 from unijob.errors import ConfigurationError
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -29,7 +29,7 @@ def with_app(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--url", metavar="URL", help="Use this backend, whatever configure() or UNIJOB_URL says.")
     @functools.wraps(command)
     def load(modules: Sequence[str], url: str | None, **options: Any) -> None:
-        app = App(split(modules) or modules_in_environment(), url)
+        app = App((*always_loaded, *(split(modules) or modules_in_environment())), url)
         app.load()
         command(app, **options)
 

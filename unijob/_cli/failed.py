@@ -5,13 +5,15 @@ from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 
 import click
+import msgspec
 
+from unijob._around.events import printable
 from unijob._cli.common import chosen_adapter, json_option, print_json, print_table, with_app
-from unijob._run.delivery import printable
+from unijob._config.settings import settings
 from unijob._wire.envelope import Envelope
 from unijob._wire.parked import Parked
 from unijob._worker.app import App
-from unijob.errors import UnreadableMessage
+from unijob.errors import MissingKey, UnreadableMessage
 
 _job_option = click.option("--job", "pattern", metavar="GLOB", help="Select the jobs whose name matches.")
 _all_option = click.option("--all", "everything", is_flag=True, help="Select every parked job.")
@@ -52,12 +54,14 @@ def show(app: App, id: str, as_json: bool) -> None:
     details: dict[str, object] = {**_summary(parked), "message": parked.payload.decode(errors="backslashreplace")}
     with contextlib.suppress(UnreadableMessage):
         envelope = Envelope.loads(parked.payload)
+        with contextlib.suppress(MissingKey):
+            envelope = settings().keys.open(envelope)
         del details["message"]
         details |= {
             "priority": envelope.priority,
             "attempt": envelope.attempt,
             "enqueued_at": envelope.enqueued_at.isoformat(),
-            "arguments": bytes(envelope.arguments).decode(errors="backslashreplace"),
+            "arguments": "(encrypted)" if envelope.sealed else bytes(envelope.arguments).decode(),
         }
     if as_json:
         print_json(details | {"traceback": parked.error.traceback})
@@ -110,7 +114,7 @@ def _read(ids: Sequence[str], pattern: str | None) -> list[Parked]:
     found = []
 
     def keep(parked: Parked) -> bool:
-        found.append(parked)
+        found.append(msgspec.structs.replace(parked, error=settings().keys.error_of(parked)))
         return False
 
     _sweep(ids, pattern, keep)

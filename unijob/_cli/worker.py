@@ -38,7 +38,7 @@ def worker(app: App, given: Sequence[str], concurrency: int, burst: bool, grace:
         raise ConfigurationError(f"{adapter.name} runs its jobs on the host's own worker. Start that: {command}")
     if not adapter.has("work"):
         raise adapter._lacks("has no worker to start")
-    if not registry.jobs():
+    if not registry.users_jobs() and not app.modules:
         raise ConfigurationError("No jobs are loaded. Name the module that declares them with -A or UNIJOB_APP.")
     queues = split(given) or registry.known_queues()
     for queue in queues:

@@ -50,6 +50,12 @@ def instant(value: object) -> datetime:
     return datetime(*value.astimezone(UTC).timetuple()[:6], value.microsecond, tzinfo=UTC)
 
 
+def flag(option: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidOption(f"{option}={value!r} is not a switch; give True or False.")
+    return value
+
+
 def job_name(value: object) -> str:
     if not isinstance(value, str) or not JOB_NAME.match(value):
         raise InvalidOption(f"{value!r} is not a job name; use 1 to 200 letters, digits and _ - . : / @ +")

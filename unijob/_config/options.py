@@ -25,6 +25,7 @@ class GivenOptions(TypedDict, total=False):
     optional: Sequence[str] | None
     save_every: Duration | None
     max_resumptions: int | None
+    after_commit: bool | None
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Options:
     optional: tuple[str, ...] = ()
     save_every: timedelta = timedelta(minutes=5)
     max_resumptions: int | None = None
+    after_commit: bool = True
 
     def named_queues(self) -> list[str]:
         return [queue for queue in (self.queue, *(rule.queue for rule in self.retry)) if isinstance(queue, str)]
@@ -85,6 +87,7 @@ _READERS: dict[str, Callable[[object], object]] = {
     "discard_on": lambda value: checks.error_classes("discard_on", value),
     "aliases": lambda value: tuple(map(checks.job_name, checks.several(value))),
     "optional": _wishes,
+    "after_commit": lambda value: checks.flag("after_commit", value),
     "save_every": lambda value: duration("save_every", value),
     "max_resumptions": _resumptions,
 }

@@ -55,6 +55,11 @@ def jobs() -> list[Declaration]:
     return list(_jobs.values())
 
 
+def users_jobs() -> list[Declaration]:
+    """Without those that come with unijob."""
+    return [job for job in jobs() if not job.name.startswith("unijob.")]
+
+
 def find(name: str) -> Declaration | None:
     if name not in _jobs:
         load_libraries()

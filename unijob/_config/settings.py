@@ -12,6 +12,7 @@ from unijob._config import checks, options
 from unijob._config.adapters import open_url
 from unijob._config.options import GivenOptions, Options
 from unijob._seam.base import Adapter
+from unijob._wire.sealing import Keys
 from unijob.errors import ConfigurationError
 
 log = logging.getLogger("unijob")
@@ -26,12 +27,14 @@ class Settings:
     overrides: Mapping[str, dict[str, Any]] = field(default_factory=dict)
     queues: Sequence[str] = ()
     max_size: int = _MIB
+    keys: Keys = field(default_factory=Keys, repr=False)
+    log_arguments: bool = False
     _opened: dict[str, Adapter] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def chosen(self) -> str | Adapter | None:
         """The backend as it was named: by `--url`, else `configure`, else UNIJOB_URL."""
-        for named in (_command_line_url, self.backend):
+        for named in (_imposed, self.backend):
             if named is not None:
                 return named
         return os.environ.get("UNIJOB_URL", "").strip() or None
@@ -59,16 +62,18 @@ class Settings:
 
 
 _settings = Settings()
-_command_line_url: str | None = None
+_imposed: str | Adapter | None = None
 
 
 def settings() -> Settings:
     return _settings
 
 
-def use_command_line_url(url: str | None) -> None:
-    global _command_line_url, _settings
-    _command_line_url, _settings = url, replace(_settings)
+def impose(backend: str | Adapter | None) -> str | Adapter | None:
+    """Use this backend whatever `configure` says, for `--url` or a test. Returns the one imposed before."""
+    global _imposed, _settings
+    earlier, _imposed, _settings = _imposed, backend, replace(_settings)
+    return earlier
 
 
 def configure(
@@ -78,6 +83,8 @@ def configure(
     queues: Sequence[str] = (),
     overrides: Mapping[str, GivenOptions] | None = None,
     max_size: int = _MIB,
+    keys: Sequence[str | bytes] = (),
+    log_arguments: bool = False,
     **misspelt: Never,
 ) -> None:
     """Choose the backend and the host's settings. Each call replaces the last, and none touches the network.
@@ -86,15 +93,18 @@ def configure(
 
     Without `backend`, the URL comes from UNIJOB_URL. `queue_prefix` keeps applications on one broker apart.
     `queues` names further queues, or globs for computed ones. `overrides` sets the options of the jobs whose names
-    match each glob. `max_size` is the limit for one envelope, in bytes.
+    match each glob. `max_size` is the limit for one envelope, in bytes. `keys` are Fernet keys, newest first, to
+    encrypt jobs with.
     """
     global _settings
-    checks.known(misspelt, ("queue_prefix", "queues", "overrides", "max_size"), "configure")
+    checks.known(misspelt, ("queue_prefix", "queues", "overrides", "max_size", "keys", "log_arguments"), "configure")
     if not isinstance(backend, str | Adapter | None):
         raise ConfigurationError(f"configure takes a URL or an adapter, and was given a {type(backend).__name__}.")
     if type(max_size) is not int or max_size < 1:
         raise ConfigurationError(f"max_size={max_size!r} is not a size; give a number of bytes.")
     new = Settings(backend, _prefix(queue_prefix, backend), _overrides(overrides), _queues(queues), max_size)
+    new.keys = Keys([keys] if isinstance(keys, str | bytes) or keys is None else keys)
+    new.log_arguments = checks.flag("log_arguments", log_arguments)
     if new.chosen is not None:
         _ = new.adapter  # a bad URL fails here, and not at the first enqueue
     _settings = new

@@ -6,8 +6,9 @@ import functools
 import inspect
 from collections.abc import Callable
 from datetime import datetime
-from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Generic, ParamSpec, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
+from unijob._around.hooks import Hooks
 from unijob._clock import Duration, duration
 from unijob._config import checks, options, registry
 from unijob._config.options import GivenOptions, Options
@@ -20,6 +21,8 @@ from unijob.errors import ConfigurationError, InvalidOption
 
 P = ParamSpec("P")
 R = TypeVar("R")
+# None comes only from a hook that raises Skip, so type checkers are not to demand a test for it everywhere.
+NoneIfSkipped: TypeAlias = Any
 
 
 class SendOptions(TypedDict, total=False):
@@ -28,6 +31,7 @@ class SendOptions(TypedDict, total=False):
     queue: str | Callable[..., str] | None
     priority: int | Callable[..., int] | None
     timeout: Duration | None
+    after_commit: bool | None
 
 
 class Sender(Generic[P]):
@@ -62,11 +66,11 @@ class Sender(Generic[P]):
         shared = {name: value for name, value in using.items() if not name.startswith("wait")}
         return Sender(self._declaration, using | options.read(shared, owner))
 
-    def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Envelope:
-        """Send the job. Once this returns, the broker has confirmed it."""
+    def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Envelope | NoneIfSkipped:
+        """Send the job. Once this returns, the broker has confirmed it, unless it waits for a transaction."""
         return enqueue(self.prepare(*args, **kwargs))
 
-    async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Envelope:
+    async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Envelope | NoneIfSkipped:
         """`enqueue`, without blocking the event loop."""
         return await aenqueue(self.prepare(*args, **kwargs))
 
@@ -78,12 +82,15 @@ class Sender(Generic[P]):
         return f"<unijob job {self.name}>"
 
 
-class Job(Sender[P], Generic[P, R]):
+class Job(Sender[P], Hooks, Generic[P, R]):
     """A function that can be enqueued. Calling it runs the function here and now."""
 
     def __init__(self, declaration: Declaration) -> None:
         super().__init__(declaration, {})
         functools.update_wrapper(self, declaration.function, updated=())
+
+    def _hooked_job(self) -> str:
+        return self.name
 
     def __set_name__(self, owner: type, name: str) -> None:
         function = self._declaration.function

@@ -3,20 +3,19 @@
 import logging
 from collections.abc import Sequence
 
-from unijob._config import registry
+from unijob._around.events import printable, title
 from unijob._config.registry import Declaration
 from unijob._run import rules
-from unijob._run.current import Later, never
 from unijob._run.deadline import GREEN_FIX, deadlines, timeout_level
-from unijob._run.delivery import printable
-from unijob._run.perform import attempt
+from unijob._run.delivery import announced, settle
+from unijob._run.outcome import Outcome
+from unijob._run.perform import run
 from unijob._seam.base import Adapter
 from unijob._seam.capabilities import Capabilities
 from unijob._seam.url import BackendURL
-from unijob._send.refusal import refusal
 from unijob._wire.envelope import Envelope
 from unijob._wire.parked import Parked
-from unijob.errors import ConfigurationError, StepError, UnknownJob
+from unijob.errors import ConfigurationError
 
 log = logging.getLogger("unijob")
 
@@ -33,6 +32,7 @@ def from_url(url: BackendURL, prefix: str | None) -> "InlineAdapter":
 class InlineAdapter(Adapter):
     """Runs jobs in the caller. It also stands in for a host's eager mode."""
 
+    in_caller = True
     batch_size = 1  # so that enqueue_all knows which job raised
 
     def __init__(self, name: str, fix: str) -> None:
@@ -54,26 +54,21 @@ class InlineAdapter(Adapter):
 
     def _run(self, envelope: Envelope) -> Envelope | None:
         """Run the job once, and return its retry. An error that would park it goes to the caller."""
-        job = registry.find(envelope.job)
-        if job is None:
-            raise UnknownJob(f"No job is named {envelope.job!r}; import the module that declares it.")
-        outcome, error = attempt(job, envelope, self, never)
-        if isinstance(error, Later):
-            raise refusal("delay", job.name, self, self._fixes["delay"]) from error
-        # These are meant for the caller, or for the job that enqueued this one.
-        if isinstance(error, KeyboardInterrupt) or (error and any(each.rung for each in deadlines.get())):
-            raise error
-        if outcome.kind == "discarded":
-            log.warning("%s[%s] was discarded: %s", job.name, envelope.id, printable(str(outcome.error)))
-        elif outcome.kind == "parked" and outcome.error:
-            raise error if error and type(error).__name__ == outcome.error.type else StepError(outcome.error.message)
-        elif outcome.kind == "again":
-            if error and outcome.error and _endless(job, outcome.envelope, error):
-                raise error
-            return outcome.envelope
-        return None
+        outcome = settle(announced(_run_without_waiting), self, envelope)
+        if outcome.kind == "parked" and outcome.exception:
+            raise outcome.exception
+        if outcome.kind == "discarded" and outcome.error:
+            log.warning("%s was discarded: %s", title(envelope), printable(str(outcome.error)))
+        return outcome.envelope.replace(run_at=None) if outcome.runs_again else None
 
 
-def _endless(job: Declaration, retry: Envelope, error: BaseException) -> bool:
-    index = rules.rule_for(job, error) or 0
-    return job.options.retry[index].attempts is None and retry.failures[index] >= _RUNS_OF_AN_UNLIMITED_RULE
+def _run_without_waiting(job: Declaration, envelope: Envelope, adapter: Adapter) -> Outcome:
+    outcome = run(job, envelope, adapter)
+    error = outcome.exception
+    if error and any(each.rung for each in deadlines.get()):
+        raise error  # the timeout of the job that enqueued this one
+    if error and outcome.kind == "retried":
+        index = rules.rule_for(job, error) or 0
+        if job.options.retry[index].attempts is None and outcome.envelope.failures[index] >= _RUNS_OF_AN_UNLIMITED_RULE:
+            return Outcome.of("parked", envelope, error)
+    return outcome

@@ -6,6 +6,7 @@ import logging
 import os
 import threading
 from collections.abc import Sequence
+from contextvars import Context
 from datetime import datetime
 from importlib import import_module
 
@@ -76,7 +77,7 @@ class _Pool:
             for envelope in envelopes:
                 heapq.heappush(self._delayed, (envelope.run_at or _clock.now(), next(self._order), envelope))
                 if self._threads < self._size:
-                    threading.Thread(target=self._work, name="unijob", daemon=False).start()
+                    threading.Thread(target=Context().run, args=[self._work], name="unijob", daemon=False).start()
                     self._threads += 1
             self._changed.notify_all()
 
@@ -85,7 +86,7 @@ class _Pool:
             try:
                 deliver(self._adapter, envelope.dumps(), envelope.queue)
             except JobFailed as failed:
-                log.error("\n".join([str(failed), *getattr(failed, "__notes__", [])]))
+                log.error("%s", failed.in_full())
 
     def _next(self) -> Envelope | None:
         with self._changed:

@@ -6,13 +6,16 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from contextvars import copy_context
 from functools import partial
 from typing import Any
 
+from unijob._run.current import Run
 from unijob._run.deadline import Deadline
+from unijob._wire.values import NotLoaded
 from unijob.errors import JobTimeout
 
 _kept = threading.local()
@@ -30,33 +33,70 @@ def _close(loop: asyncio.AbstractEventLoop, pid: int) -> None:
         loop.close()
 
 
-def complete(job: Coroutine[Any, Any, object], deadline: Deadline | None) -> None:
-    if _inside_a_loop():  # an inline enqueue from async code: loops don't nest
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(copy_context().run, complete, job, deadline).result()
-    if getattr(getattr(_kept, "loop", None), "pid", None) != os.getpid():
-        _kept.loop = _Loop()
-    error = _kept.loop.loop.run_until_complete(_supervise(job, deadline))
+def complete(work: Coroutine[Any, Any, object], callers: asyncio.AbstractEventLoop | None = None) -> None:
+    """Run it to its end: on the loop of a caller that awaits this thread, or else on this thread's own."""
+    if callers:
+        error = asyncio.run_coroutine_threadsafe(_supervise(work, own_loop=False), callers).result()
+    else:
+        if getattr(getattr(_kept, "loop", None), "pid", None) != os.getpid():
+            _kept.loop = _Loop()
+        if asyncio._get_running_loop() or _kept.loop.loop.is_running():  # an inline enqueue: loops don't nest
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(copy_context().run, complete, work).result()
+        error = _kept.loop.loop.run_until_complete(_supervise(work, own_loop=True))
     if error is not None:
         raise error
     return None
 
 
-def _inside_a_loop() -> bool:
+async def perform(run: Run, hooks: list[Any], start: Callable[[], tuple[Deadline | None, Callable[[], Any]]]) -> None:
+    """The hooks and the job in one task, so that a hook's timeout or task group holds the job."""
+    async with AsyncExitStack() as entered:
+        for hook in hooks:
+            if inspect.isasyncgenfunction(hook):
+                await entered.enter_async_context(asynccontextmanager(hook)(run))
+            else:
+                plain = contextmanager(hook)(run)
+                _off_the_loop(plain.__enter__)
+                entered.push(partial(_off_the_loop, plain.__exit__))
+        await call(*start())
+
+
+async def call(deadline: Deadline | None, function: Callable[[], Any], waiting: NotLoaded | None = None) -> None:
+    """Load the arguments, awaiting the loaders that are async, and then call the job."""
+    while True:
+        if waiting:
+            await within(deadline, waiting.load())
+        try:
+            result = _off_the_loop(function)
+            break
+        except NotLoaded as another:
+            waiting = another
+    if inspect.iscoroutine(result):
+        await within(deadline, result)
+
+
+async def within(deadline: Deadline | None, work: Coroutine[Any, Any, object]) -> None:
+    await (work if deadline is None else _Timed(work, deadline))
+
+
+def _off_the_loop(function: Callable[..., Any], *args: object) -> Any:
+    """Call plain code as if no loop ran. This one has only the job to serve, but Django's ORM would refuse."""
+    loop = asyncio.get_running_loop()
+    asyncio._set_running_loop(None)
     try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
+        return function(*args)
+    finally:
+        asyncio._set_running_loop(loop)
 
 
-async def _supervise(job: Coroutine[Any, Any, object], deadline: Deadline | None) -> BaseException | None:
-    """Await the job and return its error, since SystemExit and its kin would tear through the loop."""
+async def _supervise(work: Coroutine[Any, Any, object], *, own_loop: bool) -> BaseException | None:
+    """Await it and return its error, since SystemExit and its kin would tear through the loop."""
     earlier = asyncio.all_tasks()
     try:
-        await (job if deadline is None else _Timed(job, deadline))
+        await work
     except BaseException as error:
-        if isinstance(error, JobTimeout):  # what the run started must not overlap its retry
+        if own_loop and isinstance(error, JobTimeout):  # what the run started must not overlap its retry
             started = asyncio.all_tasks() - earlier
             for task in started:
                 task.cancel()

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from unijob._clock import Duration, duration
+from unijob._seam.base import Adapter
+from unijob._wire.envelope import Envelope
 from unijob.errors import NoCurrentJob
 
 Stopping = Callable[[], bool]
@@ -25,7 +27,24 @@ class Run:
     priority: int
     attempt: int
     enqueued_at: datetime
+    inline: bool
+    """Whether the job runs in its enqueuer or in a test, whose connections it then shares."""
+    envelope: Envelope = field(repr=False)
     _stopping: Stopping = field(default=never, repr=False, compare=False)
+
+    @staticmethod
+    def of(name: str, envelope: Envelope, adapter: Adapter, stopping: Stopping) -> "Run":
+        return Run(
+            id=envelope.id,
+            name=name,
+            queue=envelope.queue,
+            priority=envelope.priority,
+            attempt=envelope.attempt,
+            enqueued_at=envelope.enqueued_at,
+            inline=adapter.in_caller or adapter.shares_callers_state,
+            envelope=envelope,
+            _stopping=stopping,
+        )
 
     @property
     def stopping(self) -> bool:

@@ -3,19 +3,20 @@
 import logging
 import time
 from collections.abc import Callable
-from functools import partial
 
 from unijob import _clock
+from unijob._around.events import emit, printable, title
 from unijob._config import registry
 from unijob._config.registry import Declaration
+from unijob._config.settings import settings
 from unijob._run import ping, rules
 from unijob._run.current import Stopping, never
 from unijob._run.outcome import Outcome
-from unijob._run.perform import run
+from unijob._run.perform import report_failure, run
 from unijob._seam.base import Adapter
 from unijob._wire.envelope import Envelope
 from unijob._wire.parked import Failure, Parked
-from unijob.errors import BrokerError, UnijobError, UnreadableMessage
+from unijob.errors import BrokerError, MissingKey, UnijobError, UnreadableMessage
 
 log = logging.getLogger("unijob")
 
@@ -26,6 +27,10 @@ _SETTLE_PATIENCE = 30.0
 
 class JobFailed(UnijobError):
     """The run failed, and its retry or its record is safe. Let the backend see this, then acknowledge the message."""
+
+    def in_full(self) -> str:
+        """With the job's own traceback."""
+        return "\n".join([str(self), *getattr(self, "__notes__", [])])
 
 
 class NotSettled(UnijobError):
@@ -48,7 +53,12 @@ def deliver(
     that cannot take a message back: this then waits for the broker, however long that takes. `stopping` tells
     whether the worker has been asked to stop.
     """
-    deliver_to(partial(run, stopping=stopping), adapter, payload, queue, crashes=crashes, hold=hold)
+
+    def run_unless_stopping(job: Declaration, envelope: Envelope, adapter: Adapter) -> Outcome:
+        # Some workers take one more message on their way out.
+        return Outcome("interrupted", envelope) if stopping() else run(job, envelope, adapter, stopping)
+
+    deliver_to(announced(run_unless_stopping), adapter, payload, queue, crashes=crashes, hold=hold)
 
 
 def report_death(adapter: Adapter, payload: str | bytes, queue: str, *, timed_out: bool) -> None:
@@ -70,25 +80,60 @@ def deliver_to(
         raise JobFailed(park_unreadable(adapter, message, queue, str(error), hold=hold)) from None
     if crashes:
         envelope = envelope.replace(crashes=envelope.crashes + crashes)
+    if envelope.run_at and envelope.run_at > _clock.now():  # clocks differ, or the broker cannot wait that long
+        return _persist(lambda: adapter.send([envelope]), hold)
+    if envelope.job == ping.NAME:
+        return _store(ping.answer(envelope), adapter, hold)
+    outcome = settle(runner, adapter, envelope, hold=hold)
+    if outcome.error:
+        raise _failed(f"{title(outcome.envelope)} failed on attempt {envelope.attempt} ({outcome})", outcome.error)
+    return None
+
+
+def announced(runner: Runner) -> Runner:
+    """For a runner that starts the job, as against one that only reports how it ended."""
+
+    def start(job: Declaration, envelope: Envelope, adapter: Adapter) -> Outcome:
+        emit("started", envelope)
+        try:
+            return runner(job, envelope, adapter)
+        except NotSettled:
+            emit("interrupted", envelope)
+            raise
+
+    return start
+
+
+def settle(runner: Runner, adapter: Adapter, envelope: Envelope, *, hold: bool = False) -> Outcome:
+    """Run a job that is due, store what follows from that, and tell hooks and listeners."""
+    began = time.monotonic()
     outcome = _decide(runner, adapter, envelope)
-    if outcome.kind == "again":
-        _persist(lambda: adapter.send([outcome.envelope]), hold)
-    elif outcome.kind == "parked" and outcome.error:
-        parked = Parked.of(outcome.envelope, outcome.error)
-        _persist(lambda: adapter.park(parked), hold)
-    if envelope.job != ping.NAME:
-        _report(envelope, outcome)
+    duration = time.monotonic() - began
+    if not adapter.in_caller:
+        _store(outcome, adapter, hold)
+    emit(outcome.kind, outcome.envelope, outcome.error, duration)
+    report_failure(outcome, adapter)
+    return outcome
 
 
 def _decide(runner: Runner, adapter: Adapter, envelope: Envelope) -> Outcome:
-    if envelope.run_at and envelope.run_at > _clock.now():  # clocks differ, or the broker cannot wait that long
-        return Outcome("again", envelope)
-    if envelope.job == ping.NAME:
-        return ping.answer(envelope)
+    try:
+        envelope = settings().keys.open(envelope)
+    except MissingKey as error:
+        return Outcome.of("parked", envelope, error.with_traceback(None))
     job = registry.find(envelope.job)
     if job is None:
         return rules.when_unknown(envelope, adapter)
     return rules.too_many_crashes(envelope) or runner(job, envelope, adapter)
+
+
+def _store(outcome: Outcome, adapter: Adapter, hold: bool) -> None:
+    keys = settings().keys
+    if outcome.runs_again:
+        _persist(lambda: adapter.send([keys.seal(outcome.envelope)]), hold)
+    elif outcome.kind == "parked" and outcome.error:
+        parked = keys.park(outcome.envelope, outcome.error)
+        _persist(lambda: adapter.park(parked), hold)
 
 
 def park_unreadable(adapter: Adapter, message: bytes, queue: str, reason: str, *, hold: bool = False) -> str:
@@ -111,22 +156,12 @@ def _persist(write: Callable[[], None], hold: bool) -> None:
             time.sleep(1)
 
 
-def _report(delivered: Envelope, outcome: Outcome) -> None:
-    title = f"{delivered.job}[{delivered.id}]"
-    if outcome.error is None:
-        log.debug("%s %s", title, outcome)
-        return
-    raise _failed(f"{title} failed on attempt {delivered.attempt} ({outcome})", outcome.error)
-
-
-def _failed(title: str, error: Failure) -> JobFailed:
-    failed = JobFailed(f"{title}: {printable(str(error))}")
+def _failed(heading: str, error: Failure) -> JobFailed:
+    failed = JobFailed(f"{heading}: {printable(str(error))}")
     if error.traceback:
         # Indented, so that no text in an error can pass for a log line of its own.
         failed.add_note("\n".join(f"  | {printable(line)}" for line in error.traceback.splitlines()))
+    if settings().keys:  # backends pass an error's text on to their brokers
+        log.error("%s", failed.in_full())
+        return JobFailed(f"{heading.partition(' ')[0]} failed: {error.type}")
     return failed
-
-
-def printable(text: str) -> str:
-    """`text` on one line, with nothing in it that a terminal would obey."""
-    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -1,22 +1,33 @@
 """What becomes of a job after a delivery."""
 
+from dataclasses import dataclass
 from typing import Literal
-
-import msgspec
 
 from unijob._wire.envelope import Envelope
 from unijob._wire.parked import Failure
 
+Kind = Literal["succeeded", "retried", "postponed", "interrupted", "discarded", "parked"]
 
-class Outcome(msgspec.Struct, frozen=True):
-    """`envelope` is the one to send again, for "again", and otherwise the one that was delivered."""
 
-    kind: Literal["succeeded", "again", "discarded", "parked"]
+@dataclass(frozen=True)
+class Outcome:
+    """`envelope` is the one to send again or to park. `exception` is there only in the process that raised it."""
+
+    kind: Kind
     envelope: Envelope
     error: Failure | None = None
+    exception: BaseException | None = None
+
+    @staticmethod
+    def of(kind: Kind, envelope: Envelope, error: BaseException) -> "Outcome":
+        return Outcome(kind, envelope, Failure.of(error), error)
+
+    @property
+    def runs_again(self) -> bool:
+        return self.kind in ("retried", "postponed", "interrupted")
 
     def __str__(self) -> str:
-        if self.kind != "again":
+        if not self.runs_again:
             return self.kind
         run_at = self.envelope.run_at
         return f"runs again {f'at {run_at:%Y-%m-%d %H:%M:%S} UTC' if run_at else 'now'}"

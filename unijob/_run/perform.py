@@ -1,8 +1,14 @@
-"""One run of a job, in this thread."""
+"""One run of a job, in this thread: context, hooks, arguments, function."""
 
-from contextvars import copy_context
-from inspect import iscoroutine
+import inspect
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
+from unijob._around import context
+from unijob._around.hooks import hooks_for
+from unijob._config import registry
 from unijob._config.registry import Declaration
 from unijob._run import rules
 from unijob._run.current import Run, Stopping, never, running
@@ -10,61 +16,97 @@ from unijob._run.deadline import GREEN_FIX, Deadline, deadlines, timeout_level
 from unijob._run.outcome import Outcome
 from unijob._run.progress import Progress, in_progress
 from unijob._seam.base import Adapter
+from unijob._send.enqueue import callers_loop
 from unijob._send.refusal import refusal
 from unijob._wire.envelope import Envelope
-from unijob._wire.parked import Failure
+from unijob._wire.values import NotLoaded
+from unijob.errors import Skip
+
+log = logging.getLogger("unijob")
 
 
 def run(job: Declaration, envelope: Envelope, adapter: Adapter, stopping: Stopping = never) -> Outcome:
-    if stopping():  # some workers take one more message on their way out
-        return Outcome("again", envelope)
-    return attempt(job, envelope, adapter, stopping)[0]
-
-
-def attempt(
-    job: Declaration, envelope: Envelope, adapter: Adapter, stopping: Stopping
-) -> tuple[Outcome, BaseException | None]:
-    """Run the job. Returns the outcome, and the error that the run ended with."""
     timeout = envelope.timeout
     if timeout and not timeout_level():  # only here can it be known
         if "timeout" not in job.options.optional:
-            refused = refusal("timeout", job.name, adapter, GREEN_FIX)
-            return Outcome("parked", envelope, Failure.of(refused)), refused
+            return Outcome.of("parked", envelope, refusal("timeout", job.name, adapter, GREEN_FIX))
         timeout = None
     progress = Progress(job, envelope, stopping)
+    this = Run.of(job.name, envelope, adapter, stopping)
     try:
-        _perform(job, envelope, Deadline(timeout.total_seconds()) if timeout else None, progress)
+        context.fresh().run(_perform, job, this, timeout and timeout.total_seconds(), progress)
     except BaseException as error:
-        return rules.after_run(job, progress, error, adapter), error
-    return rules.after_run(job, progress, None, adapter), None
+        return rules.after_run(job, progress, error, adapter)
+    return rules.after_run(job, progress, None, adapter)
 
 
-def _perform(job: Declaration, envelope: Envelope, deadline: Deadline | None, progress: Progress) -> None:
-    """Load the arguments and call the function, within the deadline. What it sets in its context stays there."""
+def _perform(job: Declaration, this: Run, seconds: Any, progress: Progress) -> None:
+    """What it sets in its context stays there. The timeout is for the arguments and the function."""
+    envelope, hooks = progress.delivered, hooks_for("around_perform", job.name)
+    is_async, loop = inspect.iscoroutinefunction(job.function), callers_loop.get()
+    running.set(this)
+    in_progress.set(progress)
+    callers_loop.set(None)
 
-    def call() -> object:
-        args, kwargs = job.codec.decode(envelope.arguments)
-        return job.function(*args, **kwargs)
-
-    def in_own_context() -> None:
-        running.set(
-            Run(
-                id=envelope.id,
-                name=job.name,
-                queue=envelope.queue,
-                priority=envelope.priority,
-                attempt=envelope.attempt,
-                enqueued_at=envelope.enqueued_at,
-                _stopping=progress.stopping,
-            )
-        )
-        in_progress.set(progress)
+    def start() -> tuple[Deadline | None, Callable[[], Any]]:
+        deadline, loading = Deadline(seconds) if seconds else None, job.codec.load(envelope.arguments)
         if deadline:
             deadlines.set((*deadlines.get(), deadline))
-        result = deadline.call(call) if deadline else call()
-        if iscoroutine(result):
-            from unijob._run.coroutines import complete
 
-            complete(result, deadline)
+        def call() -> object:
+            args, kwargs = loading()
+            return job.function(*args, **kwargs)
 
-    copy_context().run(in_own_context)
+        return deadline, (lambda: deadline.call(call)) if deadline else call
+
+    with context.restored(envelope):
+        if is_async or any(map(inspect.isasyncgenfunction, hooks)):
+            from unijob._run import coroutines
+
+            return coroutines.complete(coroutines.perform(this, hooks, start), loop if is_async else None)
+        with ExitStack() as entered:
+            for hook in hooks:
+                entered.enter_context(contextmanager(hook)(this))
+            return _call(*start())
+
+
+def _call(deadline: Deadline | None, call: Callable[[], Any]) -> None:
+    """Nothing is known to be async, but a record's loader or a wrapped function may turn out to be."""
+    try:
+        result = call()
+    except NotLoaded as first:
+        from unijob._run import coroutines
+
+        return coroutines.complete(coroutines.call(deadline, call, first))
+    if inspect.iscoroutine(result):
+        from unijob._run import coroutines
+
+        coroutines.complete(coroutines.within(deadline, result))
+    return None
+
+
+def report_failure(outcome: Outcome, adapter: Adapter) -> None:
+    """Call the `on_failure` hooks, where this process holds the error that parked or discarded a job."""
+    envelope, error = outcome.envelope, outcome.exception
+    if outcome.kind not in ("parked", "discarded") or error is None or isinstance(error, Skip):
+        return
+    job = registry.find(envelope.job)
+    this = Run.of(job.name if job else envelope.job, envelope, adapter, never)
+
+    def call(hook: Callable[..., object]) -> None:
+        running.set(this)
+        with ExitStack() as entered:
+            try:
+                entered.enter_context(context.restored(envelope))
+            except Exception:  # that may be the very failure to report
+                log.warning("The carried values of %s[%s] cannot be restored.", envelope.job, envelope.id)
+            if inspect.iscoroutine(result := hook(this, error)):
+                from unijob._run.coroutines import complete
+
+                complete(result)
+
+    for hook in hooks_for("on_failure", this.name):
+        try:
+            context.fresh().run(call, hook)
+        except Exception:
+            log.exception("An on_failure hook failed for %s[%s].", envelope.job, envelope.id)

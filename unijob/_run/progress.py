@@ -74,6 +74,11 @@ class Progress:
         self._open = Open(saved, named, isolated, self._decode(saved, named))
         return self._open
 
+    @property
+    def position(self) -> tuple[str, Any] | None:
+        """The running step's name and cursor."""
+        return (self._open.saved.name, self._open.cursor) if self._open else None
+
     def note_cursor(self, step: Open) -> None:
         data = self._encode(step.saved.name, step.cursor, step.named)
         self._advanced |= data != step.saved.data
@@ -87,7 +92,14 @@ class Progress:
     def finish(self, step: Open, value: object) -> None:
         if self.interrupted:  # the step swallowed that, and is not done
             raise Interrupted
-        step.saved.data, step.saved.done = self._encode(step.saved.name, value, step.named), True
+        try:
+            data = self._encode(step.saved.name, value, step.named)
+            if len(msgspec.json.encode([self._steps, data])) + len(self.delivered.arguments) > settings().max_size:
+                raise too_large(f"{self._job.name}, step {step.saved.name!r}", settings().max_size)
+        except SerializationError as error:  # a retry would only do the finished work again
+            self.misuse = StepError(str(error))
+            raise self.misuse from None
+        step.saved.data, step.saved.done = data, True
         self._advanced, self._after_isolated = True, step.isolated
 
     def leave(self, step: Open) -> None:

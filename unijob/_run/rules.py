@@ -12,7 +12,7 @@ from unijob._seam.base import Adapter
 from unijob._send.refusal import refusal
 from unijob._wire.envelope import Envelope
 from unijob._wire.parked import Failure
-from unijob.errors import JobCrashed, JobTimeout, StepError, UnknownJob
+from unijob.errors import JobCrashed, JobTimeout, Skip, StepError, UnknownJob
 
 MAX_CRASHES = 5
 
@@ -23,51 +23,57 @@ _UNKNOWN_WAITS = timedelta(seconds=2), timedelta(seconds=55)  # the longest leav
 def after_run(job: Declaration, progress: Progress, error: BaseException | None, adapter: Adapter) -> Outcome:
     """What the steps noted counts even where the job swallowed it."""
     if progress.misuse:
-        return Outcome("parked", progress.envelope(), Failure.of(progress.misuse))
+        return Outcome.of("parked", progress.envelope(), progress.misuse)
     if progress.interrupted and not isinstance(error, Exception):
         return _after_interruption(job, progress.envelope())
     if error is None:
         return Outcome("succeeded", progress.delivered)
     if isinstance(error, KeyboardInterrupt):  # how Huey's worker cuts a job off
+        if adapter.in_caller or adapter.shares_callers_state:
+            raise error
         return after_crash(progress.envelope(), "was interrupted")
+    if isinstance(error, SystemExit) and progress.stopping():  # and how a stopping RQ worker does
+        return after_crash(progress.envelope(), "was stopped")
     return after_error(job, progress.envelope(), error, adapter)
 
 
 def _after_interruption(job: Declaration, envelope: Envelope) -> Outcome:
     most = job.options.max_resumptions
     if most is not None and envelope.resumptions >= most:
-        reason = f"it was interrupted again after {most} resumptions; raise max_resumptions or save_every, and retry it"
-        return Outcome("parked", envelope, Failure.of(StepError(reason)))
-    return Outcome("again", _after(timedelta(), envelope).replace(resumptions=envelope.resumptions + 1))
+        reason = f"it was interrupted again after {most} resumptions; raise max_resumptions, and retry it"
+        return Outcome.of("parked", envelope, StepError(reason))
+    return Outcome("interrupted", _after(timedelta(), envelope).replace(resumptions=envelope.resumptions + 1))
 
 
 def after_error(job: Declaration, envelope: Envelope, error: BaseException, adapter: Adapter) -> Outcome:
     options, can = job.options, adapter.capabilities(envelope.queue)
     if isinstance(error, Later):
         if not can.delay:
-            return Outcome("parked", envelope, Failure.of(refusal("delay", job.name, adapter, can.fixes.get("delay"))))
-        return Outcome("again", _after(error.wait, envelope))
+            return Outcome.of("parked", envelope, refusal("delay", job.name, adapter, can.fixes.get("delay")))
+        return Outcome("postponed", _after(error.wait, envelope))
+    if isinstance(error, Skip):
+        return Outcome("discarded", envelope)
     failure = Failure.of(error)
     if isinstance(error, options.discard_on):
-        return Outcome("discarded", envelope, failure)
+        return Outcome("discarded", envelope, failure, error)
     index = rule_for(job, error)
     if index is None or not can.retry:
-        return Outcome("parked", envelope, failure)
+        return Outcome("parked", envelope, failure, error)
     rule = options.retry[index]
     failures = [*envelope.failures, *[0] * (index + 1 - len(envelope.failures))]
     failures[index] += 1
     if rule.attempts is not None and failures[index] >= rule.attempts:
-        return Outcome("discarded" if rule.then == "discard" else "parked", envelope, failure)
+        return Outcome("discarded" if rule.then == "discard" else "parked", envelope, failure, error)
     try:
         wait = rule.wait_after(failures[index], error)
     except Exception as broken:
         note = f"{failure.message} (not retried, because the rule's wait failed: {Failure.of(broken)})"
-        return Outcome("parked", envelope, Failure(failure.type, note, failure.traceback))
+        return Outcome("parked", envelope, Failure(failure.type, note, failure.traceback), error)
     queue = rule.queue if rule.queue and adapter.capabilities(rule.queue).queue else envelope.queue
     moves = rule.priority is not None and adapter.capabilities(queue).priority
     priority = rule.priority if moves else envelope.priority
     retry = envelope.replace(attempt=envelope.attempt + 1, failures=tuple(failures), queue=queue, priority=priority)
-    return Outcome("again", _after(wait, retry), failure)
+    return Outcome("retried", _after(wait, retry), failure, error)
 
 
 def rule_for(job: Declaration, error: BaseException) -> int | None:
@@ -83,7 +89,7 @@ def after_kill(job: Declaration, envelope: Envelope, adapter: Adapter) -> Outcom
 def after_crash(envelope: Envelope, how: str) -> Outcome:
     """The job's process died, perhaps through no fault of the job's, so this uses no attempt."""
     envelope = envelope.replace(crashes=envelope.crashes + 1)
-    again = Outcome("again", envelope.replace(run_at=None), Failure.of(JobCrashed(f"its process {how}")))
+    again = Outcome.of("retried", envelope.replace(run_at=None), JobCrashed(f"its process {how}"))
     return too_many_crashes(envelope, f"; the last time its process {how}") or again
 
 
@@ -91,7 +97,7 @@ def too_many_crashes(envelope: Envelope, detail: str = "") -> Outcome | None:
     if envelope.crashes < MAX_CRASHES:
         return None
     reason = f"its run began {envelope.crashes} times and never ended{detail}"
-    return Outcome("parked", envelope, Failure.of(JobCrashed(reason)))
+    return Outcome.of("parked", envelope, JobCrashed(reason))
 
 
 def when_unknown(envelope: Envelope, adapter: Adapter) -> Outcome:
@@ -99,12 +105,11 @@ def when_unknown(envelope: Envelope, adapter: Adapter) -> Outcome:
     now = _clock.now()
     since = envelope.unknown_since or now
     reason = f"this worker has no job {envelope.job!r}; load its module with -A, or add that name to a job's aliases"
-    failure = Failure.of(UnknownJob(reason))
     if now - since >= _UNKNOWN_PATIENCE or not adapter.capabilities(envelope.queue).delay:
-        return Outcome("parked", envelope, failure)
+        return Outcome.of("parked", envelope, UnknownJob(reason))
     shortest, longest = _UNKNOWN_WAITS
     wait = min(max(now - since, shortest), longest)
-    return Outcome("again", envelope.replace(run_at=now + wait, unknown_since=since), failure)
+    return Outcome.of("postponed", envelope.replace(run_at=now + wait, unknown_since=since), UnknownJob(reason))
 
 
 def _after(wait: timedelta, envelope: Envelope) -> Envelope:

@@ -1,7 +1,7 @@
 """Steps: long jobs that resume where they stopped."""
 
 from collections.abc import Awaitable, Callable
-from inspect import iscoroutine
+from inspect import isawaitable, iscoroutine
 from typing import Any, TypeVar
 
 from unijob._run.progress import Open, Progress, in_progress
@@ -75,7 +75,10 @@ async def astep(name: str, function: Callable[[Step], Awaitable[T]], *, start: A
     if entered.kept is not None:
         return entered.kept[0]  # type: ignore[no-any-return]
     with entered as given:
-        return entered.finish(await function(given))
+        awaitable = function(given)
+        if not isawaitable(awaitable):
+            raise InvalidOption(f"The step {name!r} is not async; write unijob.step(...).")
+        return entered.finish(await awaitable)
 
 
 class _Entered:

@@ -35,6 +35,12 @@ class Adapter(ABC):
     name: str
     """Shown in messages, so it holds no password."""
 
+    in_caller = False
+    """Whether `send` runs the job."""
+
+    shares_callers_state = False
+    """Whether its jobs run on a thread whose connections belong to somebody else."""
+
     batch_size = 500
     """The most envelopes that `send` gets at once."""
 

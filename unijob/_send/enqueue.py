@@ -1,37 +1,63 @@
-"""Handing envelopes to the adapter: one, one from a coroutine, or many."""
+"""Enqueuing: one job, one from a coroutine, or many."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
+from unijob._around.events import emit
+from unijob._around.hooks import hooks_for
 from unijob._config.settings import settings
+from unijob._send import commit
 from unijob._send.prepared import Prepared
+from unijob._send.sending import outage_since, send
 from unijob._wire.envelope import Envelope
-from unijob.errors import BrokerError, EnqueueError, InvalidArguments, UnijobError
+from unijob._wire.parked import Failure
+from unijob.errors import EnqueueError, InvalidArguments, Skip, UnijobError
+
+T = TypeVar("T")
 
 _BATCH_BYTES = 2 * 1024 * 1024
 
-_last_outage = (0.0, "")
+callers_loop: ContextVar[Any] = ContextVar("unijob.callers_loop", default=None)
+"""The event loop that awaits this thread. An inline async job runs on it, where the caller's connections work."""
 
 
-def enqueue(prepared: Prepared) -> Envelope:
-    envelope = prepared.envelope()
-    _send([envelope])
+def enqueue(prepared: Prepared) -> Envelope | None:
+    envelope = _admit(prepared)
+    if envelope and not _deferred(envelope, _transactions(prepared)):
+        send([envelope])
     return envelope
 
 
-async def aenqueue(prepared: Prepared) -> Envelope:
-    import asyncio
-
+async def aenqueue(prepared: Prepared) -> Envelope | None:
     called = time.monotonic()
 
-    def in_thread() -> Envelope:
+    def admit_and_send() -> Envelope | None:
         # Calls that queued for a thread behind a frozen broker would each wait out a timeout of their own.
-        when, reason = _last_outage
-        if when > called:
+        if reason := outage_since(called):
             raise EnqueueError(f"{prepared.job.name} was not sent. {reason}")
-        return enqueue(prepared)
+        if envelope := _admit(prepared):
+            send([envelope])
+        return envelope
 
-    return await asyncio.to_thread(in_thread)
+    if not _transactions(prepared):  # asked here, since they belong to this thread
+        return await aside(admit_and_send)
+    envelope = await aside(lambda: _admit(prepared))
+    if envelope and not _deferred(envelope, _transactions(prepared)):  # it ended meanwhile
+        await aside(lambda: send([envelope]))
+    return envelope
+
+
+async def aside(function: Callable[[], T]) -> T:
+    """Call it in a thread, so that it doesn't block the event loop."""
+    import asyncio
+
+    def call(loop: object) -> T:
+        callers_loop.set(loop)
+        return function()
+
+    return await asyncio.to_thread(call, asyncio.get_running_loop())
 
 
 def enqueue_all(jobs: Iterable[Prepared]) -> int:
@@ -43,45 +69,73 @@ def enqueue_all(jobs: Iterable[Prepared]) -> int:
     """
     if isinstance(jobs, Prepared):
         raise InvalidArguments("enqueue_all takes a list or a generator of prepared jobs, and was given a single one.")
-    sent = 0
+    done = 0
     in_flight: list[Envelope] = []
     try:
-        for in_flight in _batches(jobs, settings().adapter.batch_size):
-            _send(in_flight)
-            sent += len(in_flight)
+        for in_flight, later, taken in _batches(jobs, settings().adapter.batch_size):
+            if in_flight:
+                send(in_flight)
+            for envelope, transactions in later:
+                commit.defer(envelope, transactions)
+            done += taken
             in_flight.clear()
     except BaseException as error:
-        _report(error, sent, in_flight)
+        _report(error, done, in_flight)
         raise
-    return sent
+    return done
 
 
-def _batches(jobs: Iterable[Prepared], most: int) -> Iterator[list[Envelope]]:
-    batch: list[Envelope] = []
-    size = 0
+_Later = list[tuple[Envelope, list[commit.Transaction]]]
+
+
+def _batches(jobs: Iterable[Prepared], most: int) -> Iterator[tuple[list[Envelope], _Later, int]]:
+    """The envelopes to send now, those that wait for a commit, and how many jobs they came from."""
+    now: list[Envelope] = []
+    later: _Later = []
+    size = taken = 0
     for prepared in jobs:
         if not isinstance(prepared, Prepared):
             raise InvalidArguments(
                 f"enqueue_all takes the results of job.prepare(...), and was given a {type(prepared).__name__}."
             )
-        batch.append(prepared.envelope())
-        size += len(prepared.arguments)
-        if len(batch) >= most or size >= _BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+        envelope, transactions = _admit(prepared), _transactions(prepared)
+        if envelope and transactions:
+            later.append((envelope, transactions))
+        elif envelope:
+            now.append(envelope)
+        size, taken = size + len(prepared.arguments), taken + 1
+        # One that waits is handed over at once, since the generator may end its transaction.
+        if taken >= most or size >= _BATCH_BYTES or later:
+            yield now, later, taken
+            now, later, size, taken = [], [], 0, 0
+    if taken:
+        yield now, later, taken
 
 
-def _send(envelopes: list[Envelope]) -> None:
-    global _last_outage
+def _admit(prepared: Prepared) -> Envelope | None:
+    """The job's envelope, unless a hook halts it."""
+    envelope = prepared.envelope()
     try:
-        settings().adapter.send(envelopes)
-    except BrokerError as error:
-        _last_outage = time.monotonic(), str(error)
-        failure = EnqueueError(f"{envelopes[0].job} was not confirmed. {error}")
-        failure.uncertain = tuple(envelopes)
-        raise failure from error.__cause__
+        for hook in hooks_for("before_enqueue", envelope.job):
+            if isinstance(changed := hook(envelope), Envelope):
+                envelope = prepared.checked(Envelope.loads(changed.dumps()))
+    except Skip:
+        emit("skipped", envelope)
+        return None
+    except Exception as error:
+        emit("enqueue_failed", envelope, Failure.of(error))
+        raise
+    return envelope
+
+
+def _transactions(prepared: Prepared) -> list[commit.Transaction]:
+    return commit.open_transactions() if prepared.after_commit and commit.finders else []
+
+
+def _deferred(envelope: Envelope, transactions: list[commit.Transaction]) -> bool:
+    if transactions:
+        commit.defer(envelope, transactions)
+    return bool(transactions)
 
 
 def _report(error: BaseException, sent: int, uncertain: list[Envelope]) -> None:

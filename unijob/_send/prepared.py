@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Raw
 
 from unijob import _clock
+from unijob._around import context
 from unijob._config import checks, registry
 from unijob._config.registry import Declaration
 from unijob._config.settings import settings
@@ -26,6 +27,8 @@ class Prepared:
 
     job: Declaration = field(repr=False)
     arguments: Raw = field(repr=False)
+    context: Raw = field(repr=False)
+    after_commit: bool
     queue: str
     priority: int
     timeout: timedelta | None
@@ -33,24 +36,30 @@ class Prepared:
     wait_until: datetime | None
 
     def envelope(self) -> Envelope:
-        current, job, now = settings(), self.job, _clock.now()
+        now = _clock.now()
+        return self.checked(
+            Envelope(
+                v=VERSION,
+                id=new_id(),
+                job=self.job.name,
+                queue=self.queue,
+                priority=self.priority,
+                enqueued_at=now,
+                run_at=now + self.wait if self.wait else self.wait_until,
+                timeout=self.timeout,
+                arguments=self.arguments,
+                context=self.context,
+            )
+        )
+
+    def checked(self, envelope: Envelope) -> Envelope:
+        current, job = settings(), self.job
         try:
-            registry.require_known(self.queue)
+            registry.require_known(envelope.queue)
         except InvalidOption as error:
             raise InvalidOption(f"{job.name}: {error}") from None
-        envelope = Envelope(
-            v=VERSION,
-            id=new_id(),
-            job=job.name,
-            queue=self.queue,
-            priority=self.priority,
-            enqueued_at=now,
-            run_at=now + self.wait if self.wait else self.wait_until,
-            timeout=self.timeout,
-            arguments=self.arguments,
-        )
         envelope = honoured(envelope, job.options, current.adapter)
-        near_the_limit = len(self.arguments) > current.max_size - _ROOM_FOR_FIELDS
+        near_the_limit = len(envelope.arguments) + len(envelope.context) > current.max_size - _ROOM_FOR_FIELDS
         if near_the_limit and len(envelope.dumps().encode()) > current.max_size:
             raise too_large(job.name, current.max_size)
         return envelope
@@ -68,8 +77,17 @@ def prepare(job: Declaration, using: Mapping[str, Any], args: tuple[Any, ...], k
             priority = checks.priority(_compute(priority, job, args, kwargs))
     except InvalidOption as error:
         raise InvalidOption(f"{job.name}: {error}") from None
-    timeout = using.get("timeout", options.timeout)
-    return Prepared(job, arguments, queue, priority, timeout, using.get("wait"), using.get("wait_until"))
+    return Prepared(
+        job=job,
+        arguments=arguments,
+        context=context.capture(job.name),
+        after_commit=using.get("after_commit", options.after_commit),
+        queue=queue,
+        priority=priority,
+        timeout=using.get("timeout", options.timeout),
+        wait=using.get("wait"),
+        wait_until=using.get("wait_until"),
+    )
 
 
 def _compute(option: Any, job: Declaration, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:

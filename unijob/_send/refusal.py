@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from unijob._config.options import Options
+from unijob._config.registry import Declaration
 from unijob._seam.base import Adapter
 from unijob._wire.envelope import DEFAULT_PRIORITY, DEFAULT_QUEUE, Envelope
 from unijob.errors import UnsupportedOption
@@ -46,3 +47,23 @@ def refusal(option: str, job: str, adapter: Adapter, fix: str | None) -> Unsuppo
     what = "a delay (wait, wait_until or Later)" if option == "delay" else f"the option {option}"
     wish = "" if option == "delay" else f" Or let the job run without it: optional=[{option!r}]."
     return UnsupportedOption(f"{job}: {adapter.name} cannot honour {what}. {fix or 'Use a backend that has it.'}{wish}")
+
+
+def refusals(job: Declaration, adapter: Adapter) -> Iterator[str]:
+    """What would be refused of a job's own options."""
+    options = job.options
+    # A computed queue could be any, so it is held against one that the host has not heard of.
+    queue = "a-computed-queue" if callable(options.queue) else options.queue
+    if "queue" in options.optional and not adapter.capabilities(queue).queue:
+        queue = DEFAULT_QUEUE
+    asked = {
+        "queue": queue != DEFAULT_QUEUE,
+        "priority": options.priority != DEFAULT_PRIORITY,
+        "timeout": options.timeout,
+    }
+    needs = [(option, queue) for option, given in asked.items() if given]
+    for option, where in dict.fromkeys([*needs, *needs_of_rules(options, queue)]):
+        try:
+            grants(option, job.name, where, options, adapter)
+        except UnsupportedOption as refused:
+            yield str(refused)

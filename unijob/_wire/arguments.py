@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -49,8 +50,15 @@ class ArgumentCodec:
             raise SerializationError(f"{self._job}: a name in the arguments is not valid Unicode.") from error
 
     def decode(self, encoded: msgspec.Raw) -> tuple[list[Any], dict[str, Any]]:
+        return self.load(encoded)()
+
+    def load(self, encoded: msgspec.Raw) -> Callable[[], tuple[list[Any], dict[str, Any]]]:
+        """A function that gives the arguments. After a `NotLoaded` has been awaited, call it again."""
+        return partial(self._convert, partial(values.decode, loaded={}), *self.as_json(encoded))
+
+    def as_json(self, encoded: msgspec.Raw) -> tuple[list[Any], dict[str, Any]]:
         try:
-            return self._convert(values.decode, *_decode(encoded))
+            return _decode(encoded)
         except msgspec.DecodeError as error:
             raise SerializationError(f"{self._job}: its arguments cannot be read ({error}).") from error
 

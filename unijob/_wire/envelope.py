@@ -22,6 +22,9 @@ PRIORITIES = range(10)
 QUEUE_NAME = re.compile(r"\A[A-Za-z0-9_.:-]{1,100}\Z")
 JOB_NAME = re.compile(r"\A[\w.:/<>@+-]{1,200}\Z")
 
+ABSENT = Raw()
+"""An optional part that is not there. Only this very object is left out of the text."""
+
 Instant = Annotated[datetime, Meta(tz=True)]
 Count = Annotated[int, Meta(ge=0)]
 
@@ -44,7 +47,9 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     unknown_since: Instant | None = None
     resumptions: Count = 0
     arguments: Raw
-    progress: Raw = Raw()
+    context: Raw = ABSENT
+    progress: Raw = ABSENT
+    sealed: str | None = None
     # Fields from a later release. They stand beside the others in the text.
     unknown_fields: dict[str, Raw] = {}
 

@@ -31,7 +31,9 @@ class Failure(msgspec.Struct, frozen=True):
         except BaseException:
             message = "<this error cannot be printed>"
         frames = error.__traceback__
-        while frames and str(frames.tb_frame.f_globals.get("__name__")).startswith("unijob._run."):
+        while frames and str(frames.tb_frame.f_globals.get("__name__")).startswith(
+            ("unijob._run.", "contextlib", "asyncio.")
+        ):
             frames = frames.tb_next  # the traceback starts at the job
         try:
             trace = "".join(traceback.format_exception(type(error), error, frames)) if error.__traceback__ else ""
@@ -50,6 +52,7 @@ class Parked(msgspec.Struct, frozen=True, kw_only=True):
     failed_at: Instant
     error: Failure
     payload: bytes
+    sealed: str | None = None
 
     def __repr__(self) -> str:
         return f"Parked(id={self.id!r}, job={self.job!r}, queue={self.queue!r}, error={str(self.error)!r})"

@@ -3,6 +3,8 @@
 What JSON lacks becomes `{"$": tag, "v": value}`. A dict that has a "$" key is written as pairs, so it stays a dict.
 """
 
+from collections.abc import Awaitable
+from inspect import iscoroutine
 from math import isfinite
 from typing import Any
 
@@ -57,6 +59,8 @@ class Encoder:
             return self._dict(value, named, depth + 1, "[{!r}]")
         if cls in leaves.BUILT_IN:
             items = [self._at("[{}]", index, item, named, depth + 1) for index, item in enumerate(value)]
+            if cls is set or cls is frozenset:  # in a fixed order, so that equal values are equal when encoded
+                items.sort(key=repr)
             return items if cls is list else {_TAG: cls.__name__, "v": items}
         return self._instance(value, named, depth + 1)
 
@@ -71,7 +75,7 @@ class Encoder:
 
     def _instance(self, value: object, named: AnnotatedClasses, depth: int) -> object:
         cls = type(value)
-        custom = registered.by_class.get(cls)
+        custom = registered.find(value)
         if not custom and not _may_build(cls, named):
             raise Refused(_why_not(cls, named))
         try:
@@ -90,19 +94,29 @@ class Encoder:
             raise
 
 
-def decode(data: Any, named: AnnotatedClasses) -> Any:
+class NotLoaded(BaseException):
+    """A registered type's `decode` is async. Await it, and decode again with the same `loaded`."""
+
+    def __init__(self, loading: Awaitable[Any], loaded: dict[int, Any], key: int) -> None:
+        self._loading, self._loaded, self._key = loading, loaded, key
+
+    async def load(self) -> None:
+        self._loaded[self._key] = await self._loading
+
+
+def decode(data: Any, named: AnnotatedClasses, loaded: dict[int, Any] | None = None) -> Any:
     """Rebuild a value. What a registered type's `decode` raises passes through, for the job's rules to judge."""
     if type(data) is list:
-        return [decode(item, named) for item in data]
+        return [decode(item, named, loaded) for item in data]
     if type(data) is not dict:
         return data
     if _TAG not in data:
-        return {key: decode(item, named) for key, item in data.items()}
-    tag, name, inner = str(data[_TAG]), str(data.get("t")), decode(data.get("v"), named)
+        return {key: decode(item, named, loaded) for key, item in data.items()}
+    if loaded and id(data) in loaded:
+        return loaded[id(data)]
+    tag, name, inner = str(data[_TAG]), str(data.get("t")), decode(data.get("v"), named, loaded)
     if tag == "registered":
-        if name not in registered.by_name:
-            raise Refused(f"has the type {name!r}, which this worker lacks; call register_type in a module it loads")
-        return registered.by_name[name].decode(inner)
+        return _load(name, inner, loaded, id(data))
     if tag == "object":
         cls = named.find(name)
         if cls is None or not _may_build(cls, named):
@@ -114,6 +128,20 @@ def decode(data: Any, named: AnnotatedClasses) -> Any:
     except Exception as error:
         what = name if tag == "object" else tag
         raise Refused(f"cannot be rebuilt as {what!r}: {type(error).__name__}: {error}") from error
+
+
+def _load(name: str, inner: object, loaded: dict[int, Any] | None, key: int) -> Any:
+    if name not in registered.by_name:
+        raise Refused(f"has the type {name!r}, which this worker lacks; call register_type in a module it loads")
+    value = registered.by_name[name].decode(inner)
+    if iscoroutine(value):
+        if loaded is None:
+            value.close()
+            raise Refused(f"has the type {name!r}, whose decode is async; that works only for arguments")
+        raise NotLoaded(value, loaded, key)
+    if loaded is not None:
+        loaded[key] = value
+    return value
 
 
 _BUILD = {"dict": dict, **leaves.COLLECTIONS, **leaves.LOAD}
@@ -134,7 +162,7 @@ def _may_build(cls: type, named: AnnotatedClasses) -> bool:
 
 
 def _why_not(cls: type, named: AnnotatedClasses) -> str:
-    found = f"is a {cls.__qualname__}"
+    found = f"is of the type {cls.__qualname__}"
     if objects.is_supported(cls):
         missing = ", ".join(sorted(named.unresolved))
         hint = f" ({missing} cannot be resolved when the program runs; import it at module level)" if missing else ""

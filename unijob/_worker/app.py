@@ -8,9 +8,12 @@ from importlib import import_module
 from pathlib import Path
 
 from unijob._config.registry import load_libraries
-from unijob._config.settings import settings, use_command_line_url
+from unijob._config.settings import impose, settings
 from unijob._seam.base import Adapter
 from unijob.errors import ConfigurationError
+
+always_loaded: list[str] = []
+"""Modules that a framework's own command needs in every process."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class App:
     """Where the command was started. The application may move on from there as it loads."""
 
     def load(self) -> None:
-        use_command_line_url(self.url)
+        impose(self.url)
         if str(Path.cwd()) not in sys.path:
             sys.path.insert(0, str(Path.cwd()))
         for module in self.modules:

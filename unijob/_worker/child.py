@@ -14,7 +14,7 @@ import msgspec
 from unijob._config import registry
 from unijob._config.settings import settings
 from unijob._run import rules
-from unijob._run.perform import attempt
+from unijob._run.perform import report_failure, run
 from unijob._wire.envelope import Envelope
 from unijob._worker.app import set_up_logging
 from unijob._worker.messages import Start, encode_outcome
@@ -46,7 +46,8 @@ def main(channel: int, lifeline: int, stop_pipe: int) -> None:
     while payload := worker.recv_bytes():
         envelope = Envelope.loads(payload)
         job = registry.find(envelope.job)
-        outcome = attempt(job, envelope, adapter, stopping)[0] if job else rules.when_unknown(envelope, adapter)
+        outcome = run(job, envelope, adapter, stopping) if job else rules.when_unknown(envelope, adapter)
+        report_failure(outcome, adapter)
         with contextlib.suppress(OSError, ValueError):  # a closed log pipe is no fault of the job
             sys.stdout.flush()
         if os.getpid() != pid:  # the job forked, and its child came back here too

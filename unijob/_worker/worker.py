@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Sequence
 
-from unijob._run.delivery import Runner, deliver_to, park_unreadable
+from unijob._run.delivery import Runner, announced, deliver_to, park_unreadable
 from unijob._seam.base import Adapter
 
 log = logging.getLogger("unijob")
@@ -31,7 +31,7 @@ class Worker:
         self.log_level = logging.INFO if verbose else logging.WARNING
         """For the backend's loggers. It is never DEBUG, where backends log whole messages."""
         self._adapter = adapter
-        self._runner = runner
+        self._runner = announced(runner)
         self._lock = threading.Lock()
         self._active = 0
         self._last_active = time.monotonic()

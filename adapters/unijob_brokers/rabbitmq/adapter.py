@@ -17,7 +17,7 @@ class RabbitMQAdapter(OwnedAdapter, RabbitMQQueues):
 
     def __init__(self, url: BackendURL, prefix: str | None) -> None:
         OwnedAdapter.__init__(self, url, prefix)
-        RabbitMQQueues.__init__(self, url, Address.of(url), Topology(self.namespace))
+        RabbitMQQueues.__init__(self, url, [Address.of(url)], Topology(self.namespace))
         self._back_by = 0.0
 
     def shares_prefetch(self) -> bool:

@@ -10,7 +10,7 @@ import ssl
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -120,9 +120,9 @@ class Link:
 class Links:
     """A pool. Nobody waits for a connection: when none is idle, another is opened."""
 
-    def __init__(self, url: BackendURL, address: Address) -> None:
+    def __init__(self, url: BackendURL, addresses: Sequence[Address]) -> None:
         self._url = url
-        self._address = address
+        self._addresses = deque(addresses)
         # By process. A forked child leaves its parent's alone: closing them would close them for both.
         self._idle: dict[int, deque[Link]] = {}
         weakref.finalize(self, _close_all, self._idle)
@@ -130,11 +130,9 @@ class Links:
     @contextmanager
     def lend(self) -> Iterator[Link]:
         idle = self._idle.setdefault(os.getpid(), deque())
-        link = _first_usable(idle) or Link(self._address)
         with self._url.translating(*_ERRORS):
+            link = _first_usable(idle) or self._open()
             try:
-                if link.channel is None:
-                    link.open()
                 yield link
             except BaseException:
                 link.close(patience=0.05)
@@ -144,6 +142,20 @@ class Links:
             idle.append(link)
         else:
             link.close(patience=0.5)
+
+    def _open(self) -> Link:
+        """A host may name several nodes. The one that answers stays first."""
+        for others in reversed(range(len(self._addresses))):
+            link = Link(self._addresses[0])
+            try:
+                link.open()
+                break
+            except BaseException as error:
+                link.close(patience=0.05)
+                self._addresses.rotate(-1)
+                if not (others and isinstance(error, _ERRORS)):
+                    raise
+        return link
 
 
 def _first_usable(idle: deque[Link]) -> Link | None:

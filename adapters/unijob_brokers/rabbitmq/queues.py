@@ -18,13 +18,18 @@ from unijob_brokers.rabbitmq.topology import Topology, sizes
 _PERSISTENT = 2
 _LOCK_PATIENCE = 30.0
 
+CONSUMER_TIMEOUT_RISK = (
+    "A job that outlasts RabbitMQ's consumer_timeout (30 minutes unless changed) is delivered again, and can stop the "
+    "worker. Raise that above your longest job, or write such jobs in steps."
+)
+
 
 class RabbitMQQueues(Adapter):
-    def __init__(self, url: BackendURL, address: Address, topology: Topology) -> None:
+    def __init__(self, url: BackendURL, addresses: Sequence[Address], topology: Topology) -> None:
         self.url = url
-        self.address = address
+        self.address = addresses[0]
         self.topology = topology
-        self.links = Links(url, address)
+        self.links = Links(url, addresses)
 
     @abstractmethod
     def render(self, envelope: Envelope) -> tuple[bytes, dict[str, Any], dict[str, Any]]:

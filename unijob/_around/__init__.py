@@ -1,0 +1,1 @@
+"""Around a job: hooks, events and carried context."""

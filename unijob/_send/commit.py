@@ -1,0 +1,70 @@
+"""Jobs that wait for a database transaction. The integrations in `unijob.contrib` say when one is open."""
+
+from collections.abc import Callable, Iterable
+
+from unijob._around.events import emit
+from unijob._config.settings import settings
+from unijob._send.sending import send
+from unijob._wire.envelope import Envelope
+from unijob.errors import EnqueueError
+
+
+class Pending:
+    """It is sent when every transaction that was open at the call has committed."""
+
+    def __init__(self, envelope: Envelope, transactions: int) -> None:
+        self.envelope = envelope
+        self._open = transactions
+        self._dropped = False
+
+    def committed(self) -> bool:
+        """Note one commit, and return whether it was the last."""
+        self._open -= 1
+        return not self._open and not self._dropped
+
+    def rolled_back(self) -> None:
+        if not self._dropped:
+            self._dropped = True
+            emit("dropped", self.envelope)
+
+
+Transaction = Callable[[Pending], None]
+"""Takes a job, and later calls `release` with it, or its `rolled_back`."""
+
+finders: list[Callable[[], Iterable[Transaction]]] = []
+
+
+def open_transactions() -> list[Transaction]:
+    return [transaction for find in finders for transaction in find()]
+
+
+def defer(envelope: Envelope, transactions: list[Transaction]) -> None:
+    pending = Pending(envelope, len(transactions))
+    for transaction in transactions:
+        transaction(pending)
+    emit("deferred", envelope)
+
+
+def release(committed: Iterable[Pending]) -> None:
+    """Send the jobs that this commit was the last for. All are tried, and then the first failure is raised."""
+    ready = [pending.envelope for pending in committed if pending.committed()]
+    size = settings().adapter.batch_size if ready else 1
+    errors: list[BaseException] = []
+    unsent: list[Envelope] = []
+    for start in range(0, len(ready), size):
+        try:
+            send(ready[start : start + size])
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # inline, a job's own
+            errors.append(error)
+            unsent += ready[start : start + size] if isinstance(error, EnqueueError) else []
+    if unsent:
+        cause = next(error for error in errors if isinstance(error, EnqueueError))
+        failure = EnqueueError(
+            f"The transaction is committed, but {len(unsent):,} of its jobs may not be sent. {cause}"
+        )
+        failure.unsent = failure.uncertain = tuple(unsent)
+        raise failure from cause.__cause__
+    if errors:
+        raise errors[0]

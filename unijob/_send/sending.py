@@ -1,0 +1,49 @@
+"""Handing envelopes to the adapter, and telling hooks and listeners."""
+
+import logging
+import time
+from collections.abc import Sequence
+
+from unijob._around.events import emit
+from unijob._around.hooks import hooks_for
+from unijob._config.settings import settings
+from unijob._wire.envelope import Envelope
+from unijob._wire.parked import Failure
+from unijob.errors import BrokerError, EnqueueError
+
+log = logging.getLogger("unijob")
+
+_last_outage = (0.0, "")
+
+
+def send(envelopes: Sequence[Envelope]) -> None:
+    global _last_outage
+    current = settings()
+    if current.adapter.in_caller:  # the job is accepted before it runs, and not after
+        _announce(envelopes)
+        return current.adapter.send(envelopes)
+    try:
+        current.adapter.send([current.keys.seal(each) for each in envelopes] if current.keys else envelopes)
+    except BrokerError as error:
+        _last_outage = time.monotonic(), str(error)
+        failure = EnqueueError(f"{envelopes[0].job} was not confirmed. {error}")
+        failure.uncertain = tuple(envelopes)
+        for envelope in envelopes:
+            emit("enqueue_failed", envelope, Failure.of(failure))
+        raise failure from error.__cause__
+    return _announce(envelopes)
+
+
+def outage_since(moment: float) -> str | None:
+    """Why a send failed after that `time.monotonic()`, if one did."""
+    return _last_outage[1] if _last_outage[0] > moment else None
+
+
+def _announce(envelopes: Sequence[Envelope]) -> None:
+    for envelope in envelopes:
+        emit("enqueued", envelope)
+        for hook in hooks_for("after_enqueue", envelope.job):
+            try:
+                hook(envelope)
+            except Exception:  # raised, it would make the caller send the job again
+                log.exception("An after_enqueue hook failed for %s[%s], which is sent.", envelope.job, envelope.id)

@@ -1,0 +1,1 @@
+"""Django. Add `unijob.contrib.django` to INSTALLED_APPS."""

@@ -1,0 +1,19 @@
+from django.apps import AppConfig
+from django.core import checks
+from django.core.signals import setting_changed
+from django.utils.module_loading import autodiscover_modules
+
+
+class UnijobConfig(AppConfig):
+    name = "unijob.contrib.django"
+    label = "unijob"
+
+    def ready(self) -> None:
+        from unijob.contrib.django import around, mail, records, settings, transactions
+
+        for part in (around, mail, records, transactions):
+            part.install()
+        settings.apply()
+        setting_changed.connect(settings.on_change)
+        checks.register(settings.check, "unijob")
+        autodiscover_modules("jobs")

@@ -1,0 +1,60 @@
+"""What Django does around a request, done around a job."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from asgiref.sync import SyncToAsync
+from django.conf import settings
+from django.db import close_old_connections, reset_queries
+from django.utils import timezone, translation
+
+from unijob._around.context import carry
+from unijob._around.hooks import around_perform
+from unijob._config import registry
+from unijob._run.current import Run
+
+
+def install() -> None:
+    carry("language", get=translation.get_language, restore=_in_language)
+    carry("timezone", get=_zone, restore=_in_zone)
+    around_perform(_with_fresh_connections)
+
+
+def _in_language(code: str | None) -> AbstractContextManager[Any]:
+    return translation.override(code or settings.LANGUAGE_CODE)  # type: ignore[no-any-return]
+
+
+def _zone() -> str | float:
+    """Its name, or for a fixed one its offset in minutes."""
+    zone = timezone.get_current_timezone()
+    return getattr(zone, "key", None) or float(timezone.now().astimezone(zone).utcoffset().total_seconds() / 60)
+
+
+def _in_zone(zone: str | float | None) -> AbstractContextManager[Any]:
+    return timezone.override(timezone.get_fixed_timezone(zone) if isinstance(zone, float) else zone)  # type: ignore[no-any-return]
+
+
+def _with_fresh_connections(run: Run) -> Iterator[None]:
+    if run.inline:  # they are the caller's, and may be in a transaction
+        yield
+        return
+    _close_stale(run)
+    try:
+        yield
+    finally:
+        _close_stale(run)
+
+
+def _close_stale(run: Run) -> None:
+    _close_on_this_thread()
+    job = registry.find(run.name)
+    if job and inspect.iscoroutinefunction(job.function):
+        # The async ORM works on asgiref's one thread, which has connections of its own.
+        SyncToAsync.single_thread_executor.submit(_close_on_this_thread).result()
+
+
+def _close_on_this_thread() -> None:
+    reset_queries()
+    close_old_connections()

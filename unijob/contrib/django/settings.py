@@ -1,0 +1,72 @@
+"""The UNIJOB setting, and the system checks."""
+
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from django.conf import settings as django_settings
+from django.core import checks
+from django.core.exceptions import ImproperlyConfigured
+from django.utils.module_loading import import_string
+
+from unijob._config import registry
+from unijob._config.settings import configure, settings
+from unijob._seam.base import Adapter
+from unijob._send.refusal import refusals
+from unijob.errors import ConfigurationError, UnijobError
+
+# By the package that the host's object, or one of its base classes, comes from.
+_ADAPTERS = {
+    "celery": "unijob_celery:CeleryAdapter",
+    "dramatiq": "unijob_dramatiq:DramatiqAdapter",
+    "huey": "unijob_huey:HueyAdapter",
+    "redis": "unijob_rq:RQAdapter",
+}
+
+
+def apply() -> None:
+    given = getattr(django_settings, "UNIJOB", None)
+    if given is None:
+        return
+    try:
+        if not isinstance(given, dict):
+            raise ConfigurationError('it is a dict of configure\'s keywords, such as {"backend": "thread://"}.')
+        options = {str(name).lower(): value for name, value in given.items()}
+        backend = options.pop("backend", None)
+        configure(_attached(backend) if isinstance(backend, str) and ":" not in backend else backend, **options)
+    except UnijobError as error:
+        raise ImproperlyConfigured(f"The UNIJOB setting is wrong: {error}") from None
+
+
+def on_change(setting: str, **details: Any) -> None:
+    if setting == "UNIJOB":
+        configure()
+        apply()
+
+
+@cache  # an app takes one adapter
+def _attached(path: str) -> Adapter:
+    try:
+        app = import_string(path)
+    except ImportError as error:
+        raise ConfigurationError(
+            f"the backend is neither a URL nor a dotted path that can be imported: {error}"
+        ) from error
+    if isinstance(app, Adapter):
+        return app
+    for cls in type(app).__mro__:
+        if found := _ADAPTERS.get(cls.__module__.partition(".")[0]):
+            module, _, name = found.partition(":")
+            return getattr(import_module(module), name)(app)  # type: ignore[no-any-return]
+    raise ConfigurationError(f"{path} is not a Celery app, a Dramatiq broker, a Huey, a Redis client or an adapter.")
+
+
+def check(**details: Any) -> list[Any]:
+    if settings().chosen is None:
+        hint = 'Set UNIJOB = {"backend": URL}, or UNIJOB_URL. To run them inline on purpose, say "inline://".'
+        return [checks.Warning("No backend is configured, so jobs run inline.", hint=hint, id="unijob.W001")]
+    try:
+        refused = [each for job in registry.jobs() for each in refusals(job, settings().adapter)]
+    except UnijobError as error:
+        refused = [str(error)]
+    return [checks.Error(each, id="unijob.E001") for each in refused]

@@ -1,0 +1,46 @@
+"""Sending mail from a job. Every worker loads this module, so it imports the mail libraries only when used."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from unijob._config.retry import Retry
+from unijob._declare.job import job
+from unijob._run.steps import step
+from unijob._wire.envelope import Envelope
+from unijob.contrib.mail.errors import MailRefused, RecipientRejected, TemporaryFailure
+from unijob.contrib.mail.server import Server, configure
+from unijob.errors import InvalidArguments, JobTimeout
+
+if TYPE_CHECKING:
+    from email.message import Message
+
+__all__ = ["MailRefused", "RecipientRejected", "Server", "TemporaryFailure", "configure", "deliver", "deliver_later"]
+
+
+@job(
+    name="unijob.mail.deliver",
+    timeout=300,
+    optional=["timeout"],
+    retry=Retry(on=(TemporaryFailure, JobTimeout), attempts=12),  # about eleven hours in all
+    discard_on=RecipientRejected,
+)
+def deliver(sender: str, recipients: list[str], message: str) -> None:
+    """The job. `message` is its bytes as Latin-1, which keeps ASCII at its own size."""
+    from unijob.contrib.mail.smtp import send
+
+    step("send", lambda step: send(sender, message.encode("latin-1"), step), start={"to": recipients, "rejected": {}})
+
+
+def deliver_later(message: Message, *, sender: str | None = None, recipients: list[str] | None = None) -> Envelope:
+    """Enqueue a standard `EmailMessage`. The worker has the SMTP settings.
+
+    It goes from its Sender or From to its To, Cc and Bcc, unless `sender` or `recipients` say otherwise.
+    """
+    from email.message import Message
+
+    from unijob.contrib.mail.smtp import flatten
+
+    if not isinstance(message, Message):
+        raise InvalidArguments(f"deliver_later takes an email.message.EmailMessage, not a {type(message).__name__}.")
+    return deliver.enqueue(*flatten(message, sender, recipients))

@@ -1,0 +1,51 @@
+"""Records as arguments: sent as their keys, and loaded afresh for each run."""
+
+from abc import ABC
+from typing import Any
+
+import sqlalchemy
+from sqlalchemy.orm import Session, object_session
+from sqlalchemy.orm.mapper import _all_registries
+
+from unijob.contrib.sqlalchemy.sessions import session
+from unijob.contrib.sqlalchemy.transactions import note_use
+from unijob.errors import ConfigurationError, RecordNotFound
+
+
+class Record(ABC):  # noqa: B024
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        return sqlalchemy.inspect(other, raiseerr=False) is not None and hasattr(other, "__mapper__")
+
+
+def _label(mapper: Any) -> str:
+    """The same after the class has moved."""
+    return f"{mapper.class_.__name__}:{getattr(mapper.local_table, 'fullname', '')}"
+
+
+def key_of(record: Any) -> list[object]:
+    state, owner = sqlalchemy.inspect(record), object_session(record)
+    key = state.identity or state.mapper.primary_key_from_instance(record)
+    if state.transient or None in key:
+        raise ValueError("it is not saved; add it to a session and flush that first")
+    if owner is not None:
+        note_use(owner)
+    return [getattr(owner, "_unijob_name", "default"), _label(state.mapper), list(key)]
+
+
+def load(data: list[Any]) -> Any:
+    name, label, key = data
+    found = [mapper.class_ for each in _all_registries() for mapper in each.mappers if _label(mapper) == label]
+    if not found:
+        raise ConfigurationError(f"No model is mapped as {label!r}; import it in a module that the worker loads.")
+    opened = session(name)
+
+    def present(record: object) -> object:
+        if record is None:
+            raise RecordNotFound(f"{label.partition(':')[0]} with the key {tuple(key)!r} does not exist")
+        return record
+
+    async def loading() -> object:
+        return present(await opened.get(found[0], tuple(key)))
+
+    return present(opened.get(found[0], tuple(key))) if isinstance(opened, Session) else loading()

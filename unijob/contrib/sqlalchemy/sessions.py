@@ -1,0 +1,56 @@
+"""One session for each run, opened when it is first needed."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from sqlalchemy.orm import Session
+
+from unijob._run.current import Run, current
+from unijob.contrib.sqlalchemy.transactions import forget_sessions
+from unijob.errors import ConfigurationError
+
+makers: dict[str, Any] = {}
+_of_this_run: ContextVar[dict[str, Any]] = ContextVar("unijob.sqlalchemy.sessions")
+_owner: ContextVar[Run | None] = ContextVar("unijob.sqlalchemy.owner", default=None)
+
+
+def session(name: str = "default") -> Any:
+    """The session of this run, which its record arguments belong to. The job commits; the run's end closes it."""
+    current()
+    if name not in makers:
+        raise ConfigurationError(f"No sessionmaker is installed as {name!r}; call unijob.contrib.sqlalchemy.install.")
+    sessions = _of_this_run.get(None)
+    if sessions is None:
+        raise ConfigurationError("The run's session is open only inside the hook that install() registered.")
+    if name not in sessions:
+        sessions[name] = makers[name]()
+    return sessions[name]
+
+
+def close_plain(run: Run) -> Iterator[None]:
+    sessions = _sessions_for(run)
+    try:
+        yield
+    finally:
+        for each in sessions.values():
+            if isinstance(each, Session):
+                each.close()
+
+
+async def close_async(run: Run) -> AsyncIterator[None]:
+    sessions = _sessions_for(run)
+    try:
+        yield
+    finally:
+        for each in sessions.values():
+            if not isinstance(each, Session):
+                await each.close()
+
+
+def _sessions_for(run: Run) -> dict[str, Any]:
+    if _owner.get() is not run:  # an inline job starts with a copy of its caller's context
+        _owner.set(run)
+        _of_this_run.set({})
+        forget_sessions()
+    return _of_this_run.get()

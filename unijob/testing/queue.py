@@ -1,0 +1,191 @@
+"""`JobQueue`: real encoding, hooks and rules, on a queue that the test drains."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from datetime import datetime
+from functools import partial
+from typing import Any, Self
+
+import msgspec
+
+from unijob import _clock
+from unijob._config import checks, registry
+from unijob._config.registry import Declaration
+from unijob._config.settings import impose, settings
+from unijob._declare.job import Sender
+from unijob._run.delivery import announced, settle
+from unijob._run.outcome import Outcome
+from unijob._run.perform import run
+from unijob._run.progress import in_progress
+from unijob._seam.base import Adapter
+from unijob._seam.capabilities import TimeoutLevel
+from unijob._send.enqueue import aside
+from unijob._wire.envelope import Envelope
+from unijob._wire.parked import Parked
+from unijob.testing.held import Held
+
+_RUNS_OF_ONE_JOB = 1_000
+_RUNS_IN_ALL = 50_000
+_ANY: Any = object()
+
+
+class JobQueue:
+    """While it is entered, it holds every job, whatever backend is configured. The other settings stay.
+
+    with JobQueue() as job_queue:      # in unittest: self.enterContext(JobQueue())
+        checkout(cart)
+        job_queue.assert_enqueued(send_receipt, 42)
+        job_queue.drain()
+    """
+
+    def __init__(self) -> None:
+        self._held = Held()
+        self._interruptions: list[tuple[str, str, Any]] = []
+
+    def __enter__(self) -> Self:
+        self._before = impose(self._held), _clock.ahead
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        impose(self._before[0])
+        _clock.ahead = self._before[1]
+
+    def enqueued(self, job: Sender[...] | None = None) -> list[Envelope]:
+        """The jobs that are waiting, retries included, in the order of sending."""
+        return [settings().keys.open(each) for each in self._held.waiting if job is None or each.job == job.name]
+
+    def arguments(self, envelope: Envelope) -> dict[str, Any]:
+        """What the job would be called with, by parameter name."""
+        codec = _declaration(envelope).codec
+        args, kwargs = codec.decode(envelope.arguments)
+        return codec.signature.bind(*args, **kwargs).arguments
+
+    @property
+    def parked(self) -> list[Parked]:
+        """The failed set. Each record has `id`, `job` and `error`."""
+        return [msgspec.structs.replace(each, error=settings().keys.error_of(each)) for each in self._held.parked]
+
+    def assert_enqueued(self, job: Sender[...], /, *args: Any, **kwargs: Any) -> Envelope:
+        """Fail unless that call is waiting, and return it. With no arguments, any call of the job will do.
+
+        Options given with `using` have to match too: `assert_enqueued(send_receipt.using(wait=300), 42)`.
+        """
+        __tracebackhide__ = True
+        declaration = job._declaration
+        wanted = dict(job._using)
+        if args or kwargs:
+            wanted["arguments"] = _by_name(declaration, declaration.codec.encode(args, kwargs, settings().max_size))
+        for envelope in self.enqueued(job):
+            if not _differences(envelope, wanted):
+                return envelope
+        misses = sorted((_differences(each, wanted) for each in self.enqueued(job)), key=len)
+        nearest = "".join(f"\n  - {'; '.join(miss)}" for miss in misses[:10])
+        found = f"Its {len(misses)} waiting calls differ:{nearest}" if misses else self._inventory()
+        raise AssertionError(f"{job.name} is not enqueued like that. {found}")
+
+    def assert_none_enqueued(self, job: Sender[...] | None = None) -> None:
+        __tracebackhide__ = True
+        if self.enqueued(job):
+            raise AssertionError(f"Expected no {job.name if job else 'job'} to be enqueued. {self._inventory()}")
+
+    def drain(
+        self, *, only: Iterable[Sender[...]] | None = None, advance: _clock.Duration = 0, raise_errors: bool = True
+    ) -> int:
+        """Run the due jobs and those that they enqueue, most urgent first, and return the number of runs.
+
+        `advance` moves unijob's clock on by so much, and runs delayed jobs and retries as they fall due. An error
+        that parks a job is raised, unless `raise_errors` is off.
+        """
+        __tracebackhide__ = True
+        names = None if only is None else {job.name for job in ([only] if isinstance(only, Sender) else only)}
+        until = _clock.ahead + _clock.duration("advance", advance)
+        began, stopped, runs = _clock.now() - _clock.ahead, set[str](), Counter[str]()
+        while True:
+            chosen = [e for e in self._held.waiting if e.id not in stopped and (names is None or e.job in names)]
+            envelope = _next(chosen, max(began + until, _clock.now()))
+            if envelope is None:
+                _clock.ahead = max(_clock.ahead, until)
+                return runs.total()
+            runs[envelope.id] += 1
+            if runs[envelope.id] > _RUNS_OF_ONE_JOB or runs.total() > _RUNS_IN_ALL:
+                raise AssertionError(
+                    f"The queue does not drain: after {runs.total() - 1:,} runs, {envelope.job} is due again. "
+                    "An endless retry, a Later, or a job that enqueues itself?"
+                )
+            self._held.waiting.remove(envelope)
+            outcome = settle(announced(partial(self._run, stopped=stopped)), self._held, envelope)
+            if raise_errors and outcome.kind == "parked" and outcome.exception:
+                raise outcome.exception
+
+    async def adrain(self, **options: Any) -> int:
+        """`drain` for an async test. Async jobs run on the test's event loop."""
+        return await aside(lambda: self.drain(**options))
+
+    def interrupt(self, job: Sender[...], *, step: str, cursor: Any = _ANY) -> None:
+        """Stop the job once, as a deploy would, at a checkpoint in that step. The next `drain` resumes it."""
+        self._interruptions.append((job.name, step, cursor))
+
+    def pretend_lacking(self, *options: str) -> None:
+        """Be a backend without these of "queue", "priority", "delay", "timeout" and "retry"."""
+        checks.known(options, ("queue", "priority", "delay", "timeout", "retry"), "pretend_lacking")
+        lacks: dict[str, Any] = {option: TimeoutLevel.NONE if option == "timeout" else False for option in options}
+        self._held.can = replace(self._held.can, **lacks)
+
+    def _run(self, job: Declaration, envelope: Envelope, adapter: Adapter, stopped: set[str]) -> Outcome:
+        def stopping() -> bool:
+            progress = in_progress.get(None)
+            position = progress and progress.position
+            for planned in self._interruptions if position else ():
+                if position and planned[:2] == (job.name, position[0]) and planned[2] in (_ANY, position[1]):
+                    self._interruptions.remove(planned)
+                    stopped.add(envelope.id)
+                    break
+            return envelope.id in stopped
+
+        return run(job, envelope, adapter, stopping)
+
+    def _inventory(self) -> str:
+        counts = Counter(envelope.job for envelope in self._held.waiting)
+        return f"Waiting: {', '.join(f'{name} ({count})' for name, count in counts.items()) or 'nothing'}."
+
+
+def _next(waiting: list[Envelope], horizon: datetime) -> Envelope | None:
+    """The job to run now. If none is due, the clock moves on to the first that will be by `horizon`."""
+    now = _clock.now()
+    first = min((envelope.run_at or now for envelope in waiting), default=None)
+    if first is None or first > max(horizon, now):
+        return None
+    if first > now:
+        _clock.ahead += first - now
+    due = [envelope for envelope in waiting if (envelope.run_at or now) <= max(first, now)]
+    return min(due, key=lambda envelope: envelope.priority)
+
+
+def _declaration(envelope: Envelope) -> Declaration:
+    job = registry.find(envelope.job)
+    assert job is not None
+    return job
+
+
+def _by_name(job: Declaration, arguments: msgspec.Raw) -> dict[str, Any]:
+    """Still encoded, so that comparing loads no record."""
+    args, kwargs = job.codec.as_json(arguments)
+    bound = job.codec.signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound.arguments
+
+
+def _differences(envelope: Envelope, wanted: dict[str, Any]) -> list[str]:
+    found = {
+        "queue": envelope.queue,
+        "priority": envelope.priority,
+        "timeout": envelope.timeout,
+        "wait_until": envelope.run_at,
+        "wait": (envelope.run_at or envelope.enqueued_at) - envelope.enqueued_at,
+    }
+    pairs = [(name, found[name], value) for name, value in wanted.items() if name in found]
+    if "arguments" in wanted:
+        has = _by_name(_declaration(envelope), envelope.arguments)
+        pairs += [(name, has[name], value) for name, value in wanted["arguments"].items()]
+    return [f"{name} is {has!r}, not {value!r}" for name, has, value in pairs if has != value]
