@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from support.hosted import TUNED, Hosted
 from support.servers import PostgreSQL, RabbitMQ, Redis
+from support.tidy import own_hooks, seen  # noqa: F401
 from unijob_contract.fixtures import clean_slate  # noqa: F401
 from unijob_contract.site import Site
 

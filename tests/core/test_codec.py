@@ -149,7 +149,7 @@ def test_each_parameter_has_its_own_annotation():
     args, kwargs = (1, Colour.RED, Line("a", Colour.RED)), {"named": Colour.BLUE, "first": Line("b", Colour.RED)}
     both = ArgumentCodec("job", function)
     assert both.decode(both.encode(args, kwargs, 2**20)) == (list(args), kwargs)
-    with pytest.raises(unijob.SerializationError, match=r"first is a Colour.*Missing cannot be resolved"):
+    with pytest.raises(unijob.SerializationError, match=r"first is of the type Colour.*Missing cannot be resolved"):
         both.encode((Colour.RED, Colour.RED), {"named": Colour.RED}, 2**20)
 
 
@@ -230,14 +230,14 @@ class Summer(tzinfo):
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        ({"a": [0, object()]}, r"value\['a'\]\[1\] is a object.*register_type"),
-        (Line("a", Colour.RED, [Line(bytearray(), Colour.RED)]), r"value\.parts\[0\]\.sku is a bytearray"),
+        ({"a": [0, object()]}, r"value\['a'\]\[1\] is of the type object.*register_type"),
+        (Line("a", Colour.RED, [Line(bytearray(), Colour.RED)]), r"value\.parts\[0\]\.sku is of the type bytearray"),
         (OrderedDict(), "subclass that would arrive as a dict"),
         (namedtuple("Point", "x")(1), "subclass that would arrive as a tuple"),
         (enum.StrEnum("Unnamed", "a").a, "annotation does not name"),
         (Sub("a", Colour.RED), "annotation does not name"),
         (Listed(), "is a Listed that cannot be encoded"),
-        ({1j: 1}, r"value \(in a key\) is a complex"),
+        ({1j: 1}, r"value \(in a key\) is of the type complex"),
         (Secret(key="hunter2"), r"value\.key is a SecretStr that cannot be encoded"),
         (datetime(2026, 1, 1, tzinfo=Summer()), "use zoneinfo"),
     ],

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import unijob
@@ -263,3 +264,36 @@ def imports(items, pause_at, die_at=None):
 
     unijob.step("load", load, start=0)
     journal.write("imported")
+
+
+# Hooks, events and context
+
+tenant = ContextVar("tenant")
+unijob.carry(tenant)
+
+
+@unijob.job(retry=Retry(on=OSError, attempts=2, wait=0))
+def for_tenant(mark, plan=(), child=False):
+    journal.write(f"{mark} tenant", tenant=tenant.get(None))
+    if child:
+        for_tenant.enqueue(f"{mark} child")
+    tenant.set("left behind")
+    _follow(mark, plan)
+
+
+@for_tenant.around_perform
+def _around(run):
+    journal.write("around", tenant=tenant.get(None))
+    yield
+
+
+@for_tenant.on_failure
+@runs_on.on_failure
+def _failed(run, error):
+    journal.write("on_failure", tenant=tenant.get(None), error=type(error).__name__)
+
+
+@unijob.subscribe
+def _listen(event):
+    if event.envelope.job == for_tenant.name and event.name != "enqueued":
+        journal.write_outside("event", event=event.name, id=event.envelope.id)

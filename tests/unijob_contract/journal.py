@@ -16,7 +16,12 @@ def _path():
 
 def write(mark, **more):
     run = unijob.current()
-    entry = {"mark": mark, "at": time.time(), "pid": os.getpid(), **vars(run), **more}
+    known = {name: getattr(run, name) for name in ("id", "name", "queue", "priority", "attempt", "enqueued_at")}
+    write_outside(mark, **known | more)
+
+
+def write_outside(mark, **more):
+    entry = {"mark": mark, "at": time.time(), "pid": os.getpid(), **more}
     with _path().open("ab", buffering=0) as file:
         file.write(json.dumps(entry, default=str).encode() + b"\n")
 

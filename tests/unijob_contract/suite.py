@@ -5,10 +5,11 @@ import sys
 
 import pytest
 
-_PARTS = ("delay", "failure", "operating", "queues", "running", "sending", "steps", "timeout")
+_PARTS = ("around", "delay", "failure", "operating", "queues", "running", "sending", "steps", "timeout")
 pytest.register_assert_rewrite(*({f"unijob_contract.test_{part}" for part in _PARTS} - sys.modules.keys()))
 
 from unijob_contract.fixtures import *
+from unijob_contract.test_around import *
 from unijob_contract.test_delay import *
 from unijob_contract.test_failure import *
 from unijob_contract.test_operating import *

@@ -33,3 +33,4 @@ def test_a_job_that_runs_on_is_killed_before_its_retry_starts(site):
     assert parked.error.type == "JobTimeout"
     jobs.note.enqueue("next")
     assert site.wait("next")
+    assert [run.error for run in site.wait("on_failure")] == ["JobTimeout"]

@@ -1,0 +1,133 @@
+"""Run by `manage.py test`, since Django can be set up only once in a process."""
+
+import asyncio
+from contextlib import suppress
+from unittest import mock
+
+import huey
+from django.core import checks
+from django.core.exceptions import ImproperlyConfigured
+from django.db import connection, transaction
+from django.test import TestCase, TransactionTestCase, override_settings
+from django.utils import timezone, translation
+from django.utils.functional import SimpleLazyObject
+from shop.models import Order
+
+import unijob
+from unijob._config.settings import settings
+from unijob.errors import BrokerError
+from unijob.testing import JobQueue
+
+host = huey.MemoryHuey()
+seen = []
+
+
+@unijob.job
+def note(value):
+    seen.append(value)
+
+
+@unijob.job
+async def in_context(order):
+    seen.append((translation.get_language(), str(timezone.get_current_timezone()), await Order.objects.acount()))
+
+
+class Held:
+    def setUp(self):
+        seen.clear()
+        self.jobs = self.enterContext(JobQueue())
+
+    def waiting(self):
+        return [self.jobs.arguments(each)["value"] for each in self.jobs.enqueued()]
+
+
+class Commits(Held, TransactionTestCase):
+    databases = "__all__"
+
+    def test_savepoints(self):
+        with self.assertLogs("unijob", "WARNING") as logs, transaction.atomic():
+            note.enqueue("outer")
+            with transaction.atomic():
+                note.enqueue("kept")
+            with suppress(KeyError), transaction.atomic():
+                note.enqueue("undone")
+                raise KeyError
+            note.using(after_commit=False).enqueue("at once")
+            self.assertEqual(self.waiting(), ["at once"])
+        self.assertEqual(self.waiting(), ["at once", "outer", "kept"])
+        self.assertEqual(len(logs.output), 1)
+
+    def test_it_waits_for_every_open_database(self):
+        for fails in (False, True):
+            with suppress(KeyError), transaction.atomic("archive"):
+                with transaction.atomic():
+                    note.enqueue(fails)
+                self.assertNotIn(fails, self.waiting())
+                if fails:
+                    raise KeyError
+        self.assertEqual(self.waiting(), [False])
+
+    def test_a_hosts_failing_callback_loses_no_job(self):
+        with self.assertRaises(ZeroDivisionError), transaction.atomic():
+            transaction.on_commit(lambda: 1 / 0)
+            note.enqueue("sent")
+        self.assertEqual(self.waiting(), ["sent"])
+
+    def test_a_failed_send_is_raised_after_the_hosts_callbacks(self):
+        down = mock.patch.object(settings().adapter, "send", side_effect=BrokerError("down"))
+        with down, self.assertRaises(unijob.EnqueueError) as caught, transaction.atomic():
+            sent = [note.enqueue(1), note.enqueue(2)]
+            transaction.on_commit(lambda: seen.append("callback"))
+        self.assertEqual((list(caught.exception.unsent), seen), (sent, ["callback"]))
+
+    def test_records(self):
+        with self.assertRaisesRegex(unijob.SerializationError, "not saved"):
+            note.enqueue(Order())
+        archived = Order.objects.using("archive").create(email="old@example.org")
+        gone = Order.objects.create(pk=archived.pk, email="new@example.org")
+        note.enqueue([SimpleLazyObject(lambda: archived)])
+        note.enqueue(gone)
+        gone.delete()
+        with self.assertRaises(unijob.RecordNotFound):
+            self.jobs.drain()
+        self.assertEqual([(each.email, each._state.db) for each in seen[0]], [("old@example.org", "archive")])
+
+    def test_language_and_zone_reach_an_async_job(self):
+        order = Order.objects.create()
+        with translation.override("de"), timezone.override("Asia/Tokyo"):
+            in_context.enqueue(order)
+        asyncio.run(in_context.aenqueue(order))
+        self.jobs.drain()
+        self.assertEqual(seen, [("de", "Asia/Tokyo", 1), ("en-us", "America/Chicago", 1)])
+        self.assertEqual(translation.get_language(), "en-us")
+
+
+class InATestsTransaction(Held, TestCase):
+    databases = "__all__"
+
+    def test_only_the_applications_own_atomic_defers(self):
+        note.enqueue("at once")
+        with transaction.atomic():
+            note.enqueue("at its end")
+            self.assertEqual(self.waiting(), ["at once"])
+        self.assertEqual(self.waiting(), ["at once", "at its end"])
+
+
+class Settings(TestCase):
+    @override_settings(UNIJOB={"backend": "inline://"})
+    def test_an_inline_job_leaves_its_callers_connection_open(self):
+        note.enqueue(Order.objects.create())
+        self.assertEqual((Order.objects.count(), connection.closed_in_transaction), (1, False))
+
+    def test_a_dotted_path_attaches_and_the_checks_find_refusals(self):
+        self.assertEqual(checks.run_checks(tags=["unijob"]), [])
+        with override_settings(UNIJOB={"BACKEND": "cases.host"}):
+            note.enqueue(1)
+            [error] = checks.run_checks(tags=["unijob"])
+        self.assertEqual((host.pending_count(), error.id), (1, "unijob.E001"))
+        self.assertIn("shop.jobs.send_receipt", error.msg)
+
+    def test_a_wrong_setting_names_itself(self):
+        for wrong in ({"backend": "no.such.app"}, {"backend": "cases.seen"}, {"prefix": "a"}, "thread://"):
+            with self.assertRaisesRegex(ImproperlyConfigured, "The UNIJOB setting"), override_settings(UNIJOB=wrong):
+                pass
