@@ -49,6 +49,10 @@ def complete(work: Coroutine[Any, Any, object], callers: asyncio.AbstractEventLo
     return None
 
 
+def on_own_loop() -> bool:
+    return hasattr(_kept, "loop") and bool(_kept.loop.loop.is_running())
+
+
 async def perform(run: Run, hooks: list[Any], start: Callable[[], tuple[Deadline | None, Callable[[], Any]]]) -> None:
     """The hooks and the job in one task, so that a hook's timeout or task group holds the job."""
     async with AsyncExitStack() as entered:
@@ -57,8 +61,8 @@ async def perform(run: Run, hooks: list[Any], start: Callable[[], tuple[Deadline
                 await entered.enter_async_context(asynccontextmanager(hook)(run))
             else:
                 plain = contextmanager(hook)(run)
-                _off_the_loop(plain.__enter__)
-                entered.push(partial(_off_the_loop, plain.__exit__))
+                off_the_loop(plain.__enter__)
+                entered.push(partial(off_the_loop, plain.__exit__))
         await call(*start())
 
 
@@ -68,7 +72,7 @@ async def call(deadline: Deadline | None, function: Callable[[], Any], waiting: 
         if waiting:
             await within(deadline, waiting.load())
         try:
-            result = _off_the_loop(function)
+            result = off_the_loop(function)
             break
         except NotLoaded as another:
             waiting = another
@@ -80,7 +84,7 @@ async def within(deadline: Deadline | None, work: Coroutine[Any, Any, object]) -
     await (work if deadline is None else _Timed(work, deadline))
 
 
-def _off_the_loop(function: Callable[..., Any], *args: object) -> Any:
+def off_the_loop(function: Callable[..., Any], *args: object) -> Any:
     """Call plain code as if no loop ran. This one has only the job to serve, but Django's ORM would refuse."""
     loop = asyncio.get_running_loop()
     asyncio._set_running_loop(None)

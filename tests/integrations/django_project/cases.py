@@ -112,6 +112,11 @@ class InATestsTransaction(Held, TestCase):
             self.assertEqual(self.waiting(), ["at once"])
         self.assertEqual(self.waiting(), ["at once", "at its end"])
 
+    def test_an_async_job_sees_the_tests_rows(self):
+        in_context.enqueue(Order.objects.create())
+        self.jobs.drain()
+        self.assertEqual(seen[0][2], 1)
+
 
 class Settings(TestCase):
     @override_settings(UNIJOB={"backend": "inline://"})

@@ -1,11 +1,13 @@
 """What Django does around a request, done around a job."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
-from asgiref.sync import SyncToAsync
+from asgiref.sync import AsyncToSync, SyncToAsync
 from django.conf import settings
 from django.db import close_old_connections, reset_queries
 from django.utils import timezone, translation
@@ -13,6 +15,7 @@ from django.utils import timezone, translation
 from unijob._around.context import carry
 from unijob._around.hooks import around_perform
 from unijob._config import registry
+from unijob._run import coroutines
 from unijob._run.current import Run
 
 
@@ -36,8 +39,22 @@ def _in_zone(zone: str | float | None) -> AbstractContextManager[Any]:
     return timezone.override(timezone.get_fixed_timezone(zone) if isinstance(zone, float) else zone)  # type: ignore[no-any-return]
 
 
+class _OnThisThread(Executor):
+    """Where the async ORM of an inline job works. On asgiref's thread, it would not see the caller's transaction."""
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        try:
+            future.set_result(coroutines.off_the_loop(partial(function, *args, **kwargs)))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
 def _with_fresh_connections(run: Run) -> Iterator[None]:
     if run.inline:  # they are the caller's, and may be in a transaction
+        if coroutines.on_own_loop():
+            AsyncToSync.executors.current = _OnThisThread()  # it is set in the job's context alone
         yield
         return
     _close_stale(run)
