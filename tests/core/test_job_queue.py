@@ -78,6 +78,28 @@ def test_interrupting_at_a_step_and_cursor(job_queue):
     assert marks() == [0, 1, 2, 3, 4, "imported"]
 
 
+def test_an_interruption_that_never_comes_fails_the_test(job_queue):
+    jobs.imports.enqueue(5, pause_at=None)
+    job_queue.interrupt(jobs.imports, step="lod")
+    with pytest.raises(AssertionError, match="no checkpoint in a step 'lod'"):
+        job_queue.drain()
+
+
+def test_using_narrows_what_must_not_be_enqueued(job_queue):
+    jobs.note.enqueue(1)
+    job_queue.assert_none_enqueued(jobs.note.using(priority=0))
+    with pytest.raises(AssertionError, match="Expected no"):
+        job_queue.assert_none_enqueued(jobs.note.using(priority=5))
+
+
+def test_mistakes_in_a_test_are_named(job_queue):
+    with pytest.raises(unijob.ConfigurationError, match="not entered"):
+        JobQueue().assert_none_enqueued()
+    for call in (job_queue.assert_enqueued, job_queue.assert_none_enqueued, lambda job: job_queue.drain(only=job)):
+        with pytest.raises(unijob.InvalidArguments, match="not a str"):
+            call("mail")
+
+
 def test_pretending_to_lack_an_option(job_queue):
     job_queue.pretend_lacking("priority")
     with pytest.raises(unijob.UnsupportedOption, match="priority"):

@@ -23,6 +23,7 @@ from unijob._seam.capabilities import TimeoutLevel
 from unijob._send.enqueue import aside
 from unijob._wire.envelope import Envelope
 from unijob._wire.parked import Parked
+from unijob.errors import ConfigurationError, InvalidArguments
 from unijob.testing.held import Held
 
 _RUNS_OF_ONE_JOB = 1_000
@@ -40,10 +41,20 @@ class JobQueue:
     """
 
     def __init__(self) -> None:
-        self._held = Held()
+        self._entered: Held | None = None
         self._interruptions: list[tuple[str, str, Any]] = []
 
+    @property
+    def _held(self) -> Held:
+        if self._entered is None:
+            raise ConfigurationError(
+                "This JobQueue is not entered, so jobs go to the real backend. "
+                "Use `with JobQueue() as job_queue`, or self.enterContext(JobQueue())."
+            )
+        return self._entered
+
     def __enter__(self) -> Self:
+        self._entered = Held()
         self._before = impose(self._held), _clock.ahead
         return self
 
@@ -52,8 +63,12 @@ class JobQueue:
         _clock.ahead = self._before[1]
 
     def enqueued(self, job: Sender[...] | None = None) -> list[Envelope]:
-        """The jobs that are waiting, retries included, in the order of sending."""
-        return [settings().keys.open(each) for each in self._held.waiting if job is None or each.job == job.name]
+        """The jobs that are waiting, retries included, in the order of sending. `using` narrows them."""
+        return [each for each in self._calls_of(job) if job is None or not _differences(each, dict(job._using))]
+
+    def _calls_of(self, job: Sender[...] | None) -> list[Envelope]:
+        name = None if job is None else _name(job)
+        return [settings().keys.open(each) for each in self._held.waiting if name in (None, each.job)]
 
     def arguments(self, envelope: Envelope) -> dict[str, Any]:
         """What the job would be called with, by parameter name."""
@@ -72,14 +87,14 @@ class JobQueue:
         Options given with `using` have to match too: `assert_enqueued(send_receipt.using(wait=300), 42)`.
         """
         __tracebackhide__ = True
-        declaration = job._declaration
+        calls, declaration = self._calls_of(job), job._declaration
         wanted = dict(job._using)
         if args or kwargs:
             wanted["arguments"] = _by_name(declaration, declaration.codec.encode(args, kwargs, settings().max_size))
-        for envelope in self.enqueued(job):
+        for envelope in calls:
             if not _differences(envelope, wanted):
                 return envelope
-        misses = sorted((_differences(each, wanted) for each in self.enqueued(job)), key=len)
+        misses = sorted((_differences(each, wanted) for each in calls), key=len)
         nearest = "".join(f"\n  - {'; '.join(miss)}" for miss in misses[:10])
         found = f"Its {len(misses)} waiting calls differ:{nearest}" if misses else self._inventory()
         raise AssertionError(f"{job.name} is not enqueued like that. {found}")
@@ -98,7 +113,7 @@ class JobQueue:
         that parks a job is raised, unless `raise_errors` is off.
         """
         __tracebackhide__ = True
-        names = None if only is None else {job.name for job in ([only] if isinstance(only, Sender) else only)}
+        names = None if only is None else {_name(job) for job in ([only] if isinstance(only, Sender | str) else only)}
         until = _clock.ahead + _clock.duration("advance", advance)
         began, stopped, runs = _clock.now() - _clock.ahead, set[str](), Counter[str]()
         while True:
@@ -117,6 +132,8 @@ class JobQueue:
             outcome = settle(announced(partial(self._run, stopped=stopped)), self._held, envelope)
             if raise_errors and outcome.kind == "parked" and outcome.exception:
                 raise outcome.exception
+            if outcome.kind == "succeeded":
+                self._require_interrupted(envelope.job)
 
     async def adrain(self, **options: Any) -> int:
         """`drain` for an async test. Async jobs run on the test's event loop."""
@@ -124,7 +141,7 @@ class JobQueue:
 
     def interrupt(self, job: Sender[...], *, step: str, cursor: Any = _ANY) -> None:
         """Stop the job once, as a deploy would, at a checkpoint in that step. The next `drain` resumes it."""
-        self._interruptions.append((job.name, step, cursor))
+        self._interruptions.append((_name(job), step, cursor))
 
     def pretend_lacking(self, *options: str) -> None:
         """Be a backend without these of "queue", "priority", "delay", "timeout" and "retry"."""
@@ -145,9 +162,21 @@ class JobQueue:
 
         return run(job, envelope, adapter, stopping)
 
+    def _require_interrupted(self, job: str) -> None:
+        for name, step, cursor in self._interruptions:
+            if name == job and not any(each.job == job for each in self._held.waiting):
+                at = "" if cursor is _ANY else f" at the cursor {cursor!r}"
+                raise AssertionError(f"{job} finished uninterrupted: it has no checkpoint in a step {step!r}{at}.")
+
     def _inventory(self) -> str:
         counts = Counter(envelope.job for envelope in self._held.waiting)
         return f"Waiting: {', '.join(f'{name} ({count})' for name, count in counts.items()) or 'nothing'}."
+
+
+def _name(job: object) -> str:
+    if not isinstance(job, Sender):
+        raise InvalidArguments(f"job_queue takes the decorated function itself, and not a {type(job).__name__}.")
+    return job.name
 
 
 def _next(waiting: list[Envelope], horizon: datetime) -> Envelope | None:
