@@ -19,3 +19,10 @@ def test_a_redis_that_evicts_or_forgets_is_reported(make_site):
         client.config_set("maxmemory", "0", "maxmemory-policy", "noeviction", "appendonly", "yes")
         site.until(lambda: not any(map(client.info().get, ["aof_rewrite_in_progress", "aof_rewrite_scheduled"])))
     assert ["appendonly yes" in report["risks"][0], "noeviction" in report["risks"][1]] == [True, True]
+
+
+def test_an_override_that_matches_no_job_is_a_problem(make_site):
+    site = make_site("huey+sqlite")
+    site.configure(overrides={"jbos.*": {"timeout": 3}})
+    report = json.loads(site.command("check", "--json", code=1).stdout)
+    assert report["problems"] == ["The override 'jbos.*' matches no job that is loaded."]

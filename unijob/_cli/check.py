@@ -30,6 +30,7 @@ def check(app: App, live: bool, wait: float, strict: bool, as_json: bool) -> Non
     adapter = chosen_adapter()
     queues = [queue for queue in registry.known_queues() if adapter.capabilities(queue).queue]
     problems = [refusal for job in registry.jobs() for refusal in refusals(job, adapter)]
+    problems += registry.idle_overrides()
     if not registry.users_jobs():
         problems.append("No jobs are loaded. Name the module that declares them with -A or UNIJOB_APP.")
     risks: list[str] = []

@@ -3,13 +3,11 @@
 import logging
 import os
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 
 import click
 
 from unijob._cli.common import chosen_adapter, split, with_app
 from unijob._config import checks, registry
-from unijob._config.settings import settings
 from unijob._worker.app import App, set_up_logging
 from unijob.errors import ConfigurationError
 
@@ -44,9 +42,8 @@ def worker(app: App, given: Sequence[str], concurrency: int, burst: bool, grace:
     for queue in queues:
         registry.require_known(checks.queue(queue))
     set_up_logging(verbose)
-    for pattern in settings().overrides:
-        if not any(fnmatchcase(job.name, pattern) for job in registry.jobs()):
-            log.warning("The override %r matches no job that this worker has loaded.", pattern)
+    for idle in registry.idle_overrides():
+        log.warning("%s", idle)
     if adapter.has("counts") or burst:
         adapter.busy(queues)  # a wrong address or password ends here, with one message
     serve(app, adapter, queues, concurrency, burst=burst, grace=grace, verbose=verbose)

@@ -108,3 +108,12 @@ def _named_queues(current: Settings) -> frozenset[str]:
     every += [Options(**changes) for changes in current.overrides.values()]
     listed = [queue for queue in current.queues if not is_glob(queue)]
     return frozenset([DEFAULT_QUEUE, *listed, *(queue for options in every for queue in options.named_queues())])
+
+
+def idle_overrides() -> list[str]:
+    """A sentence for each override that changes no loaded job."""
+    return [
+        f"The override {pattern!r} matches no job that is loaded."
+        for pattern in settings().overrides
+        if not any(fnmatchcase(job.name, pattern) for job in jobs())
+    ]

@@ -97,13 +97,17 @@ def configure(
     encrypt jobs with.
     """
     global _settings
-    checks.known(misspelt, ("queue_prefix", "queues", "overrides", "max_size", "keys", "log_arguments"), "configure")
+    checks.known(
+        misspelt, ("backend", "queue_prefix", "queues", "overrides", "max_size", "keys", "log_arguments"), "configure"
+    )
     if not isinstance(backend, str | Adapter | None):
         raise ConfigurationError(f"configure takes a URL or an adapter, and was given a {type(backend).__name__}.")
     if type(max_size) is not int or max_size < 1:
         raise ConfigurationError(f"max_size={max_size!r} is not a size; give a number of bytes.")
-    new = Settings(backend, _prefix(queue_prefix, backend), _overrides(overrides), _queues(queues), max_size)
-    new.keys = Keys([keys] if isinstance(keys, str | bytes) or keys is None else keys)
+    if keys is None:  # an unset variable must not switch encryption off
+        raise ConfigurationError("keys=None is not a Fernet key; is a variable unset? For no encryption, leave it out.")
+    new = Settings(backend, _prefix(queue_prefix, backend), _overrides(overrides), _queues(queues or ()), max_size)
+    new.keys = Keys([keys] if isinstance(keys, str | bytes) else keys)
     new.log_arguments = checks.flag("log_arguments", log_arguments)
     if new.chosen is not None:
         _ = new.adapter  # a bad URL fails here, and not at the first enqueue

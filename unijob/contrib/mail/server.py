@@ -49,7 +49,9 @@ def current_server() -> Server:
 
 def _parse(text: str) -> Server:
     url = BackendURL(text)
-    if url.scheme not in _SCHEMES or not url.host or url.query:
+    if url.scheme in _SCHEMES and url.query:
+        raise ConfigurationError("An SMTP URL takes no options; remove the ? and what follows it.")
+    if url.scheme not in _SCHEMES or not url.host:
         raise ConfigurationError(
             f"{url} is not an SMTP URL; write smtp://user:password@host:587 for STARTTLS, smtps:// for TLS, "
             "or smtp+insecure:// for neither."
