@@ -3,6 +3,7 @@
 python manage.py migrate --run-syncdb
 python manage.py runserver          # then POST email=... to /orders
 python manage.py unijob worker
+python -m aiosmtpd -n -l localhost:1025     # takes the mail, and prints it
 """
 
 import os

@@ -96,6 +96,17 @@ def test_enqueue_hooks_run_in_bulk_too_and_not_for_retries(job_queue, seen):
     assert (len(after), seen.count("skipped"), seen.count("enqueued"), seen.count("retried")) == (2, 2, 2, 2)
 
 
+@pytest.mark.parametrize(
+    ("hook", "message"),
+    [(lambda envelope: False, "raise unijob.Skip"), (lambda envelope: envelope.replace(priority=99), "priority")],
+)
+def test_what_an_enqueue_hook_cannot_mean_is_refused(job_queue, own_hooks, hook, message):
+    unijob.before_enqueue(hook)
+    with pytest.raises(unijob.InvalidOption, match=message):
+        jobs.note.enqueue(1)
+    job_queue.assert_none_enqueued()
+
+
 def test_each_run_has_one_outcome_and_on_failure_comes_once(job_queue, seen, caplog):
     failures = []
     unijob.subscribe(lambda event: 1 / 0)

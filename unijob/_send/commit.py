@@ -1,6 +1,6 @@
 """Jobs that wait for a database transaction. The integrations in `unijob.contrib` say when one is open."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 
 from unijob._around.events import emit
 from unijob._config.settings import settings
@@ -32,6 +32,11 @@ Transaction = Callable[[Pending], None]
 """Takes a job, and later calls `release` with it, or its `rolled_back`."""
 
 finders: list[Callable[[], Iterable[Transaction]]] = []
+
+OnThread = Callable[[Callable[[], Envelope | None]], Awaitable[Envelope | None]]
+
+thread_finders: list[Callable[[], Awaitable[OnThread | None]]] = []
+"""For a coroutine whose open transaction belongs to another thread, each gives a way to enqueue there."""
 
 
 def open_transactions() -> list[Transaction]:

@@ -13,7 +13,7 @@ from unijob._send.prepared import Prepared
 from unijob._send.sending import outage_since, send
 from unijob._wire.envelope import Envelope
 from unijob._wire.parked import Failure
-from unijob.errors import EnqueueError, InvalidArguments, Skip, UnijobError
+from unijob.errors import EnqueueError, InvalidArguments, InvalidOption, Skip, UnijobError, UnreadableMessage
 
 T = TypeVar("T")
 
@@ -41,6 +41,9 @@ async def aenqueue(prepared: Prepared) -> Envelope | None:
             send([envelope])
         return envelope
 
+    for find in commit.thread_finders if prepared.after_commit else ():
+        if on_its_thread := await find():
+            return await on_its_thread(lambda: enqueue(prepared))
     if not _transactions(prepared):  # asked here, since they belong to this thread
         return await aside(admit_and_send)
     envelope = await aside(lambda: _admit(prepared))
@@ -117,8 +120,11 @@ def _admit(prepared: Prepared) -> Envelope | None:
     envelope = prepared.envelope()
     try:
         for hook in hooks_for("before_enqueue", envelope.job):
-            if isinstance(changed := hook(envelope), Envelope):
-                envelope = prepared.checked(Envelope.loads(changed.dumps()))
+            changed = hook(envelope)
+            if changed is False:
+                raise InvalidOption("A before_enqueue hook returned False. To halt the job, raise unijob.Skip.")
+            if isinstance(changed, Envelope):
+                envelope = prepared.checked(_valid(changed))
     except Skip:
         emit("skipped", envelope)
         return None
@@ -126,6 +132,13 @@ def _admit(prepared: Prepared) -> Envelope | None:
         emit("enqueue_failed", envelope, Failure.of(error))
         raise
     return envelope
+
+
+def _valid(changed: Envelope) -> Envelope:
+    try:
+        return Envelope.loads(changed.dumps())
+    except UnreadableMessage as error:
+        raise InvalidOption(f"A before_enqueue hook gave a field a wrong value: {error.__cause__ or error}") from None
 
 
 def _transactions(prepared: Prepared) -> list[commit.Transaction]:

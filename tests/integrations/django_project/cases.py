@@ -5,7 +5,8 @@ from contextlib import suppress
 from unittest import mock
 
 import huey
-from django.core import checks
+from asgiref.sync import async_to_sync, sync_to_async
+from django.core import checks, mail
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connection, transaction
 from django.test import TestCase, TransactionTestCase, override_settings
@@ -32,6 +33,11 @@ async def in_context(order):
     seen.append((translation.get_language(), str(timezone.get_current_timezone()), await Order.objects.acount()))
 
 
+@unijob.job
+async def there_and_back():
+    seen.append(await sync_to_async(async_to_sync(asyncio.sleep))(0, "back"))
+
+
 class Held:
     def setUp(self):
         seen.clear()
@@ -56,6 +62,57 @@ class Commits(Held, TransactionTestCase):
             self.assertEqual(self.waiting(), ["at once"])
         self.assertEqual(self.waiting(), ["at once", "outer", "kept"])
         self.assertEqual(len(logs.output), 1)
+
+    def test_savepoints_made_by_hand(self):
+        with transaction.atomic():
+            first = transaction.savepoint()
+            note.enqueue("undone")
+            transaction.savepoint_rollback(first)
+            note.enqueue("kept")
+            transaction.clean_savepoints()
+            second = transaction.savepoint()
+            with transaction.atomic():
+                note.enqueue("undone too")
+            transaction.savepoint_rollback(second)
+        self.assertEqual(self.waiting(), ["kept"])
+
+    def test_with_autocommit_off_a_commit_by_hand_sends(self):
+        transaction.set_autocommit(False)
+        self.addCleanup(transaction.set_autocommit, True)
+        for end in (transaction.commit, transaction.rollback):
+            with transaction.atomic():
+                note.enqueue(end.__name__)
+            self.assertNotIn(end.__name__, self.waiting())
+            end()
+            self.assertEqual(self.waiting(), ["commit"])
+
+    def test_a_coroutine_is_in_its_sync_callers_transaction(self):
+        send = async_to_sync(note.aenqueue)
+        send("at once")
+        for undone in (True, False):
+            with transaction.atomic():
+                send(undone)
+                self.assertEqual(self.waiting(), ["at once"])
+                transaction.set_rollback(undone)
+        self.assertEqual(self.waiting(), ["at once", False])
+
+    def test_a_task_may_outlive_its_sync_caller(self):
+        async def serve():
+            answered = asyncio.Event()
+
+            async def afterwards():
+                await answered.wait()
+                await note.aenqueue("late")
+
+            async def view():
+                return asyncio.create_task(afterwards())
+
+            task = await sync_to_async(async_to_sync(view), thread_sensitive=False)()
+            answered.set()
+            await task
+
+        asyncio.run(serve())
+        self.assertEqual(self.waiting(), ["late"])
 
     def test_it_waits_for_every_open_database(self):
         for fails in (False, True):
@@ -88,6 +145,8 @@ class Commits(Held, TransactionTestCase):
         note.enqueue([SimpleLazyObject(lambda: archived)])
         note.enqueue(gone)
         gone.delete()
+        with self.assertRaisesRegex(unijob.SerializationError, "after delete"):
+            note.enqueue(gone)
         with self.assertRaises(unijob.RecordNotFound):
             self.jobs.drain()
         self.assertEqual([(each.email, each._state.db) for each in seen[0]], [("old@example.org", "archive")])
@@ -112,6 +171,18 @@ class InATestsTransaction(Held, TestCase):
             self.assertEqual(self.waiting(), ["at once"])
         self.assertEqual(self.waiting(), ["at once", "at its end"])
 
+    @override_settings(EMAIL_BACKEND="unijob.contrib.django.mail.EmailBackend")
+    def test_mail_goes_to_a_domain_in_ascii(self):
+        mail.send_mail("Hi", "Text", "Jörg <shop@münchen.example>", ["a@bücher.example"])
+        sent = self.jobs.arguments(*self.jobs.enqueued())
+        self.assertEqual(sent["sender"], "shop@xn--mnchen-3ya.example")
+        self.assertEqual(sent["recipients"], ["a@xn--bcher-kva.example"])
+
+    def test_async_to_sync_works_in_an_async_job_and_after_it(self):
+        there_and_back.enqueue()
+        self.jobs.drain()
+        self.assertEqual([*seen, async_to_sync(asyncio.sleep)(0, "after")], ["back", "after"])
+
     def test_an_async_job_sees_the_tests_rows(self):
         in_context.enqueue(Order.objects.create())
         self.jobs.drain()
@@ -131,6 +202,10 @@ class Settings(TestCase):
             [error] = checks.run_checks(tags=["unijob"])
         self.assertEqual((host.pending_count(), error.id), (1, "unijob.E001"))
         self.assertIn("shop.jobs.send_receipt", error.msg)
+
+    @override_settings(UNIJOB={"backend": "thread://", "overrides": {"shop.jbos.*": {"timeout": 3}}})
+    def test_an_override_that_matches_no_job_is_reported(self):
+        self.assertEqual([each.id for each in checks.run_checks(tags=["unijob"])], ["unijob.W002"])
 
     def test_a_wrong_setting_names_itself(self):
         for wrong in ({"backend": "no.such.app"}, {"backend": "cases.seen"}, {"prefix": "a"}, "thread://"):

@@ -1,6 +1,7 @@
 """What Django does around a request, done around a job."""
 
 import inspect
+from asyncio import AbstractEventLoop
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from contextlib import AbstractContextManager
@@ -44,10 +45,17 @@ class _OnThisThread(Executor):
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future: Future[Any] = Future()
+        # asgiref notes the loop for this thread's `async_to_sync`, which would wait for ever: the loop is blocked
+        # during this call, and idle after the job.
+        noted = dict(vars(SyncToAsync.threadlocal))
+        call = partial(function, *args, **kwargs)  # a partial of a partial is flat
+        given = [None if isinstance(each, AbstractEventLoop) else each for each in call.args]
         try:
-            future.set_result(coroutines.off_the_loop(partial(function, *args, **kwargs)))
+            future.set_result(coroutines.off_the_loop(partial(call.func, *given, **call.keywords)))
         except Exception as error:
             future.set_exception(error)
+        finally:
+            vars(SyncToAsync.threadlocal).update(noted)
         return future
 
 

@@ -1,13 +1,18 @@
 """An e-mail backend that queues: EMAIL_BACKEND = "unijob.contrib.django.mail.EmailBackend"."""
 
+import logging
+import re
 from collections.abc import Iterable
 from typing import Any
 
 from django.conf import settings
 from django.core.mail.backends.base import BaseEmailBackend
+from django.utils.encoding import punycode
 
 from unijob.contrib.mail import Server, deliver_later, server
 from unijob.errors import UnijobError
+
+log = logging.getLogger("unijob")
 
 
 def install() -> None:
@@ -36,10 +41,17 @@ class EmailBackend(BaseEmailBackend):
         queued = 0
         for message in messages:
             if message.recipients():
+                sender, *recipients = map(_with_ascii_domain, [message.from_email, *message.recipients()])
                 try:
-                    deliver_later(message.message(), sender=message.from_email, recipients=message.recipients())
+                    deliver_later(message.message(), sender=sender, recipients=recipients)
                     queued += 1
-                except UnijobError:
+                except UnijobError as error:
                     if not self.fail_silently:
                         raise
+                    log.warning("A mail was not queued: %s", error)
         return queued
+
+
+def _with_ascii_domain(address: object) -> str:
+    """As Django writes it in the headers, so that the server needs no SMTPUTF8."""
+    return re.sub(r"(?<=@)[\w.-]+", lambda found: found[0] if found[0].isascii() else punycode(found[0]), str(address))

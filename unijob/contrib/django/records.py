@@ -14,8 +14,10 @@ def install() -> None:
 
 
 def _key_of(record: Any) -> list[object]:
-    if record._state.adding or record.pk is None:
+    if record._state.adding:
         raise ValueError("it is not saved; save it first")
+    if record.pk is None:
+        raise ValueError("it has no key, as after delete(); pass the values that the job needs")
     return [record._meta.label_lower, record.pk, record._state.db]
 
 

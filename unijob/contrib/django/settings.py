@@ -69,4 +69,5 @@ def check(**details: Any) -> list[Any]:
         refused = [each for job in registry.jobs() for each in refusals(job, settings().adapter)]
     except UnijobError as error:
         refused = [str(error)]
-    return [checks.Error(each, id="unijob.E001") for each in refused]
+    idle = [checks.Warning(each, id="unijob.W002") for each in registry.idle_overrides()]
+    return [checks.Error(each, id="unijob.E001") for each in refused] + idle

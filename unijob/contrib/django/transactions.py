@@ -3,29 +3,37 @@
 Django has no hook for a rollback, a callback that raises cancels those after it, and a robust one's error is
 swallowed. So a job waits as an `on_commit` callback, which Django forgets at a rollback, savepoints included; and
 the connection's way of running its callbacks is wrapped, to send the jobs after the host's whatever those do.
+Django's callbacks miss a `commit()` or a `savepoint_rollback()` made by hand, so those are wrapped as well.
 """
 
+import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from asgiref.sync import AsyncToSync, sync_to_async
 from django.db import connections
 
 from unijob._send import commit
+from unijob._send.commit import Pending
+
+_ticks = itertools.count()
 
 
 def install() -> None:
     if _open_transactions not in commit.finders:
         commit.finders.append(_open_transactions)
+        commit.thread_finders.append(_thread_in_a_transaction)
 
 
 class _Waiting:
-    def __init__(self, pending: commit.Pending) -> None:
+    def __init__(self, pending: Pending) -> None:
+        self.since = next(_ticks)
         self._pending = pending
         self._when_forgotten = weakref.finalize(self, pending.rolled_back)
 
-    def take(self) -> list[commit.Pending]:
+    def take(self) -> list[Pending]:
         return [self._pending] if self._when_forgotten.detach() else []
 
     def __call__(self) -> None:
@@ -44,30 +52,70 @@ def _in_a_real_transaction(connection: Any) -> bool:
     return connection.in_atomic_block and not all(block._from_testcase for block in connection.atomic_blocks)
 
 
-def _hold(connection: Any, pending: commit.Pending) -> None:
+async def _thread_in_a_transaction() -> commit.OnThread | None:
+    """Under `async_to_sync`, the async ORM works on the caller's thread, in its transaction."""
+    if not getattr(AsyncToSync.executors, "current", None):
+        return None
+    try:
+        is_open = await sync_to_async(lambda: any(_open_transactions()))()
+    except RuntimeError:  # this task has outlived that caller
+        return None
+    return (lambda function: sync_to_async(function)()) if is_open else None
+
+
+def _hold(connection: Any, pending: Pending) -> None:
     if "run_and_clear_commit_hooks" not in vars(connection):
-        connection.run_and_clear_commit_hooks = partial(
-            _after_commit, connection, connection.run_and_clear_commit_hooks
-        )
-        connection.savepoint_commit = partial(_after_savepoint, connection, connection.savepoint_commit)
+        watch = _Watch(connection)
+        for name in ("run_and_clear_commit_hooks", "commit", "savepoint", "savepoint_commit", "savepoint_rollback"):
+            setattr(connection, name, partial(getattr(watch, name), getattr(connection, name)))
     connection.on_commit(_Waiting(pending))
 
 
-def _take(connection: Any) -> list[commit.Pending]:
-    return [
-        job for _, callback, _ in connection.run_on_commit if isinstance(callback, _Waiting) for job in callback.take()
-    ]
+class _Watch:
+    """Each method stands around the connection's own of that name."""
 
+    def __init__(self, connection: Any) -> None:
+        self._connection = connection
+        self._savepoints: dict[str, int] = {}  # when each was made; one that is not here is older than every job
 
-def _after_commit(connection: Any, run_the_hosts: Any) -> None:
-    jobs = _take(connection)
-    try:
-        run_the_hosts()
-    finally:
-        commit.release(jobs)
+    def run_and_clear_commit_hooks(self, run_the_hosts: Callable[[], None]) -> None:
+        jobs = self._take()
+        try:
+            run_the_hosts()
+        finally:
+            commit.release(jobs)
 
+    def commit(self, own: Callable[[], None]) -> None:
+        own()
+        if not self._connection.commit_on_exit:  # autocommit is off, and the callbacks wait until it is back on
+            commit.release(self._take())
 
-def _after_savepoint(connection: Any, release: Any, savepoint: str) -> None:
-    release(savepoint)
-    if connection.atomic_blocks and not _in_a_real_transaction(connection):  # in a test, that was the commit
-        commit.release(_take(connection))
+    def savepoint(self, own: Callable[[], str]) -> str:
+        if not self._connection.run_on_commit:
+            self._savepoints.clear()
+        name = own()
+        self._savepoints[name] = next(_ticks)
+        return name
+
+    def savepoint_commit(self, own: Callable[[str], None], sid: str) -> None:
+        own(sid)
+        # In a test, that was the commit.
+        if self._connection.atomic_blocks and not _in_a_real_transaction(self._connection):
+            commit.release(self._take())
+
+    def savepoint_rollback(self, own: Callable[[str], None], sid: str | None) -> None:
+        if sid is None:  # the database has no savepoints
+            return
+        own(sid)
+        for job in self._take(after=self._savepoints.get(sid, -1)):
+            job.rolled_back()
+
+    def _take(self, after: int = -1) -> list[Pending]:
+        jobs, kept = [], []
+        for entry in self._connection.run_on_commit:
+            if isinstance(callback := entry[1], _Waiting) and callback.since > after:
+                jobs += callback.take()
+            else:
+                kept.append(entry)
+        self._connection.run_on_commit = kept
+        return jobs
