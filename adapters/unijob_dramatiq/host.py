@@ -4,7 +4,6 @@ Messages are written as the broker would write them, but not by it: its `enqueue
 that it sends to. Delayed ones are held by unijob, since in Dramatiq's delay queues distant jobs block near ones.
 """
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +20,7 @@ from unijob_brokers.rabbitmq.topology import HostTopology
 from unijob_brokers.reach import url_of
 from unijob_brokers.redis.client import borrow
 from unijob_brokers.redis.queues import RedisQueues
+from unijob_dramatiq.message import push_to_redis
 
 ACTOR = "unijob.run"
 ENVELOPE = "unijob"
@@ -70,9 +70,8 @@ class HostOnRedis(RedisQueues):
         return f"{self._broker.namespace}:{queue}"
 
     def push(self, pipe: Pipeline, envelope: Envelope) -> None:
-        key, id = self.ready_key(envelope.queue, envelope.priority), os.urandom(16).hex()
-        pipe.hset(f"{key}.msgs", mapping={id: _encode(envelope, redis_message_id=id)})
-        pipe.rpush(key, id)
+        key = self.ready_key(envelope.queue, envelope.priority)
+        push_to_redis(pipe, key, lambda options: _encode(envelope, **options))
 
     def risks(self, queues: Sequence[str]) -> list[str]:
         slow = (

@@ -1,10 +1,12 @@
 """An envelope as a Dramatiq message, and back. A host's `dramatiq.set_encoder` has no say in it."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
 from dramatiq import Message, MessageProxy
+from redis.client import Pipeline
 
 from unijob.adapter import Envelope
 from unijob_brokers.ticket import Ticket
@@ -23,6 +25,13 @@ _decode = msgspec.json.Decoder(_Sent).decode
 def render(envelope: Envelope, queue_name: str, options: dict[str, Any]) -> bytes:
     message: Message[None] = Message(queue_name, envelope.job, (envelope.dumps(),), {}, options, envelope.id)
     return msgspec.json.encode(message.asdict())
+
+
+def push_to_redis(pipe: Pipeline, key: str, encode: Callable[[dict[str, Any]], bytes]) -> None:
+    """Dramatiq keeps ids in the list, and bodies in a hash beside it. `encode` gets the message's options."""
+    id = os.urandom(16).hex()
+    pipe.hset(f"{key}.msgs", mapping={id: encode({"redis_message_id": id})})
+    pipe.rpush(key, id)
 
 
 def read(data: bytes, queue: str, ticket_for: Callable[[str], Ticket]) -> MessageProxy:

@@ -1,7 +1,7 @@
 """`dramatiq+redis://`. Dramatiq's priorities sort only what a worker holds, so each queue is ten Dramatiq queues."""
 
-import os
 from collections.abc import Iterable
+from functools import partial
 
 from dramatiq import Consumer, MessageProxy
 from redis.client import Pipeline
@@ -9,7 +9,7 @@ from redis.client import Pipeline
 from unijob.adapter import Envelope, Worker
 from unijob_brokers.inbox import Claim, Inbox
 from unijob_brokers.redis.adapter import RedisAdapter
-from unijob_dramatiq.message import read, render, ticket_of
+from unijob_dramatiq.message import push_to_redis, read, render, ticket_of
 from unijob_dramatiq.worker import work
 
 
@@ -20,10 +20,8 @@ class DramatiqOnRedis(RedisAdapter):
         return self.key(queue, priority)
 
     def push(self, pipe: Pipeline, envelope: Envelope) -> None:
-        key, id = self.ready_key(envelope.queue, envelope.priority), os.urandom(16).hex()
-        message = render(envelope, f"{envelope.queue}:{envelope.priority}", {"redis_message_id": id})
-        pipe.hset(f"{key}.msgs", mapping={id: message})
-        pipe.rpush(key, id)
+        encode = partial(render, envelope, f"{envelope.queue}:{envelope.priority}")
+        push_to_redis(pipe, self.ready_key(envelope.queue, envelope.priority), encode)
 
     def forget(self, pipe: Pipeline, claim: Claim) -> None:
         pipe.hdel(self._bodies(claim), claim.item)
