@@ -25,7 +25,7 @@ T = TypeVar("T")
 LEASE = 15.0
 """Seconds after its last renewal at which a claimed message goes back to its queue."""
 
-_RENEW_EVERY = 2.0
+RENEW_EVERY = 2.0
 _TEND_EVERY = 0.1
 _POLL_EVERY = 0.05
 _RETRY_EVERY = 1.0
@@ -83,7 +83,7 @@ class Inbox:
         # Two threads, since moving a great many due jobs must not let a lease run out.
         self._threads = [
             threading.Thread(target=self._repeat, args=chore, name="unijob-inbox", daemon=True)
-            for chore in [(self._keep_leases, _RENEW_EVERY), (self._tend, _TEND_EVERY)]
+            for chore in [(self._keep_leases, RENEW_EVERY), (self._tend, _TEND_EVERY)]
         ]
 
     def __enter__(self) -> Self:

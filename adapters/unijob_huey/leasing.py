@@ -17,11 +17,11 @@ from huey import Huey
 from huey.storage import PriorityRedisStorage, RedisStorage, SqliteStorage
 from huey.utils import utcnow
 
-from unijob_brokers.inbox import LEASE, digest
+from unijob_brokers.inbox import LEASE, RENEW_EVERY, digest
+from unijob_brokers.redis.scripts import NOW
 
 log = logging.getLogger("unijob")
 
-_RENEW_EVERY = 2.0
 _POLL_EVERY = 0.05
 _POLLS = 20
 
@@ -70,7 +70,7 @@ class _Leasing:
 
     def _keep_renewing(self) -> None:
         while True:
-            time.sleep(_RENEW_EVERY)
+            time.sleep(RENEW_EVERY)
             try:
                 if tokens := list(self._held):
                     self.renew(tokens)
@@ -117,17 +117,16 @@ class _LeasedHuey(Huey):
         return []
 
 
-_NOW = "local clock = redis.call('TIME') local now = clock[1] + clock[2] / 1000000"
 # KEYS: the queue, the leases, what they hold, and the crash counts. A list's items have the score 0.
-_CLAIM = f"""{_NOW}
+_CLAIM = f"""{NOW}
 local popped = ARGV[1] == 'list' and {{redis.call('RPOP', KEYS[1]), 0}} or redis.call('ZPOPMIN', KEYS[1])
 if popped[1] then
     redis.call('ZADD', KEYS[2], now + ARGV[3], ARGV[2])
     redis.call('HSET', KEYS[3], ARGV[2], popped[2] .. ' ' .. popped[1])
     return {{popped[1], redis.call('HGET', KEYS[4], redis.sha1hex(popped[1])) or 0}}
 end"""
-_RENEW = f"{_NOW} for n = 2, #ARGV do redis.call('ZADD', KEYS[2], 'XX', now + ARGV[1], ARGV[n]) end"
-_RECOVER = f"""{_NOW}
+_RENEW = f"{NOW} for n = 2, #ARGV do redis.call('ZADD', KEYS[2], 'XX', now + ARGV[1], ARGV[n]) end"
+_RECOVER = f"""{NOW}
 for _, token in ipairs(redis.call('ZRANGEBYSCORE', KEYS[2], '-inf', now)) do
     local score, item = string.match(redis.call('HGET', KEYS[3], token), '^(%S+) (.*)$')
     if ARGV[1] == 'list' then redis.call('RPUSH', KEYS[1], item) else redis.call('ZADD', KEYS[1], score, item) end

@@ -5,7 +5,7 @@ token to priority digit and item), the backend's ten lists, most urgent first, a
 item's SHA-1). Leases use the server's clock.
 """
 
-_NOW = """
+NOW = """
 local clock = redis.call('TIME')
 local now = clock[1] + clock[2] / 1000000
 """
@@ -14,7 +14,7 @@ local now = clock[1] + clock[2] / 1000000
 CLAIM = f"""
 for base = 0, #KEYS - 1, 13 do
     if redis.call('EXISTS', unpack(KEYS, base + 3, base + 12)) > 0 then
-        {_NOW}
+        {NOW}
         for priority = 0, 9 do
             local item = redis.call(ARGV[1], KEYS[base + 3 + priority])
             if item then
@@ -29,7 +29,7 @@ end
 
 # KEYS: each claim's leases. ARGV: the lease in seconds, then each claim's token.
 RENEW = f"""
-{_NOW}
+{NOW}
 for n, leases in ipairs(KEYS) do
     local expiry = redis.call('ZSCORE', leases, ARGV[n + 1])
     if expiry and tonumber(expiry) > 0 then  -- 0 marks one that was given back
@@ -41,7 +41,7 @@ end
 # KEYS: the leases and the delayed jobs of each queue. ARGV: the worker's time.
 # Returns the places in KEYS, from 0, of the sets in which something is due.
 LOOK = f"""
-{_NOW}
+{NOW}
 local due = {{}}
 for n, key in ipairs(KEYS) do
     if redis.call('ZCOUNT', key, '-inf', n % 2 == 1 and now or ARGV[1]) > 0 then
@@ -53,7 +53,7 @@ return due
 
 # KEYS: one queue's thirteen. ARGV: the command that pushes to the front.
 RECOVER = f"""
-{_NOW}
+{NOW}
 for _, token in ipairs(redis.call('ZREVRANGEBYSCORE', KEYS[1], now, '-inf', 'LIMIT', 0, 500)) do
     local held = redis.call('HGET', KEYS[2], token)
     if held then
