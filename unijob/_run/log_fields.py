@@ -17,9 +17,9 @@ class LogFields(logging.Filter):
     """
 
     def filter(self, record: logging.LogRecord) -> bool:
-        run = running.get(None)
-        carried = {name: printable(str(value)) for name, value in current_values().items() if value is not None}
-        fields = {name: carried.get(name, "-") if run else "-" for name in current_values()}
+        run, values = running.get(None), current_values()
+        carried = {name: printable(str(value)) for name, value in values.items() if value is not None}
+        fields = {name: carried.get(name, "-") if run else "-" for name in values}
         fields |= {name: getattr(run, name, "-") for name in ("name", "id", "attempt")}
         fields["context"] = (run and " ".join(f"{name}={value}" for name, value in carried.items())) or "-"
         vars(record).update({f"job_{name}": value for name, value in fields.items()})
