@@ -5,10 +5,10 @@ import logging
 import signal
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
-from unijob.adapter import Adapter, Capabilities, Counts, Envelope, Parked
+from unijob.adapter import Adapter, Capabilities, Choose, Counts, Envelope, Hidden, Move, Parked
 from unijob.errors import BrokerError
 
 log = logging.getLogger("unijob")
@@ -51,6 +51,15 @@ class AttachedAdapter(Adapter):
 
     def sweep_parked(self, visit: Callable[[Parked], bool]) -> None:
         self.behind.sweep_parked(visit)
+
+    def sweep_waiting(self, queues: Sequence[str], choose: Choose, move: Move) -> None:
+        self.behind.sweep_waiting(queues, choose, move)
+
+    def hidden_jobs(self, queues: Sequence[str]) -> Hidden | None:
+        return self.behind.hidden_jobs(queues)
+
+    def place(self) -> Hashable:
+        return self.behind.place()
 
     def risks(self, queues: Sequence[str]) -> list[str]:
         return self.behind.risks(queues)

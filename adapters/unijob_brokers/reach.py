@@ -1,5 +1,6 @@
 """How long to wait for a broker, and how to name a host's."""
 
+import socket
 from urllib.parse import quote
 
 from unijob.adapter import BackendURL
@@ -14,3 +15,9 @@ def url_of(scheme: str, host: str, port: object, password: object, path: str) ->
     secret = f":{quote(password, safe='')}@" if password and isinstance(password, str) else ""
     place = f"[{host}]" if ":" in host else quote(host, safe="")
     return BackendURL(f"{scheme}://{secret}{place}{f':{port}' if port else ''}/{quote(path.lstrip('/'))}")
+
+
+def machine(host: str) -> frozenset[str]:
+    """The same for two names of one host."""
+    found = {str(each[4][0]) for each in socket.getaddrinfo(host, None)}
+    return frozenset("127.0.0.1" if address == "::1" else address for address in found)

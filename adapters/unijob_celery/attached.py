@@ -1,43 +1,29 @@
 """Attaching to a host's Celery app."""
 
 import mmap
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from billiard import current_process
 from celery import Celery, bootsteps, signals
-from celery.exceptions import Reject
 
-from unijob.adapter import DEFAULT_QUEUE, Adapter, InlineAdapter, JobFailed, deliver
+from unijob.adapter import Adapter, InlineAdapter
 from unijob.errors import ConfigurationError
-from unijob_brokers.attached import AttachedAdapter, Mover, surviving_sigterm
-from unijob_celery.host import HostOnRabbitMQ, HostOnRedis, queue_name
-from unijob_celery.message import TASK
-
-# Set last of all, since a host's `task_annotations` would override a decorator's options.
-_FLAGS = {
-    "acks_late": True,
-    "acks_on_failure": True,
-    "acks_on_timeout": True,
-    "reject_on_worker_lost": True,
-    "retry_on_worker_lost": False,
-    "ignore_result": True,
-    "store_errors_even_if_ignored": False,
-    "rate_limit": None,
-    "time_limit": None,
-    "soft_time_limit": None,
-    "Request": "unijob_celery.request:Request",
-}
+from unijob_brokers.attached import AttachedAdapter, Mover
+from unijob_celery.host import HostOnRabbitMQ, HostOnRedis, hosts_queues, queue_name
+from unijob_celery.task import Tasks
 
 
 class CeleryAdapter(AttachedAdapter):
     """Runs jobs on the host's app, by its stock `celery worker`. The host's other tasks are left as they are.
 
-    unijob.configure(CeleryAdapter(app))
+        unijob.configure(CeleryAdapter(app))
+
+    With `adopt`, a job also takes the messages of the task that has its name, or one of its aliases.
     """
 
-    def __init__(self, app: Celery) -> None:
+    def __init__(self, app: Celery, *, adopt: bool = False) -> None:
         if not isinstance(app, Celery):
             raise ConfigurationError(f"CeleryAdapter takes a Celery app, and was given a {type(app).__name__}.")
         self._app = app
@@ -45,29 +31,17 @@ class CeleryAdapter(AttachedAdapter):
         self._eager = InlineAdapter(self.name, "It runs tasks in the caller; turn task_always_eager off.")
         adapter = self
         stopping = mmap.mmap(-1, 1)  # the pool's forked children share it
+        tasks = Tasks(app, self, lambda: bool(stopping[0]))
 
         @signals.worker_shutting_down.connect(weak=False)  # type: ignore[untyped-decorator]
-        def tell_the_jobs(**details: object) -> None:
+        def on_stop(**details: object) -> None:
             stopping[0] = 1
+            if isinstance(behind := self.behind, HostOnRabbitMQ):  # in a thread, since this is a signal handler
+                threading.Thread(target=behind.show_stopping, daemon=True).start()
 
-        class Base(app.Task):
-            unijob_adapter = adapter
-            autoretry_for = ()  # a host's base class may have set it
-
-            @classmethod
-            def on_bound(cls, app: Celery) -> None:
-                for name, value in _FLAGS.items():
-                    setattr(cls, name, value)
-
-        @app.task(name=TASK, base=Base, bind=True, shared=False)  # type: ignore[untyped-decorator]
-        def run(task: Any, payload: str) -> None:
-            try:
-                with surviving_sigterm(in_a_child=current_process().name != "MainProcess") as signalled:
-                    deliver(adapter, payload, DEFAULT_QUEUE, stopping=lambda: bool(stopping[0]) or signalled())
-            except JobFailed:
-                raise
-            except Exception as error:
-                raise Reject(error, requeue=True) from error
+        if adopt:  # both come after the worker has imported its modules
+            signals.worker_init.connect(tasks.adopt, weak=False)
+            signals.worker_process_init.connect(tasks.adopt, weak=False)
 
         class MoveDueJobs(bootsteps.StartStopStep):
             requires = ("celery.worker.components:Pool",)  # no thread of ours runs while the pool first forks
@@ -99,10 +73,6 @@ class CeleryAdapter(AttachedAdapter):
         return adapter
 
     def worker_command(self, queues: Sequence[str]) -> str:
-        theirs = [] if self._app.conf.task_always_eager else list(self._app.amqp.queues)
-        routes = self._app.conf.task_routes
-        targets = routes.values() if isinstance(routes, Mapping) else ()  # a router function cannot be asked for all
-        routed = [each.get("queue") if isinstance(each, Mapping) else each for each in targets]
-        theirs += [each for each in routed if isinstance(each, str)]
+        theirs = [] if self._app.conf.task_always_eager else hosts_queues(self._app)
         ours = [queue_name(self._app, queue) for queue in queues if self.capabilities(queue).queue]
         return f"celery -A MODULE worker -Q {','.join(dict.fromkeys([*theirs, *ours]))}"

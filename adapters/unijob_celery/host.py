@@ -4,32 +4,65 @@ Messages go straight to the named queue, so `task_routes` does not apply. Delaye
 wait in a worker, where a visibility timeout duplicates them and a consumer timeout stops the worker.
 """
 
+import time
 from bisect import bisect
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import msgspec
 import redis
 from celery import Celery
 from kombu.transport.base import to_rabbitmq_queue_arguments
+from kombu.transport.native_delayed_delivery import MAX_NUMBER_OF_BITS_TO_USE, level_name
 from kombu.transport.redis import Channel
 from redis.client import Pipeline
 
-from unijob.adapter import CLEAN_UP_TIME, DEFAULT_QUEUE, PRIORITIES, Capabilities, Envelope, TimeoutLevel
+from unijob.adapter import (
+    CLEAN_UP_TIME,
+    DEFAULT_QUEUE,
+    PRIORITIES,
+    Capabilities,
+    Counts,
+    Envelope,
+    Hidden,
+    TimeoutLevel,
+    Waiting,
+)
 from unijob_brokers.rabbitmq.address import Address
 from unijob_brokers.rabbitmq.link import Link
 from unijob_brokers.rabbitmq.queues import CONSUMER_TIMEOUT_RISK, RabbitMQQueues
-from unijob_brokers.rabbitmq.topology import HostTopology
+from unijob_brokers.rabbitmq.topology import HostTopology, sizes
 from unijob_brokers.reach import ANSWER_TIMEOUT, CONNECT_TIMEOUT, url_of
 from unijob_brokers.redis.queues import RedisQueues
-from unijob_celery import message
+from unijob_brokers.redis.shelf import Entry
+from unijob_celery import message, native
 
 _SUPPLIED = frozenset({"delay", "timeout", "retry"})
 
 
+# For a host's queue that is named "default", and is not its default queue.
+_OTHER_DEFAULT = "celery:default"
+
+
 def queue_name(app: Celery, queue: str) -> str:
-    return str(app.conf.task_default_queue) if queue == DEFAULT_QUEUE else queue
+    return str({DEFAULT_QUEUE: app.conf.task_default_queue, _OTHER_DEFAULT: DEFAULT_QUEUE}.get(queue, queue))
+
+
+def hosts_queues(app: Celery) -> list[str]:
+    """Celery's names for those that its settings and its loaded tasks name."""
+    routes = app.conf.task_routes
+    targets = routes.values() if isinstance(routes, Mapping) else ()  # a router function cannot be asked for all
+    named = [each.get("queue") if isinstance(each, Mapping) else each for each in targets]
+    named += [getattr(task, "queue", None) for task in app.tasks.values()]
+    return [*app.amqp.queues, *(each for each in named if isinstance(each, str))]
+
+
+def _our_name(app: Celery, name: str) -> str:
+    return {DEFAULT_QUEUE: _OTHER_DEFAULT, app.conf.task_default_queue: DEFAULT_QUEUE}.get(name, name)
 
 
 def _namespace(app: Celery) -> str:
@@ -59,12 +92,15 @@ def _render(app: Celery, envelope: Envelope) -> message.Rendered:
 
 
 class HostOnRedis(RedisQueues):
+    front = "R"
+
     def __init__(self, app: Celery, connection: Any) -> None:
         self._app = app
         options = connection.transport_options
         self._prefix: str = options.get("global_keyprefix", "")
         self._separator = options.get("sep", Channel.sep)
         self._steps = list(options.get("priority_steps", Channel.priority_steps))
+        self._unacked = self._prefix + options.get("unacked_key", Channel.unacked_key)
         self._visibility = options.get("visibility_timeout", Channel.visibility_timeout)
         self.url = url_of("celery+redis", connection.hostname or "localhost", connection.port, connection.password, "")
         self.name = str(self.url)
@@ -96,6 +132,39 @@ class HostOnRedis(RedisQueues):
         priority = envelope.priority if honoured else self._app.conf.task_default_priority or 0
         stored = message.for_redis(_render(self._app, envelope), queue_name(self._app, envelope.queue), priority)
         pipe.lpush(self.ready_key(envelope.queue, priority), stored)
+
+    def read(self, queue: str, key: str, entries: list[Entry]) -> list[Waiting]:
+        return [Waiting(queue, native.content_on_redis(self._app, item)) for item, _ in entries]
+
+    def queues(self) -> list[str]:
+        with self.talking() as client:
+            bindings = client.scan_iter(self._prefix + Channel.keyprefix_queue % "*", count=10_000)
+            bound = [each.decode().rpartition(self._separator)[2] for key in bindings for each in client.smembers(key)]
+        theirs = [name for name in bound if name and not name.endswith(".pidbox") and not name.startswith("celeryev.")]
+        return [*super().queues(), *(_our_name(self._app, name) for name in (*hosts_queues(self._app), *theirs))]
+
+    def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
+        """With what workers hold: tasks with an ETA, those that they fetched ahead, and running jobs."""
+        counts, known, held = super().counts(queues), {*queues, *self.queues()}, Counter[tuple[str, bool]]()
+        with self.talking() as client:
+            for _, entry in client.hscan_iter(self._unacked, count=1000):
+                stored, _, key = msgspec.json.decode(entry)
+                queue, due = _our_name(self._app, key), native.due(self._app, stored["headers"])
+                held[queue if queue in known else DEFAULT_QUEUE, bool(due and due.timestamp() > time.time())] += 1
+        return {
+            queue: replace(each, delayed=(each.delayed or 0) + held[queue, True], running=held[queue, False])
+            for queue, each in counts.items()
+        }
+
+    def hidden_jobs(self, queues: Sequence[str]) -> Hidden | None:
+        """A task that is acknowledged as it starts is known only to its worker."""
+        if not self._app.conf.worker_enable_remote_control:
+            return Hidden(
+                False, "Workers tell what they run only by remote control. Stop them, and rely on the counts."
+            )
+        with self.url.translating(Exception):
+            running = sum(map(len, (self._app.control.inspect().active() or {}).values()))
+        return Hidden(True, f"Its workers are running {running} of the host's tasks.") if running else None
 
     def risks(self, queues: Sequence[str]) -> list[str]:
         return [
@@ -132,6 +201,19 @@ class HostOnRabbitMQ(RabbitMQQueues):
 
     def render(self, envelope: Envelope) -> message.Rendered:
         return _render(self._app, envelope)
+
+    def content(self, message: Any) -> native.Content:
+        kind, encoding = (message.properties.get(name) for name in ("content_type", "content_encoding"))
+        return native.content_of(self._app, bytes(message.body), message.headers or {}, kind, encoding)
+
+    def queues(self) -> list[str]:
+        return [*super().queues(), *(_our_name(self._app, name) for name in hosts_queues(self._app))]
+
+    def hidden_jobs(self, queues: Sequence[str]) -> Hidden | None:
+        with self.links.lend() as link:
+            if any(sizes(link, map(level_name, range(MAX_NUMBER_OF_BITS_TO_USE))).values()):
+                return Hidden(True, "Tasks wait in Celery's own celery_delayed queues. Let them come due.")
+        return super().hidden_jobs(queues)
 
     def risks(self, queues: Sequence[str]) -> list[str]:
         declared = [each for each in map(self._queue, queues) if each is not None]

@@ -60,3 +60,6 @@ class _Source:
 
     def disconnected(self) -> None:
         self._redeliveries.lost_touch()
+
+    def stopping(self) -> None:
+        self._adapter.show_stopping()

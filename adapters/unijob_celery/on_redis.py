@@ -8,11 +8,13 @@ from kombu import Connection
 from kombu.transport.redis import Channel
 from redis.client import Pipeline
 
-from unijob.adapter import BackendURL, Envelope, Worker
+from unijob.adapter import BackendURL, Envelope, Waiting, Worker
 from unijob_brokers.inbox import Inbox
 from unijob_brokers.redis.adapter import RedisAdapter
+from unijob_brokers.redis.shelf import Entry
 from unijob_celery import message
 from unijob_celery.app import App
+from unijob_celery.native import content_on_redis
 from unijob_celery.redis_transport import LeasingTransport
 
 
@@ -35,6 +37,9 @@ class CeleryOnRedis(RedisAdapter):
             message.render(message.describe(self._app, envelope, queue)), queue, envelope.priority
         )
         pipe.lpush(self.ready_key(envelope.queue, envelope.priority), stored)
+
+    def read(self, queue: str, key: str, entries: list[Entry]) -> list[Waiting]:
+        return [Waiting(queue, content_on_redis(self._app, item)) for item, _ in entries]
 
     def work(self, worker: Worker) -> None:
         from unijob_celery.worker import work
@@ -66,4 +71,4 @@ class _Source:
     def connected(self) -> None:
         pass
 
-    connecting = disconnected = connected
+    connecting = disconnected = stopping = connected

@@ -13,7 +13,8 @@ from typing import Any
 from billiard.exceptions import TimeLimitExceeded, WorkerLostError
 from celery.worker import request
 
-from unijob.adapter import DEFAULT_QUEUE, JobFailed, NotSettled, report_death
+from unijob.adapter import DEFAULT_QUEUE, JobFailed, report_death
+from unijob.errors import UnijobError
 
 log = logging.getLogger("unijob")
 
@@ -31,11 +32,14 @@ class Request(request.Request):
         if timed_out and self.worker_pid not in (None, os.getpid()):
             with contextlib.suppress(ProcessLookupError):  # Celery would do it only after the retry is sent
                 os.kill(self.worker_pid, signal.SIGKILL)
+        tasks = self.task.unijob_tasks
         try:
-            report_death(self.task.unijob_adapter, self.args[0], DEFAULT_QUEUE, timed_out=timed_out)
+            if (payload := tasks.payload(self)) is None:
+                return
+            report_death(tasks.adapter, payload, DEFAULT_QUEUE, timed_out=timed_out)
         except JobFailed as failed:
             log.error("%s", failed)
-        except NotSettled:
+        except UnijobError:
             self.reject(requeue=True)
         self.acknowledge()
 

@@ -8,15 +8,16 @@ from typing import Any, Protocol
 
 from celery import bootsteps
 from celery.app.trace import setup_worker_optimizations
-from celery.exceptions import CPendingDeprecationWarning, Reject
+from celery.exceptions import CPendingDeprecationWarning
 from celery.worker import WorkController, state
 from celery.worker.consumer import Consumer
 from kombu import Exchange, Queue
 
-from unijob.adapter import JobFailed, NotSettled, Worker
+from unijob.adapter import NotSettled, Worker
 from unijob.errors import BrokerError
 from unijob_brokers.ticket import foreign, set_log_level
 from unijob_celery import message
+from unijob_celery.answer import answering
 from unijob_celery.app import App
 
 _WATCH_EVERY = 0.1
@@ -37,6 +38,8 @@ class Source(Protocol):
 
     def disconnected(self) -> None: ...
 
+    def stopping(self) -> None: ...
+
 
 def work(app: App, core: Worker, queues: list[str], source: Source, heartbeat: int = 0) -> None:
     """`queues` are the broker's names for them."""
@@ -49,12 +52,8 @@ def work(app: App, core: Worker, queues: list[str], source: Source, heartbeat: i
 
     @app.task(name=message.TASK, bind=True, shared=False)  # type: ignore[untyped-decorator]
     def run(task: Any, payload: str) -> None:
-        try:
+        with answering():
             task.request.unijob_deliver()
-        except JobFailed:
-            raise
-        except Exception as error:
-            raise Reject(error, requeue=True) from error
 
     class Guarded(Consumer):
         def connect(self) -> Any:
@@ -104,6 +103,8 @@ def work(app: App, core: Worker, queues: list[str], source: Source, heartbeat: i
             if core.stopping.is_set():
                 # Running jobs finish while the loop still answers heartbeats and sends acknowledgements.
                 if on_rabbitmq:
+                    if state.reserved_requests:
+                        source.stopping()
                     on_rabbitmq.cancel()
                 if not state.reserved_requests:
                     state.should_stop = os.EX_OK

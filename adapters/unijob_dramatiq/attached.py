@@ -9,10 +9,20 @@ import dramatiq
 from dramatiq.brokers.rabbitmq import RabbitmqBroker
 from dramatiq.brokers.redis import RedisBroker
 
-from unijob.adapter import DEFAULT_QUEUE, Adapter, JobFailed, deliver, is_known_queue, known_queues
+from unijob.adapter import (
+    DEFAULT_QUEUE,
+    Adapter,
+    JobFailed,
+    deliver,
+    deliver_native,
+    is_known_queue,
+    job_names,
+    known_queues,
+)
 from unijob.errors import ConfigurationError
 from unijob_brokers.attached import AttachedAdapter, Mover, callers_name_for
-from unijob_dramatiq.host import ACTOR, ENVELOPE, HostOnRabbitMQ, HostOnRedis
+from unijob_dramatiq.host import HostOnRabbitMQ, HostOnRedis
+from unijob_dramatiq.native import ACTOR, ENVELOPE, call_in
 
 log = logging.getLogger("unijob")
 
@@ -24,15 +34,18 @@ _OPTIONS = {
     "store_results": False,
     "notify_shutdown": False,
 }
+_KEPT_BY_ADOPTION = ("store_results", "result_ttl", "max_age", "pipe_ignore")
 
 
 class DramatiqAdapter(AttachedAdapter):
     """Runs jobs on the host's broker, by the stock `dramatiq` command. The host's actors are left as they are.
 
-    unijob.configure(DramatiqAdapter(broker))
+        unijob.configure(DramatiqAdapter(broker))
+
+    With `adopt`, a job also takes the messages of the actor that has its name, or one of its aliases.
     """
 
-    def __init__(self, broker: dramatiq.Broker) -> None:
+    def __init__(self, broker: dramatiq.Broker, *, adopt: bool = False) -> None:
         self._behind: Adapter
         if isinstance(broker, RedisBroker):
             self._behind = HostOnRedis(broker)
@@ -47,7 +60,7 @@ class DramatiqAdapter(AttachedAdapter):
         self._variable = callers_name_for(broker)
         if ACTOR in broker.actors:
             raise ConfigurationError("This broker has a DramatiqAdapter already; use that one.")
-        middleware = _Middleware(self)
+        middleware = _Middleware(self, adopt)
         dramatiq.Actor(
             middleware.run, broker=broker, actor_name=ACTOR, queue_name=DEFAULT_QUEUE, priority=0, options=_OPTIONS
         )
@@ -63,17 +76,28 @@ class DramatiqAdapter(AttachedAdapter):
 
 
 class _Middleware(dramatiq.Middleware):
-    def __init__(self, adapter: DramatiqAdapter) -> None:
+    def __init__(self, adapter: DramatiqAdapter, adopt: bool) -> None:
         self._adapter = adapter
+        self._adopts = adopt
         self._in_thread = threading.local()
         self._stopping = threading.Event()
         self._mover: Mover | None = None
 
     def run(self, name: str) -> None:
         """The actor. Its one argument is the job's name, for Dramatiq's logs."""
-        deliver(self._adapter, self._in_thread.payload, DEFAULT_QUEUE, hold=True, stopping=self._stopping.is_set)
+        payload = str(self._in_thread.message.options.get(ENVELOPE))
+        deliver(self._adapter, payload, DEFAULT_QUEUE, hold=True, stopping=self._stopping.is_set)
+
+    def run_adopted(self, /, *args: Any, **kwargs: Any) -> object:
+        message = self._in_thread.message
+        message.options["max_retries"] = 0  # the job has rules of its own
+        return deliver_native(
+            self._adapter, call_in(message), message.encode, hold=True, stopping=self._stopping.is_set
+        )
 
     def before_worker_boot(self, broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
+        for name in job_names() if self._adopts else ():
+            self._adopt(broker, name)
         # A worker consumes only declared queues, whatever -Q says.
         for queue in [*known_queues(), *filter(is_known_queue, worker.consumer_whitelist or ())]:
             broker.declare_queue(queue)
@@ -86,12 +110,18 @@ class _Middleware(dramatiq.Middleware):
             self._mover.stop()
 
     def before_process_message(self, broker: dramatiq.Broker, message: dramatiq.MessageProxy) -> None:
-        if message.actor_name == ACTOR:
-            self._in_thread.payload = str(message.options.get(ENVELOPE))
+        self._in_thread.message = message
 
     def after_process_message(
         self, broker: dramatiq.Broker, message: dramatiq.MessageProxy, *, result: Any = None, exception: Any = None
     ) -> None:
-        if message.actor_name == ACTOR and isinstance(exception, JobFailed):
+        if isinstance(exception, JobFailed):
             log.error("%s", exception.in_full())
             message.failed = False  # or a copy would lie among the dead letters for a week
+
+    def _adopt(self, broker: dramatiq.Broker, name: str) -> None:
+        old = broker.actors.pop(name, None)
+        kept = {key: value for key, value in (old.options if old else {}).items() if key in _KEPT_BY_ADOPTION}
+        queue = old.queue_name if old else DEFAULT_QUEUE
+        options = _OPTIONS | kept
+        dramatiq.Actor(self.run_adopted, broker=broker, actor_name=name, queue_name=queue, priority=0, options=options)

@@ -4,15 +4,17 @@ Messages are written as the broker would write them, but not by it: its `enqueue
 that it sends to. Delayed ones are held by unijob, since in Dramatiq's delay queues distant jobs block near ones.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from dramatiq import Message
 from dramatiq.brokers.rabbitmq import RabbitmqBroker
 from dramatiq.brokers.redis import RedisBroker
+from dramatiq.common import dq_name, q_name
 from redis.client import Pipeline
 
-from unijob.adapter import PRIORITIES, Capabilities, Envelope, TimeoutLevel
+from unijob.adapter import PRIORITIES, Capabilities, Counts, Envelope, Native, TimeoutLevel, Waiting
 from unijob_brokers.rabbitmq.address import Address
 from unijob_brokers.rabbitmq.link import Link
 from unijob_brokers.rabbitmq.queues import CONSUMER_TIMEOUT_RISK, RabbitMQQueues
@@ -20,11 +22,9 @@ from unijob_brokers.rabbitmq.topology import HostTopology
 from unijob_brokers.reach import url_of
 from unijob_brokers.redis.client import borrow
 from unijob_brokers.redis.queues import RedisQueues
-from unijob_dramatiq.message import push_to_redis
-
-ACTOR = "unijob.run"
-ENVELOPE = "unijob"
-"""The message's option that holds it, since Dramatiq logs arguments."""
+from unijob_brokers.redis.shelf import Entry, RedisShelf
+from unijob_dramatiq.message import bodies, forget_on_redis, push_to_redis
+from unijob_dramatiq.native import content_of, encode
 
 _RESERVED = (".DQ", ".XQ", ".msgs")
 _ENDLESS = (
@@ -43,12 +43,6 @@ def _capabilities(queue: str, *, priority: bool, fix: str) -> Capabilities:
     )
 
 
-def _encode(envelope: Envelope, **options: object) -> bytes:
-    options[ENVELOPE] = envelope.dumps()
-    # An id for each send: a worker that holds two messages with one id miscounts them.
-    return Message[None](envelope.queue, ACTOR, (envelope.job,), {}, options).encode()
-
-
 def _address(at: Any) -> Address:
     secure = at.ssl_options
     tls = {"context": secure.context, "server_hostname": secure.server_hostname or at.host} if secure else False
@@ -56,6 +50,8 @@ def _address(at: Any) -> Address:
 
 
 class HostOnRedis(RedisQueues):
+    front = "L"
+
     def __init__(self, broker: RedisBroker) -> None:
         self._broker = broker
         self.url, self.client = borrow("dramatiq", broker.client)
@@ -71,7 +67,40 @@ class HostOnRedis(RedisQueues):
 
     def push(self, pipe: Pipeline, envelope: Envelope) -> None:
         key = self.ready_key(envelope.queue, envelope.priority)
-        push_to_redis(pipe, key, lambda options: _encode(envelope, **options))
+        push_to_redis(pipe, key, lambda options: encode(envelope, **options))
+
+    def read(self, queue: str, key: str, entries: list[Entry]) -> list[Waiting | None]:
+        with self.talking() as client:
+            found = bodies(client, key, entries)
+        return [body and Waiting(queue, content_of(self._broker, body), key == self._delays(queue)) for body in found]
+
+    def forget(self, key: str, pipe: Pipeline, item: bytes) -> None:
+        forget_on_redis(key, pipe, item)
+
+    def shelves(self, queue: str) -> list[RedisShelf]:
+        return [*super().shelves(queue), self.shelf(queue, self._delays(queue), self.front)]
+
+    def queues(self) -> list[str]:
+        start = f"{self._broker.namespace}:"
+        with self.talking() as client:
+            keys = client.scan_iter(re.sub(r"(\W)", r"\\\1", start) + "*.msgs", count=10_000)
+            theirs = [q_name(key.decode().removeprefix(start).removesuffix(".msgs")) for key in keys]
+        return [*super().queues(), *theirs]
+
+    def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
+        """A body stays in its hash until it is acknowledged, so those that no list names are in workers."""
+        counts = super().counts(queues)
+        with self.talking() as client:
+            for queue, each in counts.items():
+                key, pipe = self.ready_key(queue, 0), client.pipeline()
+                pipe.hlen(f"{key}.msgs").llen(key).zcard(self.key(queue, "moving")).hlen(f"{self._delays(queue)}.msgs")
+                stored, listed, moving, delayed = pipe.execute()
+                running = max(stored - listed - moving, 0)
+                counts[queue] = replace(each, delayed=each.delayed + delayed, running=running)
+        return counts
+
+    def _delays(self, queue: str) -> str:
+        return self.ready_key(dq_name(queue), 0)
 
     def risks(self, queues: Sequence[str]) -> list[str]:
         slow = (
@@ -98,7 +127,16 @@ class HostOnRabbitMQ(RabbitMQQueues):
         return _capabilities(queue, priority=(self._broker.max_priority or 0) >= max(PRIORITIES), fix=fix)
 
     def render(self, envelope: Envelope) -> tuple[bytes, dict[str, Any], dict[str, Any]]:
-        return _encode(envelope), {}, {}
+        return encode(envelope), {}, {}
+
+    def content(self, message: Any) -> str | Callable[[], Native | str]:
+        return content_of(self._broker, bytes(message.body))
+
+    def own_delays(self, queue: str) -> list[str]:
+        return [dq_name(queue)]
+
+    def queues(self) -> list[str]:
+        return [*super().queues(), *self._broker.get_declared_queues()]
 
     def risks(self, queues: Sequence[str]) -> list[str]:
         return [_ENDLESS, CONSUMER_TIMEOUT_RISK]

@@ -6,9 +6,11 @@ from typing import Any
 
 import msgspec
 from dramatiq import Message, MessageProxy
+from redis import Redis
 from redis.client import Pipeline
 
 from unijob.adapter import Envelope
+from unijob_brokers.redis.shelf import Entry
 from unijob_brokers.ticket import Ticket
 
 
@@ -32,6 +34,15 @@ def push_to_redis(pipe: Pipeline, key: str, encode: Callable[[dict[str, Any]], b
     id = os.urandom(16).hex()
     pipe.hset(f"{key}.msgs", mapping={id: encode({"redis_message_id": id})})
     pipe.rpush(key, id)
+
+
+def bodies(client: Redis, key: str, entries: list[Entry]) -> list[Any]:
+    """None for one that a worker has finished."""
+    return list(client.hmget(f"{key}.msgs", [id for id, _ in entries])) if entries else []
+
+
+def forget_on_redis(key: str, pipe: Pipeline, id: Any) -> None:
+    pipe.hdel(f"{key}.msgs", id)
 
 
 def read(data: bytes, queue: str, ticket_for: Callable[[str], Ticket]) -> MessageProxy:

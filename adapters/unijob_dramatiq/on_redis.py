@@ -6,10 +6,12 @@ from functools import partial
 from dramatiq import Consumer, MessageProxy
 from redis.client import Pipeline
 
-from unijob.adapter import Envelope, Worker
+from unijob.adapter import Envelope, Waiting, Worker
 from unijob_brokers.inbox import Claim, Inbox
+from unijob_brokers.peeking import envelope_in
 from unijob_brokers.redis.adapter import RedisAdapter
-from unijob_dramatiq.message import push_to_redis, read, render, ticket_of
+from unijob_brokers.redis.shelf import Entry
+from unijob_dramatiq.message import bodies, forget_on_redis, push_to_redis, read, render, ticket_of
 from unijob_dramatiq.worker import work
 
 
@@ -23,8 +25,12 @@ class DramatiqOnRedis(RedisAdapter):
         encode = partial(render, envelope, f"{envelope.queue}:{envelope.priority}")
         push_to_redis(pipe, self.ready_key(envelope.queue, envelope.priority), encode)
 
-    def forget(self, pipe: Pipeline, claim: Claim) -> None:
-        pipe.hdel(self._bodies(claim), claim.item)
+    def read(self, queue: str, key: str, entries: list[Entry]) -> list[Waiting | None]:
+        with self.talking() as client:
+            return [body and Waiting(queue, envelope_in(body) or body) for body in bodies(client, key, entries)]
+
+    def forget(self, key: str, pipe: Pipeline, item: bytes) -> None:
+        forget_on_redis(key, pipe, item)
 
     def message(self, claim: Claim) -> bytes:
         with self.talking() as client:

@@ -47,6 +47,8 @@ class RabbitMQConsumer(Consumer):
     def __next__(self) -> MessageProxy | None:
         with self._connected():
             if self._worker.stopping.is_set():
+                if self._worker.idle_since() is None:
+                    self._adapter.show_stopping()
                 for tag in self._channel.consumer_tags:
                     self._channel.basic_cancel(tag)
             elif len(self._channel.consumer_tags) < len(self._worker.queues) or not self._channel.is_open:

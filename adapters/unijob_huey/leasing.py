@@ -49,6 +49,9 @@ class _Leasing:
     def finish(self, receipt: Receipt) -> None:
         raise NotImplementedError
 
+    def running(self) -> int:
+        raise NotImplementedError
+
     def reserve(self) -> tuple[bytes | None, Receipt | None]:
         with _starting:
             if self._pid != os.getpid():  # each worker process renews its own
@@ -163,6 +166,9 @@ class _RedisStorage(_Leasing, RedisStorage):
             crashes, receipt.digest
         ).execute()
 
+    def running(self) -> int:
+        return int(self.conn.zcard(self._keys[1]))
+
     def recover(self) -> None:
         self._recover(self._keys, [self.kind])
 
@@ -209,6 +215,9 @@ class _SqliteStorage(_Leasing, SqliteStorage):
         with self.db(commit=True) as db:
             db.execute("delete from lease where token = ?", (receipt.token,))
             db.execute("delete from crash where digest = ?", (receipt.digest,))
+
+    def running(self) -> int:
+        return int(self.sql("select count(*) from lease where queue = ?", (self.name,), results=True)[0][0])
 
     def recover(self) -> None:
         query = "select token, data, priority from lease where queue = ? and expiry <= ?"

@@ -7,28 +7,33 @@ move between them is one transaction: Huey's own storage deletes a task as it ha
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 
-from unijob.adapter import BackendURL, Counts, Envelope, Parked, Worker
+from unijob.adapter import BackendURL, Choose, Counts, Envelope, Move, Parked, Waiting, Worker
 from unijob.errors import UnreadableMessage
 from unijob_brokers.inbox import LEASE, Claim, digest
 from unijob_brokers.owned import OwnedAdapter
+from unijob_brokers.peeking import envelope_in
+from unijob_brokers.shelves import sweep
 from unijob_huey import message
+from unijob_huey.sql_shelf import SqlShelf, put_back
 from unijob_huey.sqlite_file import SqliteFile
 from unijob_huey.worker import work
 
 _MOVED_AT_ONCE = 500
 
 _COUNTS = """select
-    (select count(*) from task where queue = :name),
+    (select count(*) from task where queue = :name) + (select count(*) from unijob_moving where queue = :name),
     (select count(*) from unijob_delayed where queue = :name and due <= :now),
     (select count(*) from unijob_delayed where queue = :name and due > :now),
     (select count(*) from unijob_leases where queue = :name),
     (select count(*) from unijob_failed where queue = :name)"""
 _NEEDS_TENDING = """select 1 from unijob_leases where queue = :name and expiry <= :now
+    union all select 1 from unijob_moving where queue = :name and expiry <= :now
     union all select 1 from unijob_delayed where queue = :name and due <= :now limit 1"""
-_TABLES = ("task", "unijob_delayed", "unijob_leases", "unijob_crashes", "unijob_failed")
+_TABLES = ("task", "unijob_delayed", "unijob_leases", "unijob_crashes", "unijob_failed", "unijob_moving")
 _QUEUES = " union ".join(f"select queue from {table}" for table in _TABLES)
 
 
@@ -76,6 +81,24 @@ class HueyOnSqlite(OwnedAdapter):
             if row and visit(Parked.loads(row[0], queue)):
                 with self._file.writing() as db:
                     db.execute("delete from unijob_failed where id = ?", (id,))
+
+    def sweep_waiting(self, queues: Sequence[str], choose: Choose, move: Move) -> None:
+        def ready(queue: str, data: bytes, priority: float) -> Waiting:
+            return Waiting(queue, envelope_in(data) or data)
+
+        def delayed(queue: str, payload: bytes, due: float) -> Waiting:
+            return Waiting(queue, payload, delayed=due > time.time())
+
+        for queue in queues:
+            tables = {"task": partial(ready, queue), "unijob_delayed": partial(delayed, queue)}
+            sweep(
+                [SqlShelf(self._file.writing, name, self._name(queue), read) for name, read in tables.items()],
+                choose,
+                move,
+            )
+
+    def place(self) -> Hashable:
+        return self._file.path.resolve(), self.namespace
 
     def destroy(self) -> None:
         names = [(self._name(queue),) for queue in self.queues()]
@@ -126,6 +149,7 @@ class HueyOnSqlite(OwnedAdapter):
                 return
             for queue in untended:
                 with self._file.writing() as db:
+                    put_back(db, self._name(queue), time.time())
                     self._recover(db, queue)
                     self._promote(db, queue)
 

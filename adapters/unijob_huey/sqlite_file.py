@@ -13,6 +13,7 @@ from huey.storage import SqliteStorage
 
 from unijob.adapter import BackendURL
 from unijob.errors import ConfigurationError
+from unijob_huey.sql_shelf import MOVING
 
 _PATIENCE = 9.0
 # SQLite's own waiting backs off until busier processes always win, so it is kept short and repeated.
@@ -29,13 +30,14 @@ _SCHEMA = [
     "create table if not exists unijob_crashes (digest text primary key, queue text not null, count integer not null)",
     "create table if not exists unijob_failed (id integer primary key autoincrement, queue text not null,"
     " record blob not null)",
+    MOVING,
 ]
 
 
 class SqliteFile:
     def __init__(self, url: BackendURL) -> None:
         self._url = url
-        self._path = _path(url)
+        self.path = _path(url)
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
         _files.add(self)
@@ -65,7 +67,7 @@ class SqliteFile:
                 self._lock.release()
 
     def _open(self, deadline: float) -> sqlite3.Connection:
-        connection = sqlite3.connect(self._path, _BUSY_TIMEOUT, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(self.path, _BUSY_TIMEOUT, isolation_level=None, check_same_thread=False)
         try:
             _insist(
                 connection,

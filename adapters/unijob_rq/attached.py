@@ -1,18 +1,17 @@
 """Attaching to a host's RQ. Jobs go through RQ's own queues, scheduler and retries."""
 
 import math
-import os
+import re
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-from redis import Redis, RedisError
+from redis import Redis
 from redis.client import Pipeline
-from rq import Queue, Retry, Worker, get_current_job
+from rq import Queue, Retry, get_current_job
 from rq.job import Job, JobStatus
 
 from unijob.adapter import (
@@ -23,18 +22,22 @@ from unijob.adapter import (
     Capabilities,
     Counts,
     Envelope,
-    JobFailed,
+    Native,
     TimeoutLevel,
+    Waiting,
     deliver,
     load_application,
 )
 from unijob.errors import ConfigurationError
-from unijob_brokers.attached import surviving_sigterm
+from unijob_brokers.peeking import envelope_in
 from unijob_brokers.redis.client import borrow
 from unijob_brokers.redis.queues import RedisQueues
-from unijob_rq.job import ENVELOPE, NO_LIMIT, message_id, rq_queue
+from unijob_brokers.redis.shelf import Entry, RedisShelf
+from unijob_rq.job import ENVELOPE, NO_LIMIT, delete, field_of_each, message_id, rq_queue
+from unijob_rq.native import adopt_functions, call_in
+from unijob_rq.stock import in_a_stock_worker
 
-_LOOK_EVERY = 0.25
+RUN = "unijob_rq.run"
 _FIX = "Use RQAdapter(connection, priorities=True), and have workers serve the queues that `unijob check` lists."
 
 
@@ -44,10 +47,15 @@ class RQAdapter(RedisQueues):
         unijob.configure(RQAdapter(connection))
 
     `serializer` is the one that the host's workers use. With `priorities`, a queue is ten RQ queues, and workers
-    have to serve them all, in order.
+    have to serve them all, in order. With `adopt`, a job also takes the RQ jobs whose function has its name, or one
+    of its aliases.
     """
 
-    def __init__(self, connection: Redis, *, serializer: Any = None, priorities: bool = False) -> None:
+    front = "L"
+
+    def __init__(
+        self, connection: Redis, *, serializer: Any = None, priorities: bool = False, adopt: bool = False
+    ) -> None:
         if not isinstance(connection, Redis):
             raise ConfigurationError(f"RQAdapter takes a redis.Redis, and was given a {type(connection).__name__}.")
         self.url, self.client = borrow("rq", connection)
@@ -61,6 +69,9 @@ class RQAdapter(RedisQueues):
             supplied=frozenset({"priority", "timeout", "retry"}),
         )
         self._rq_queue = cache(self._make_rq_queue)
+        self._adopts = adopt
+        if adopt:
+            adopt_functions(self)
 
     def capabilities(self, queue: str) -> Capabilities:
         return self._can
@@ -77,18 +88,49 @@ class RQAdapter(RedisQueues):
         # Rounded up, since RQ rounds down.
         queue.schedule_job(self._job(queue, envelope), datetime.fromtimestamp(math.ceil(due), UTC), pipeline=pipe)
 
+    def read(self, queue: str, key: str, entries: list[Entry]) -> list[Waiting | None]:
+        scheduled = any(key == rq.scheduled_job_registry.key for rq in self._rq_queues(queue))
+        with self.talking() as client:
+            metas, made = (field_of_each(client, entries, field) for field in ("meta", "created_at"))
+        return [
+            exists
+            and Waiting(
+                queue,
+                envelope_in(meta or b"", ENVELOPE) or partial(self._native, id, score if scheduled else None),
+                delayed=score > time.time() if scheduled else bool(score),
+            )
+            for (id, score), meta, exists in zip(entries, metas, made, strict=True)
+        ]
+
+    def forget(self, key: str, pipe: Pipeline, item: bytes) -> None:
+        delete(pipe, item.decode(errors="replace"))
+
+    def shelves(self, queue: str) -> list[RedisShelf]:
+        theirs = self._rq_queues(queue)
+        waiting = [each.key for rq in theirs for each in (rq.scheduled_job_registry, rq.deferred_job_registry)]
+        return [*super().shelves(queue), *(self.shelf(queue, key, "Z") for key in waiting)]
+
+    def queues(self) -> list[str]:
+        with self.talking() as client:
+            names = [each.name for each in Queue.all(client) if not each.name.startswith("unijob.rq")]  # from a URL
+        return [*super().queues(), *(re.sub(r"\.p\d\Z", "", name) if self._can.priority else name for name in names)]
+
     def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
         counts = super().counts(queues)
         with self.talking() as client:
             for queue, each in counts.items():
                 theirs = self._rq_queues(queue)
                 scheduled = [rq.scheduled_job_registry.key for rq in theirs]
+                tied = [registry.key for rq in theirs for registry in (rq.deferred_job_registry, rq.ready_job_registry)]
                 due = sum(client.zcount(key, "-inf", time.time()) for key in scheduled)
                 counts[queue] = replace(
                     each,
                     ready=(each.ready or 0) + due,
-                    delayed=sum(map(client.zcard, scheduled)) - due,
-                    running=sum(client.zcard(rq.started_job_registry.key) for rq in theirs),
+                    delayed=sum(map(client.zcard, scheduled + tied)) - due,
+                    running=sum(
+                        client.zcard(rq.started_job_registry.key) + client.llen(rq.intermediate_queue_key)
+                        for rq in theirs
+                    ),
                 )
         return counts
 
@@ -98,7 +140,8 @@ class RQAdapter(RedisQueues):
         if chosen := self._serializer:
             path = f"{chosen.__module__}.{chosen.__qualname__}" if isinstance(chosen, type) else chosen
             options += f" --serializer {getattr(path, '__name__', path)}"
-        return f"UNIJOB_APP=MODULE rq worker{options} --with-scheduler {' '.join(names)}"
+        start = "rq worker --config MODULE" if self._adopts else "UNIJOB_APP=MODULE rq worker"
+        return f"{start}{options} --with-scheduler {' '.join(names)}"
 
     def risks(self, queues: Sequence[str]) -> list[str]:
         risks = [
@@ -116,7 +159,7 @@ class RQAdapter(RedisQueues):
 
     def _job(self, queue: Queue, envelope: Envelope) -> Job:
         job: Job = queue.create_job(
-            "unijob_rq.run",
+            RUN,
             job_id=message_id(envelope.id),
             description=envelope.job,
             meta={ENVELOPE: envelope.dumps()},  # RQ logs arguments
@@ -127,6 +170,10 @@ class RQAdapter(RedisQueues):
         )
         return job
 
+    def _native(self, id: bytes, due: float | None) -> Native | str:
+        job = Job.fetch(id.decode(), self.client, self._serializer)
+        return str(job.meta[ENVELOPE]) if job.func_name == RUN else call_in(job, due)
+
     def _rq_queues(self, queue: str) -> list[Queue]:
         return [self._rq_queue(queue, level) for level in (PRIORITIES if self._can.priority else [DEFAULT_PRIORITY])]
 
@@ -135,37 +182,14 @@ class RQAdapter(RedisQueues):
         return rq_queue(name, self.client, self._serializer)
 
 
-class _AskedToStop:
-    """A worker notes that in its hash on Redis, which is read a few times a second at the most."""
-
-    def __init__(self, client: Redis, job: Job) -> None:
-        self._client = client
-        self._key = f"{Worker.redis_worker_namespace_prefix}{job.worker_name}"
-        self._asked = False
-        self._next_look = time.monotonic() + _LOOK_EVERY
-
-    def __call__(self) -> bool:
-        if not self._asked and time.monotonic() >= self._next_look:
-            with suppress(RedisError):
-                self._asked = bool(self._client.hexists(self._key, "shutdown_requested_date"))
-            self._next_look = time.monotonic() + _LOOK_EVERY
-        return self._asked
-
-
 def run() -> None:
     """What a stock RQ worker calls for every job."""
     job = get_current_job()
     assert job is not None
     # A worker that has loaded no application can still put the job off until one that has comes along.
-    adapter = load_application()
-    if not isinstance(adapter, RQAdapter):
-        adapter = RQAdapter(job.connection, serializer=job.serializer, priorities=job.origin[-3:-1] == ".p")
-    crashes = MAX_CRASHES - (job.retries_left or 0)
-    try:
-        with surviving_sigterm(in_a_child=os.environ.get("RQ_JOB_ID") == job.id) as signalled:
-            payload, asked = str(job.meta.get(ENVELOPE)), _AskedToStop(adapter.client, job)
-            deliver(adapter, payload, DEFAULT_QUEUE, crashes=crashes, stopping=lambda: signalled() or asked())
-    except JobFailed:
-        # The core has seen to it. RQ is to log and count the failure, but neither retry the job nor keep it.
-        job.retries_left, job.failure_ttl = 0, 1
-        raise
+    adapter = load_application(RQAdapter) or RQAdapter(
+        job.connection, serializer=job.serializer, priorities=job.origin[-3:-1] == ".p"
+    )
+    with in_a_stock_worker(job) as stopping:
+        crashes = MAX_CRASHES - (job.retries_left or 0)
+        deliver(adapter, str(job.meta.get(ENVELOPE)), DEFAULT_QUEUE, crashes=crashes, stopping=stopping)

@@ -4,10 +4,13 @@ import os
 from typing import Any
 
 from redis import Redis
+from redis.client import Pipeline
 from rq import Queue
 from rq.job import Job, JobStatus
+from rq.results import Result
 from rq.serializers import JSONSerializer
 
+from unijob_brokers.redis.shelf import Entry
 from unijob_brokers.ticket import Ticket
 
 ENVELOPE = "unijob"
@@ -45,6 +48,17 @@ def describe(id: str, name: str, origin: str, status: JobStatus, connection: Red
 def message_id(envelope_id: str) -> str:
     """A new one for each send, since RQ overwrites a job whose id is used again, and a retry is sent while it runs."""
     return f"{envelope_id}-{os.urandom(4).hex()}"
+
+
+def field_of_each(client: Redis, entries: list[Entry], field: str) -> list[Any]:
+    with client.pipeline(transaction=False) as pipe:
+        for id, _ in entries:
+            pipe.hget(Job.key_for(id.decode(errors="replace")), field)
+        return list(pipe.execute())
+
+
+def delete(pipe: Pipeline, id: str) -> None:
+    pipe.delete(Job.key_for(id), Result.get_key(id))
 
 
 class DeliveredJob(Job):

@@ -10,10 +10,11 @@ from rq.job import Job, JobStatus
 from rq.results import Result
 from rq.serializers import JSONSerializer
 
-from unijob.adapter import BackendURL, Envelope, Parked, Worker
+from unijob.adapter import BackendURL, Envelope, Parked, Waiting, Worker
 from unijob_brokers.inbox import Claim
 from unijob_brokers.redis.adapter import RedisAdapter
-from unijob_rq.job import ENVELOPE, NO_LIMIT, PARKED, describe, message_id, rq_queue
+from unijob_brokers.redis.shelf import Entry
+from unijob_rq.job import ENVELOPE, NO_LIMIT, PARKED, delete, describe, field_of_each, message_id, rq_queue
 from unijob_rq.worker import work
 
 _SHOWN_PRIORITY = 5
@@ -35,9 +36,13 @@ class RQOnRedis(RedisAdapter):
         queue.enqueue_job(job, pipeline=pipe)
         pipe.hset(job.key, ENVELOPE, envelope.dumps())
 
-    def forget(self, pipe: Pipeline, claim: Claim) -> None:
-        id = claim.item.decode(errors="replace")
-        pipe.delete(Job.key_for(id), Result.get_key(id))
+    def read(self, queue: str, key: str, entries: list[Entry]) -> list[Waiting | None]:
+        with self.talking() as client:
+            found = field_of_each(client, entries, ENVELOPE)
+        return [payload and Waiting(queue, payload) for payload in found]
+
+    def forget(self, key: str, pipe: Pipeline, item: bytes) -> None:
+        delete(pipe, item.decode(errors="replace"))
 
     def message(self, claim: Claim) -> bytes:
         fields = self.fields(claim)
@@ -58,7 +63,7 @@ class RQOnRedis(RedisAdapter):
 
     def on_unpark(self, pipe: Pipeline, field: str, parked: Parked) -> None:
         pipe.zrem(self.rq_queue(parked.queue, _SHOWN_PRIORITY).failed_job_registry.key, PARKED + field)
-        pipe.delete(Job.key_for(PARKED + field), Result.get_key(PARKED + field))
+        delete(pipe, PARKED + field)
 
     def destroy(self) -> None:
         super().destroy()

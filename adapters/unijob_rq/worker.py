@@ -17,7 +17,7 @@ from rq.timeouts import BaseDeathPenalty
 from rq.worker import WorkerStatus
 from rq.worker_registration import clean_worker_registry
 
-from unijob.adapter import PRIORITIES, Parked, Worker
+from unijob.adapter import PRIORITIES, Parked, Worker, send_again
 from unijob.errors import UnreadableMessage
 from unijob_brokers.inbox import Claim, Inbox
 from unijob_brokers.ticket import set_log_level
@@ -134,7 +134,7 @@ class _Worker(SimpleWorker):
 
     def _retry(self, parked: Parked) -> bool:
         with suppress(UnreadableMessage):
-            self._adapter.send([parked.revived()])
+            send_again(self._adapter, parked.revived())
             return True
         return False
 

@@ -21,7 +21,7 @@ if on_redis and given.get("short_redelivery"):
 app.conf.update(given.get("conf", {}))
 
 
-@app.task(bind=True)
+@app.task(bind=True, shared=False)
 def perform(task, action, mark, attempts):
     try:
         actions.perform(action, mark)
@@ -31,12 +31,12 @@ def perform(task, action, mark, attempts):
         raise
 
 
-@app.task
+@app.task(shared=False)
 async def perform_async(action, mark, attempts):
     await actions.perform_async(action, mark)
 
 
-attach(lambda: CeleryAdapter(app))
+attach(lambda: CeleryAdapter(app, **given.get("adapter", {})))
 
 
 def _celery_queue(queue):

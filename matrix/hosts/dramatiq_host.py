@@ -30,7 +30,7 @@ actors = {
 }
 coroutine = dramatiq.actor(actions.perform_async, queue_name=queue_name("default"))
 
-attach(lambda: DramatiqAdapter(broker))
+attach(lambda: DramatiqAdapter(broker, **given.get("adapter", {})))
 
 
 def send(order):

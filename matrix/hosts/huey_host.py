@@ -20,7 +20,7 @@ def make(name):
 huey, other = make("default"), make("other")
 tasks = {each.name: each.task()(actions.perform) for each in (huey, other)}
 
-attach(lambda: unijob_huey.HueyAdapter(huey))
+attach(lambda: unijob_huey.HueyAdapter(huey, **given.get("adapter", {})))
 
 
 def send(order):

@@ -4,6 +4,8 @@ import importlib
 import json
 import sys
 
+import kombu.pools
+
 from support import raw
 from unijob._config.settings import settings
 from unijob.adapter import known_queues
@@ -60,6 +62,7 @@ class Hosted(Site):
 
     def close(self):
         super().close()
+        kombu.pools.reset()  # its connections remember the queues that they have declared
         if self.url.startswith("redis"):
             with self.server.client() as client:
                 client.select(1)
@@ -67,6 +70,8 @@ class Hosted(Site):
         elif self.url.startswith("amqp"):
             namespace = f"unijob-attached.{'celery.celery' if self.backend == 'celery' else 'dramatiq'}"
             with raw.channel(self) as channel:
+                for rung in range(25):
+                    channel.queue_delete(f"{namespace}:wait-{250 << rung}ms")
                 for queue in {*self.used, *known_queues(), "celery", "other"}:
                     for name in (queue, f"{queue}.DQ", f"{queue}.XQ", f"{namespace}:{queue}:failed"):
                         channel.queue_delete(name)

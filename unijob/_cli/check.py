@@ -3,65 +3,108 @@
 import time
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import click
 
 from unijob import _clock
-from unijob._cli.common import chosen_adapter, json_option, print_json, with_app
+from unijob._cli.common import json_option, name_or_url, print_json, with_app
 from unijob._config import registry
+from unijob._config.options import DEFAULT_BACKEND
 from unijob._config.settings import is_glob, settings
+from unijob._moving.comparison import changes
 from unijob._run import ping
 from unijob._seam.base import Adapter
 from unijob._send.refusal import refusals
+from unijob._send.routing import refused_on_its_routes
 from unijob._wire.envelope import DEFAULT_PRIORITY, Envelope
 from unijob._wire.parked import Parked
 from unijob._worker.app import App
-from unijob.errors import BrokerError
+from unijob.errors import BrokerError, ConfigurationError
 
 
 @click.command()
+@click.option("--against", metavar="BACKEND", help="Say what would change for each job on this name or URL.")
 @click.option("--live", is_flag=True, help="Also send a real job through each queue, now and with a delay.")
 @click.option("--wait", type=click.FloatRange(min=2), default=10, metavar="SECONDS", help="How long --live waits (10).")
 @click.option("--strict", is_flag=True, help="Count a way to lose jobs as a problem.")
 @json_option
 @with_app
-def check(app: App, live: bool, wait: float, strict: bool, as_json: bool) -> None:
+def check(app: App, against: str | None, live: bool, wait: float, strict: bool, as_json: bool) -> None:
     """Hold every declared job against its backend. Exits with 1 on a problem."""
-    adapter = chosen_adapter()
-    queues = [queue for queue in registry.known_queues() if adapter.capabilities(queue).queue]
-    problems = [refusal for job in registry.jobs() for refusal in refusals(job, adapter)]
-    problems += registry.idle_overrides()
-    if not registry.users_jobs():
-        problems.append("No jobs are loaded. Name the module that declares them with -A or UNIJOB_APP.")
-    risks: list[str] = []
-    try:
-        if adapter.has("counts"):
-            adapter.counts(queues)
-        risks = adapter.risks(queues)
-        if live:
-            problems += _unanswered(adapter, queues, timedelta(seconds=wait))
-    except BrokerError as error:
-        problems.append(str(error))
-    command = _worker_command(app, adapter, queues)
-
-    if as_json:
-        print_json({"backend": adapter.name, "problems": problems, "risks": risks, "worker": command})
+    report: dict[str, Any] = {}
+    if against is None:
+        adapters = app.adapters
+        problems = [refusal for job in registry.jobs() for refusal in refused_on_its_routes(job)]
     else:
-        click.echo(f"Backend: {adapter.name}; jobs: {len(registry.users_jobs())}; queues: {', '.join(queues)}.")
-        for title, lines in (("Problems", problems), ("Ways to lose or repeat a job", risks)):
-            click.echo(f"\n{title}:" + ("".join(f"\n- {line}" for line in lines) or " none."))
-        if command:
-            click.echo(f"\nA worker for every queue:\n  {command}")
-        if globs := list(filter(is_glob, settings().queues)):
-            click.echo(f"Add to it the queues that you use of {', '.join(globs)}.")
+        adapters = {against: name_or_url(against)}
+        report["jobs"] = _compared(app, adapters[against])
+        problems = [refusal for job in report["jobs"].values() for refusal in job["refused"]]
+    problems += registry.idle_overrides()
+    try:
+        registry.require_jobs()
+    except ConfigurationError as error:
+        problems.append(str(error))
+
+    risks: list[str] = []
+    commands: list[str | None] = []
+    for name, adapter in adapters.items():
+        queues = [queue for queue in registry.known_queues() if adapter.capabilities(queue).queue]
+        found = _examine(adapter, queues, timedelta(seconds=wait) if live else None)
+        for lines, more in zip((problems, risks), found, strict=True):
+            lines += [f"{name}: {line}" if len(adapters) > 1 else line for line in more]
+        commands.append(_worker_command(app, name, adapter, queues))
+
+    backend = next(iter(adapters.values())).name
+    report |= {"backend": backend, "problems": problems, "risks": risks, "worker": commands[0]}
+    if as_json:
+        print_json(report)
+    else:
+        _print(report, [each.name for each in adapters.values()], list(filter(None, commands)))
     if problems or (strict and risks):
         raise SystemExit(1)
 
 
-def _worker_command(app: App, adapter: Adapter, queues: Sequence[str]) -> str | None:
+def _compared(app: App, new: Adapter) -> dict[str, dict[str, list[str]]]:
+    old = app.adapter
+    return {
+        job.name: {"refused": list(refusals(job, new)), "changes": list(changes(job, old, new))}
+        for job in registry.users_jobs()
+    }
+
+
+def _examine(adapter: Adapter, queues: Sequence[str], patience: timedelta | None) -> tuple[list[str], list[str]]:
+    """Its problems and its risks."""
+    try:
+        if adapter.has("counts"):
+            adapter.counts(queues)
+        return _unanswered(adapter, queues, patience) if patience else [], adapter.risks(queues)
+    except BrokerError as error:
+        return [str(error)], []
+
+
+def _print(report: dict[str, Any], backends: Sequence[str], commands: Sequence[str]) -> None:
+    jobs, queues = len(registry.users_jobs()), ", ".join(registry.known_queues())
+    click.echo(f"Backend: {' and '.join(backends)}; jobs: {jobs}; queues: {queues}.")
+    if "jobs" in report:
+        click.echo("\nThere, job by job:")
+    for name, found in report.get("jobs", {}).items():
+        verdict = ["It would be refused; see below."] if found["refused"] else []
+        click.echo(f"- {name}: {' '.join(verdict + found['changes']) or 'No change.'}")
+    for title, lines in (("Problems", report["problems"]), ("Ways to lose or repeat a job", report["risks"])):
+        click.echo(f"\n{title}:" + ("".join(f"\n- {line}" for line in lines) or " none."))
+    if commands:
+        click.echo("\n  ".join(["\nA worker for every queue:", *commands]))
+    if globs := list(filter(is_glob, settings().queues)):
+        click.echo(f"Add to it the queues that you use of {', '.join(globs)}.")
+
+
+def _worker_command(app: App, name: str, adapter: Adapter, queues: Sequence[str]) -> str | None:
     if stock := adapter.worker_command(queues):
         return stock.replace("MODULE", app.modules[0].removesuffix(".py").replace("/", ".")) if app.modules else stock
-    return " ".join(["unijob worker", *(f"-A {module}" for module in app.modules)]) if adapter.has("work") else None
+    which = [] if name == DEFAULT_BACKEND else ["--url URL" if "://" in name else f"--backend {name}"]
+    words = ["unijob worker", *(f"-A {module}" for module in app.modules), *which]
+    return " ".join(words) if adapter.has("work") else None
 
 
 def _unanswered(adapter: Adapter, queues: Sequence[str], patience: timedelta) -> list[str]:

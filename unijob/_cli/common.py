@@ -12,7 +12,6 @@ from unijob._around.events import printable
 from unijob._config.settings import settings
 from unijob._seam.base import Adapter
 from unijob._worker.app import App, always_loaded, modules_in_environment
-from unijob.errors import ConfigurationError
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -23,26 +22,24 @@ def split(values: Iterable[str]) -> tuple[str, ...]:
 
 
 def with_app(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command -A and --url, and pass it the loaded application."""
+    """Give a command -A, --url and --backend, and pass it the loaded application."""
 
     @click.option("-A", "--app", "modules", multiple=True, metavar="MODULE", help="Load this module (or UNIJOB_APP).")
-    @click.option("--url", metavar="URL", help="Use this backend, whatever configure() or UNIJOB_URL says.")
+    @click.option("--url", metavar="URL", help="The default backend, whatever configure() or UNIJOB_URL says.")
+    @click.option("--backend", metavar="NAME", help="Work on this one of configure(backends=...).")
     @functools.wraps(command)
-    def load(modules: Sequence[str], url: str | None, **options: Any) -> None:
-        app = App((*always_loaded, *(split(modules) or modules_in_environment())), url)
+    def load(modules: Sequence[str], url: str | None, backend: str | None, **options: Any) -> None:
+        app = App((*always_loaded, *(split(modules) or modules_in_environment())), url, backend)
         app.load()
+        if backend is not None:
+            settings().require_backend(backend)
         command(app, **options)
 
     return load
 
 
-def chosen_adapter() -> Adapter:
-    if settings().chosen is None:
-        raise ConfigurationError(
-            "No backend is configured. Give --url, set UNIJOB_URL, or load with -A a module that calls "
-            "unijob.configure(...). The simplest URL is huey+sqlite:///jobs.db"
-        )
-    return settings().adapter
+def name_or_url(given: str) -> Adapter:
+    return settings().open(given) if "://" in given else App((), None, given.strip()).adapter
 
 
 def print_json(value: object) -> None:
@@ -67,7 +64,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, whole
 
 
 @contextmanager
-def progress(title: str, total: int) -> Iterator[Callable[[], None]]:
+def progress(title: str, total: int | None) -> Iterator[Callable[[], None]]:
     """A progress bar on standard error. The function that it gives marks one step as done."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress

@@ -8,8 +8,9 @@ import click
 import msgspec
 
 from unijob._around.events import printable
-from unijob._cli.common import chosen_adapter, json_option, print_json, print_table, with_app
+from unijob._cli.common import json_option, print_json, print_table, with_app
 from unijob._config.settings import settings
+from unijob._send.routing import send_again
 from unijob._wire.envelope import Envelope
 from unijob._wire.parked import Parked
 from unijob._worker.app import App
@@ -32,7 +33,7 @@ def failed() -> None:
 @with_app
 def list_(app: App, pattern: str | None, everything: bool, as_json: bool) -> None:
     """List parked jobs, oldest first."""
-    found = _read((), pattern)
+    found = _read(app, (), pattern)
     if as_json:
         print_json([_summary(parked) for parked in found])
     elif found:
@@ -48,7 +49,7 @@ def list_(app: App, pattern: str | None, everything: bool, as_json: bool) -> Non
 @with_app
 def show(app: App, id: str, as_json: bool) -> None:
     """Show one parked job, with its arguments and traceback."""
-    found = _read([id], None)
+    found = _read(app, [id], None)
     _require_all([id], {parked.id for parked in found})
     parked = found[-1]
     details: dict[str, object] = {**_summary(parked), "message": parked.payload.decode(errors="backslashreplace")}
@@ -80,18 +81,17 @@ def show(app: App, id: str, as_json: bool) -> None:
 @with_app
 def retry(app: App, ids: Sequence[str], pattern: str | None, everything: bool, as_json: bool) -> None:
     """Send parked jobs again, with their counts reset."""
-    adapter = chosen_adapter()
     unreadable: list[str] = []
 
     def send(parked: Parked) -> bool:
         try:
-            adapter.send([parked.revived()])
+            send_again(app.adapter, parked.revived())
         except UnreadableMessage:
             unreadable.append(parked.id)
             return False
         return True
 
-    _remove(ids, pattern, everything, send, "retried", as_json)
+    _remove(app, ids, pattern, everything, send, "retried", as_json)
     if unreadable:
         raise click.ClickException(
             f"These messages cannot be read, and stay parked: {', '.join(unreadable)}. "
@@ -107,22 +107,28 @@ def retry(app: App, ids: Sequence[str], pattern: str | None, everything: bool, a
 @with_app
 def discard(app: App, ids: Sequence[str], pattern: str | None, everything: bool, as_json: bool) -> None:
     """Delete parked jobs for good."""
-    _remove(ids, pattern, everything, lambda parked: True, "discarded", as_json)
+    _remove(app, ids, pattern, everything, lambda parked: True, "discarded", as_json)
 
 
-def _read(ids: Sequence[str], pattern: str | None) -> list[Parked]:
+def _read(app: App, ids: Sequence[str], pattern: str | None) -> list[Parked]:
     found = []
 
     def keep(parked: Parked) -> bool:
         found.append(msgspec.structs.replace(parked, error=settings().keys.error_of(parked)))
         return False
 
-    _sweep(ids, pattern, keep)
+    _sweep(app, ids, pattern, keep)
     return sorted(found, key=lambda parked: parked.failed_at)
 
 
 def _remove(
-    ids: Sequence[str], pattern: str | None, everything: bool, act: Callable[[Parked], bool], verb: str, as_json: bool
+    app: App,
+    ids: Sequence[str],
+    pattern: str | None,
+    everything: bool,
+    act: Callable[[Parked], bool],
+    verb: str,
+    as_json: bool,
 ) -> None:
     if not (ids or pattern or everything) or (ids and everything):
         raise click.UsageError("Say which jobs: give their IDs, --job GLOB or --all.")
@@ -134,7 +140,7 @@ def _remove(
         return removed
 
     try:
-        seen = _sweep(ids, pattern, visit)
+        seen = _sweep(app, ids, pattern, visit)
     finally:
         if as_json:
             print_json({verb: done})
@@ -143,7 +149,7 @@ def _remove(
     _require_all(ids, seen)
 
 
-def _sweep(ids: Sequence[str], pattern: str | None, visit: Callable[[Parked], bool]) -> set[str]:
+def _sweep(app: App, ids: Sequence[str], pattern: str | None, visit: Callable[[Parked], bool]) -> set[str]:
     """Visit the selected records, and return their ids."""
     wanted, seen = set(ids), set()
 
@@ -153,7 +159,7 @@ def _sweep(ids: Sequence[str], pattern: str | None, visit: Callable[[Parked], bo
         seen.add(parked.id)
         return visit(parked)
 
-    chosen_adapter().sweep_parked(select)
+    app.adapter.sweep_parked(select)
     return seen
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from unijob._cli.common import chosen_adapter, json_option, print_json, print_table, progress, split, with_app
+from unijob._cli.common import json_option, print_json, print_table, progress, split, with_app
 from unijob._config import checks
 from unijob._config.adapters import open_url
 from unijob._config.settings import settings
@@ -39,7 +39,7 @@ def probe(app: App, only: Sequence[str], as_json: bool) -> None:
     from unijob._matrix.probes import PROBES
     from unijob._matrix.runner import Trial, run_all
 
-    adapter, url = chosen_adapter(), settings().chosen
+    adapter, url = app.adapter, settings().backends.get(app.backend or "", settings().chosen)
     if not isinstance(url, str):
         raise ConfigurationError(
             f"A probe starts and kills workers, which it must not do to {adapter.name}. "

@@ -4,22 +4,48 @@ from dataclasses import asdict, astuple
 
 import click
 
-from unijob._cli.common import chosen_adapter, json_option, print_json, print_table, with_app
-from unijob._config import registry
+from unijob._cli.common import json_option, print_json, print_table, with_app
+from unijob._moving.draining import Standing, standing
 from unijob._worker.app import App
+from unijob.errors import BrokerError
+
+_VERDICTS = {True: "Drained.", False: "Not drained.", None: "Cannot tell whether it is drained."}
 
 
 @click.command()
 @json_option
 @with_app
 def status(app: App, as_json: bool) -> None:
-    """Count the jobs in each queue."""
-    adapter = chosen_adapter()
-    counts = adapter.counts(sorted({*registry.known_queues(), *adapter.queues()}))
+    """Count the jobs in each queue of each backend, and say whether it is drained."""
+    adapters, found, failures = app.adapters, {}, []
+    for name, adapter in adapters.items():
+        if len(adapters) == 1:
+            found[name] = standing(adapter)
+        elif not adapter.has("counts"):
+            found[name] = Standing({}, None, "It cannot be counted from another process.")
+        else:
+            try:
+                found[name] = standing(adapter)
+            except BrokerError as error:  # the others are still worth seeing
+                found[name] = Standing({}, None, str(error))
+                failures.append(name)
+
     if as_json:
-        print_json({"queues": {queue: asdict(each) for queue, each in counts.items()}})
-        return
-    rows = [[queue, *("?" if n is None else str(n) for n in astuple(each))] for queue, each in counts.items()]
-    print_table(["Queue", "Ready", "Delayed", "Running", "Failed"], rows)
+        backends = {name: {"backend": adapters[name].name, **asdict(each)} for name, each in found.items()}
+        print_json({"queues": next(iter(backends.values()))["queues"], "backends": backends})
+    else:
+        for name, each in found.items():
+            if len(found) > 1:
+                click.secho(f"\n{name}: {adapters[name].name}", bold=True)
+            _print(each)
+    if failures:
+        raise click.ClickException(f"These backends did not answer: {', '.join(failures)}.")
+
+
+def _print(found: Standing) -> None:
+    rows = [[queue, *("?" if n is None else str(n) for n in astuple(each))] for queue, each in found.queues.items()]
+    if rows:
+        print_table(["Queue", "Ready", "Delayed", "Running", "Failed"], rows)
     if any("?" in row for row in rows):
         click.echo("? means that the broker cannot tell.")
+    click.echo(" ".join(filter(None, [_VERDICTS[found.drained], found.note])))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import click
 
-from unijob._cli.common import chosen_adapter, split, with_app
+from unijob._cli.common import split, with_app
 from unijob._config import checks, registry
 from unijob._worker.app import App, set_up_logging
 from unijob.errors import ConfigurationError
@@ -31,13 +31,13 @@ def worker(app: App, given: Sequence[str], concurrency: int, burst: bool, grace:
 
     if given and not split(given):
         raise ConfigurationError("-q names no queue. Leave it out to serve every queue.")
-    adapter = chosen_adapter()
+    adapter = app.adapter
     if command := adapter.worker_command(split(given) or registry.known_queues()):
         raise ConfigurationError(f"{adapter.name} runs its jobs on the host's own worker. Start that: {command}")
     if not adapter.has("work"):
         raise adapter._lacks("has no worker to start")
-    if not registry.users_jobs() and not app.modules:
-        raise ConfigurationError("No jobs are loaded. Name the module that declares them with -A or UNIJOB_APP.")
+    if not app.modules:
+        registry.require_jobs()
     queues = split(given) or registry.known_queues()
     for queue in queues:
         registry.require_known(checks.queue(queue))

@@ -8,8 +8,10 @@ from typing import Any, TypedDict
 from unijob._clock import Duration, duration
 from unijob._config import checks
 from unijob._config.retry import ErrorClasses, Retry
-from unijob._wire.envelope import DEFAULT_PRIORITY, DEFAULT_QUEUE
+from unijob._wire.envelope import DEFAULT_PRIORITY, DEFAULT_QUEUE, Envelope
 from unijob.errors import InvalidOption
+
+DEFAULT_BACKEND = "default"
 
 _WISHES = ("queue", "priority", "timeout", "retry")
 
@@ -26,6 +28,7 @@ class GivenOptions(TypedDict, total=False):
     save_every: Duration | None
     max_resumptions: int | None
     after_commit: bool | None
+    backend: str | Callable[[Envelope], str] | None
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Options:
     save_every: timedelta = timedelta(minutes=5)
     max_resumptions: int | None = None
     after_commit: bool = True
+    backend: str | Callable[[Envelope], str] = DEFAULT_BACKEND
 
     def named_queues(self) -> list[str]:
         return [queue for queue in (self.queue, *(rule.queue for rule in self.retry)) if isinstance(queue, str)]
@@ -79,6 +83,12 @@ def _resumptions(value: object) -> int:
     return value
 
 
+def _backend(value: object) -> object:
+    if not (checks.accepts(value, None) if callable(value) else isinstance(value, str)):
+        raise InvalidOption("backend is a name from configure(backends=...), or a function (envelope) that gives one.")
+    return value
+
+
 _READERS: dict[str, Callable[[object], object]] = {
     "queue": lambda value: value if callable(value) else checks.queue(value),
     "priority": lambda value: value if callable(value) else checks.priority(value),
@@ -90,4 +100,5 @@ _READERS: dict[str, Callable[[object], object]] = {
     "after_commit": lambda value: checks.flag("after_commit", value),
     "save_every": lambda value: duration("save_every", value),
     "max_resumptions": _resumptions,
+    "backend": _backend,
 }

@@ -66,6 +66,23 @@ def find(name: str) -> Declaration | None:
     return _jobs.get(name) or next((job for job in jobs() if name in job.options.aliases), None)
 
 
+def options_of(name: str) -> Options:
+    """For a job that is not loaded here, those that the overrides give it."""
+    job = find(name)
+    return job.options if job else settings().override(name, Options())
+
+
+def job_names() -> list[str]:
+    """Every name and alias by which a message can ask for one of the user's jobs."""
+    load_libraries()
+    return [name for job in users_jobs() for name in (job.name, *job.options.aliases)]
+
+
+def require_jobs() -> None:
+    if not users_jobs():
+        raise ConfigurationError("No jobs are loaded. Name the module that declares them with -A or UNIJOB_APP.")
+
+
 @cache
 def load_libraries() -> None:
     """Import the modules that installed packages list under the `unijob.jobs` entry point."""

@@ -4,16 +4,16 @@ import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
 from typing import Any, Never
 
 from unijob._config import checks, options
 from unijob._config.adapters import open_url
-from unijob._config.options import GivenOptions, Options
+from unijob._config.options import DEFAULT_BACKEND, GivenOptions, Options
 from unijob._seam.base import Adapter
 from unijob._wire.sealing import Keys
-from unijob.errors import ConfigurationError
+from unijob.errors import ConfigurationError, suggestion
 
 log = logging.getLogger("unijob")
 
@@ -23,6 +23,7 @@ _MIB = 1024 * 1024
 @dataclass(eq=False)
 class Settings:
     backend: str | Adapter | None = field(default=None, repr=False)
+    backends: Mapping[str, str | Adapter] = field(default_factory=dict, repr=False)
     queue_prefix: str | None = None
     overrides: Mapping[str, dict[str, Any]] = field(default_factory=dict)
     queues: Sequence[str] = ()
@@ -33,26 +34,43 @@ class Settings:
 
     @property
     def chosen(self) -> str | Adapter | None:
-        """The backend as it was named: by `--url`, else `configure`, else UNIJOB_URL."""
+        """The default backend as it was named: by `--url`, else `configure`, else UNIJOB_URL."""
         for named in (_imposed, self.backend):
             if named is not None:
                 return named
         return os.environ.get("UNIJOB_URL", "").strip() or None
 
     @property
-    def adapter(self) -> Adapter:
-        if not self._opened:
-            adapter = self._open()
-            # setdefault is atomic: of two threads that race here, both go on with the same adapter.
-            if self._opened.setdefault("default", adapter) is adapter and self.chosen is None:
-                log.warning("No backend is configured, so jobs run inline. Call unijob.configure or set UNIJOB_URL.")
-        return self._opened["default"]
+    def names(self) -> list[str]:
+        """Of the configured backends."""
+        return [*([] if self.chosen is None else [DEFAULT_BACKEND]), *self.backends]
 
-    def _open(self) -> Adapter:
-        chosen = self.chosen
-        if isinstance(chosen, Adapter):
-            return chosen
-        return open_url("inline://" if chosen is None else chosen, self.queue_prefix)
+    @property
+    def adapter(self) -> Adapter:
+        return self.named(DEFAULT_BACKEND)
+
+    def named(self, name: str) -> Adapter:
+        if name not in self._opened:
+            self.require_backend(name)
+            # A test's queue stands in for every backend.
+            given = self.chosen if name == DEFAULT_BACKEND or isinstance(_imposed, Adapter) else self.backends[name]
+            adapter = given if isinstance(given, Adapter) else self.open("inline://" if given is None else given)
+            # setdefault is atomic: of two threads that race here, both go on with the same adapter.
+            if self._opened.setdefault(name, adapter) is adapter and given is None:
+                log.warning("No backend is configured, so jobs run inline. Call unijob.configure or set UNIJOB_URL.")
+        return self._opened[name]
+
+    def open(self, url: str) -> Adapter:
+        return open_url(url, self.queue_prefix)
+
+    def require_backend(self, name: str) -> None:
+        known = [DEFAULT_BACKEND, *self.backends]
+        if name not in known:
+            shown = "that URL" if "://" in name else repr(name)
+            raise ConfigurationError(
+                f"No backend is named {shown}.{suggestion(name, known)} Configured: {', '.join(known)}. "
+                "Name a new one in configure(backends={...})."
+            )
 
     def override(self, job: str, declared: Options) -> Options:
         for pattern, changes in self.overrides.items():
@@ -79,6 +97,7 @@ def impose(backend: str | Adapter | None) -> str | Adapter | None:
 def configure(
     backend: str | Adapter | None = None,
     *,
+    backends: Mapping[str, str | Adapter] | None = None,
     queue_prefix: str | None = None,
     queues: Sequence[str] = (),
     overrides: Mapping[str, GivenOptions] | None = None,
@@ -91,35 +110,56 @@ def configure(
 
         unijob.configure("celery+redis://localhost:6379/0", overrides={"thumbs.*": {"queue": "images"}})
 
-    Without `backend`, the URL comes from UNIJOB_URL. `queue_prefix` keeps applications on one broker apart.
-    `queues` names further queues, or globs for computed ones. `overrides` sets the options of the jobs whose names
-    match each glob. `max_size` is the limit for one envelope, in bytes. `keys` are Fernet keys, newest first, to
-    encrypt jobs with.
+    Without `backend`, the URL comes from UNIJOB_URL. `backends` names further ones, for the `backend` option.
+    `queue_prefix` keeps applications on one broker apart. `queues` names further queues, or globs for computed ones.
+    `overrides` sets the options of the jobs whose names match each glob. `max_size` is the limit for one envelope, in
+    bytes. `keys` are Fernet keys, newest first, to encrypt jobs with.
     """
     global _settings
-    checks.known(
-        misspelt, ("backend", "queue_prefix", "queues", "overrides", "max_size", "keys", "log_arguments"), "configure"
-    )
+    checks.known(misspelt, [each.name for each in fields(Settings) if each.init], "configure")
     if not isinstance(backend, str | Adapter | None):
         raise ConfigurationError(f"configure takes a URL or an adapter, and was given a {type(backend).__name__}.")
     if type(max_size) is not int or max_size < 1:
         raise ConfigurationError(f"max_size={max_size!r} is not a size; give a number of bytes.")
     if keys is None:  # an unset variable must not switch encryption off
         raise ConfigurationError("keys=None is not a Fernet key; is a variable unset? For no encryption, leave it out.")
-    new = Settings(backend, _prefix(queue_prefix, backend), _overrides(overrides), _queues(queues or ()), max_size)
-    new.keys = Keys([keys] if isinstance(keys, str | bytes) else keys)
-    new.log_arguments = checks.flag("log_arguments", log_arguments)
-    if new.chosen is not None:
-        _ = new.adapter  # a bad URL fails here, and not at the first enqueue
+    others = _backends(backends)
+    new = Settings(
+        backend=backend,
+        backends=others,
+        queue_prefix=_prefix(queue_prefix, [backend, *others.values()]),
+        overrides=_overrides(overrides),
+        queues=_queues(queues or ()),
+        max_size=max_size,
+        keys=Keys([keys] if isinstance(keys, str | bytes) else keys),
+        log_arguments=checks.flag("log_arguments", log_arguments),
+    )
+    for name in new.names:
+        new.named(name)  # a bad URL fails here, and not at the first enqueue
+    for changes in new.overrides.values():
+        if isinstance(changes.get("backend"), str):
+            new.require_backend(changes["backend"])
     _settings = new
 
 
-def _prefix(prefix: object, backend: object) -> str | None:
+def _backends(backends: object) -> dict[str, str | Adapter]:
+    backends = {} if backends is None else backends
+    if not isinstance(backends, Mapping) or not all(
+        isinstance(name, str) and re.fullmatch(r"[\w.-]+", name) and isinstance(given, str | Adapter)
+        for name, given in backends.items()
+    ):
+        raise ConfigurationError('backends maps plain names to URLs or adapters: {"new": "rq+redis://localhost"}.')
+    if DEFAULT_BACKEND in backends:
+        raise ConfigurationError('The backend "default" is configure\'s first argument; give the others new names.')
+    return dict(backends)
+
+
+def _prefix(prefix: object, given: Sequence[object]) -> str | None:
     if prefix is None or prefix == "":
         return None
     if not isinstance(prefix, str) or not re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", prefix):
         raise ConfigurationError(f"queue_prefix={prefix!r} is not a prefix; use up to 64 letters, digits and _ - .")
-    if isinstance(backend, Adapter):
+    if all(isinstance(each, Adapter) for each in given):
         raise ConfigurationError("queue_prefix needs a URL: an adapter that you build has its own queue names.")
     return prefix
 

@@ -45,21 +45,21 @@ class InlineAdapter(Adapter):
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
         for envelope in envelopes:
-            again: Envelope | None = Envelope.loads(envelope.dumps())
-            while again:
-                again = self._run(again)
+            self.call(envelope)
 
     def park(self, parked: Parked) -> None:
         raise self._lacks("has no failed set")
 
-    def _run(self, envelope: Envelope) -> Envelope | None:
-        """Run the job once, and return its retry. An error that would park it goes to the caller."""
-        outcome = settle(announced(_run_without_waiting), self, envelope)
+    def call(self, envelope: Envelope) -> object:
+        """Run the job and its retries, and return its value. An error that would park it goes to the caller."""
+        outcome = Outcome("retried", Envelope.loads(envelope.dumps()))
+        while outcome.runs_again:
+            outcome = settle(announced(_run_without_waiting), self, outcome.envelope.replace(run_at=None))
         if outcome.kind == "parked" and outcome.exception:
             raise outcome.exception
         if outcome.kind == "discarded" and outcome.error:
             log.warning("%s was discarded: %s", title(envelope), printable(str(outcome.error)))
-        return outcome.envelope.replace(run_at=None) if outcome.runs_again else None
+        return outcome.value
 
 
 def _run_without_waiting(job: Declaration, envelope: Envelope, adapter: Adapter) -> Outcome:

@@ -33,27 +33,27 @@ def _close(loop: asyncio.AbstractEventLoop, pid: int) -> None:
         loop.close()
 
 
-def complete(work: Coroutine[Any, Any, object], callers: asyncio.AbstractEventLoop | None = None) -> None:
+def complete(work: Coroutine[Any, Any, object], callers: asyncio.AbstractEventLoop | None = None) -> object:
     """Run it to its end: on the loop of a caller that awaits this thread, or else on this thread's own."""
     if callers:
-        error = asyncio.run_coroutine_threadsafe(_supervise(work, own_loop=False), callers).result()
+        value, error = asyncio.run_coroutine_threadsafe(_supervise(work, own_loop=False), callers).result()
     else:
         if getattr(getattr(_kept, "loop", None), "pid", None) != os.getpid():
             _kept.loop = _Loop()
         if asyncio._get_running_loop() or _kept.loop.loop.is_running():  # an inline enqueue: loops don't nest
             with ThreadPoolExecutor(1) as thread:
                 return thread.submit(copy_context().run, complete, work).result()
-        error = _kept.loop.loop.run_until_complete(_supervise(work, own_loop=True))
+        value, error = _kept.loop.loop.run_until_complete(_supervise(work, own_loop=True))
     if error is not None:
         raise error
-    return None
+    return value
 
 
 def on_own_loop() -> bool:
     return hasattr(_kept, "loop") and bool(_kept.loop.loop.is_running())
 
 
-async def perform(run: Run, hooks: list[Any], start: Callable[[], tuple[Deadline | None, Callable[[], Any]]]) -> None:
+async def perform(run: Run, hooks: list[Any], start: Callable[[], tuple[Deadline | None, Callable[[], Any]]]) -> object:
     """The hooks and the job in one task, so that a hook's timeout or task group holds the job."""
     async with AsyncExitStack() as entered:
         for hook in hooks:
@@ -63,10 +63,11 @@ async def perform(run: Run, hooks: list[Any], start: Callable[[], tuple[Deadline
                 plain = contextmanager(hook)(run)
                 off_the_loop(plain.__enter__)
                 entered.push(partial(off_the_loop, plain.__exit__))
-        await call(*start())
+        return await call(*start())
+    return None  # a hook swallowed the job's error
 
 
-async def call(deadline: Deadline | None, function: Callable[[], Any], waiting: NotLoaded | None = None) -> None:
+async def call(deadline: Deadline | None, function: Callable[[], Any], waiting: NotLoaded | None = None) -> object:
     """Load the arguments, awaiting the loaders that are async, and then call the job."""
     while True:
         if waiting:
@@ -76,12 +77,11 @@ async def call(deadline: Deadline | None, function: Callable[[], Any], waiting: 
             break
         except NotLoaded as another:
             waiting = another
-    if inspect.iscoroutine(result):
-        await within(deadline, result)
+    return await within(deadline, result) if inspect.iscoroutine(result) else result
 
 
-async def within(deadline: Deadline | None, work: Coroutine[Any, Any, object]) -> None:
-    await (work if deadline is None else _Timed(work, deadline))
+async def within(deadline: Deadline | None, work: Coroutine[Any, Any, object]) -> object:
+    return await (work if deadline is None else _Timed(work, deadline))
 
 
 def off_the_loop(function: Callable[..., Any], *args: object) -> Any:
@@ -94,19 +94,18 @@ def off_the_loop(function: Callable[..., Any], *args: object) -> Any:
         asyncio._set_running_loop(loop)
 
 
-async def _supervise(work: Coroutine[Any, Any, object], *, own_loop: bool) -> BaseException | None:
-    """Await it and return its error, since SystemExit and its kin would tear through the loop."""
+async def _supervise(work: Coroutine[Any, Any, object], *, own_loop: bool) -> tuple[object, BaseException | None]:
+    """Await it and return its value and its error, since SystemExit and its kin would tear through the loop."""
     earlier = asyncio.all_tasks()
     try:
-        await work
+        return await work, None
     except BaseException as error:
         if own_loop and isinstance(error, JobTimeout):  # what the run started must not overlap its retry
             started = asyncio.all_tasks() - earlier
             for task in started:
                 task.cancel()
             await asyncio.gather(*started, return_exceptions=True)
-        return error
-    return None
+        return None, error
 
 
 class _Timed:
@@ -117,7 +116,7 @@ class _Timed:
         self._deadline = deadline
         self._woken = False
 
-    def __await__(self) -> Generator[Any, None, None]:
+    def __await__(self) -> Generator[Any, None, object]:
         task = asyncio.current_task()
         assert task is not None
         timer = task.get_loop().call_later(self._deadline.at - time.monotonic(), self._wake, task)
@@ -127,8 +126,8 @@ class _Timed:
                 step = partial(self._job.send, None) if error is None else partial(self._job.throw, error)
                 try:
                     awaited = self._deadline.call(step)
-                except StopIteration:
-                    return
+                except StopIteration as end:
+                    return end.value
                 except JobTimeout as timeout:
                     if inspect.getcoroutinestate(self._job) == inspect.CORO_CLOSED:
                         raise

@@ -14,6 +14,7 @@ from unijob._run.current import Stopping, never
 from unijob._run.outcome import Outcome
 from unijob._run.perform import report_failure, run
 from unijob._seam.base import Adapter
+from unijob._send.routing import send_again
 from unijob._wire.envelope import Envelope
 from unijob._wire.parked import Failure, Parked
 from unijob.errors import BrokerError, MissingKey, UnijobError, UnreadableMessage
@@ -45,8 +46,8 @@ def deliver(
     crashes: int = 0,
     hold: bool = False,
     stopping: Stopping = never,
-) -> None:
-    """Run one message in this thread, and see to whatever follows from it.
+) -> object:
+    """Run one message in this thread, see to whatever follows from it, and return what the job returned.
 
     Acknowledge the message if this returns or raises `JobFailed`. After any other error, give it back. `crashes`
     is how often a run of this message began and never ended, where the backend counts that. `hold` is for a backend
@@ -58,7 +59,7 @@ def deliver(
         # Some workers take one more message on their way out.
         return Outcome("interrupted", envelope) if stopping() else run(job, envelope, adapter, stopping)
 
-    deliver_to(announced(run_unless_stopping), adapter, payload, queue, crashes=crashes, hold=hold)
+    return deliver_to(announced(run_unless_stopping), adapter, payload, queue, crashes=crashes, hold=hold)
 
 
 def report_death(adapter: Adapter, payload: str | bytes, queue: str, *, timed_out: bool) -> None:
@@ -72,7 +73,7 @@ def report_death(adapter: Adapter, payload: str | bytes, queue: str, *, timed_ou
 
 def deliver_to(
     runner: Runner, adapter: Adapter, payload: str | bytes, queue: str, *, crashes: int = 0, hold: bool = False
-) -> None:
+) -> object:
     try:
         envelope = Envelope.loads(payload)
     except UnreadableMessage as error:
@@ -81,13 +82,15 @@ def deliver_to(
     if crashes:
         envelope = envelope.replace(crashes=envelope.crashes + crashes)
     if envelope.run_at and envelope.run_at > _clock.now():  # clocks differ, or the broker cannot wait that long
-        return _persist(lambda: adapter.send([envelope]), hold)
+        _persist(lambda: adapter.send([envelope]), hold)
+        return None
     if envelope.job == ping.NAME:
-        return _store(ping.answer(envelope), adapter, hold)
+        _store(ping.answer(envelope), adapter, hold)
+        return None
     outcome = settle(runner, adapter, envelope, hold=hold)
     if outcome.error:
         raise _failed(f"{title(outcome.envelope)} failed on attempt {envelope.attempt} ({outcome})", outcome.error)
-    return None
+    return outcome.value
 
 
 def announced(runner: Runner) -> Runner:
@@ -128,11 +131,10 @@ def _decide(runner: Runner, adapter: Adapter, envelope: Envelope) -> Outcome:
 
 
 def _store(outcome: Outcome, adapter: Adapter, hold: bool) -> None:
-    keys = settings().keys
     if outcome.runs_again:
-        _persist(lambda: adapter.send([keys.seal(outcome.envelope)]), hold)
+        _persist(lambda: send_again(adapter, outcome.envelope), hold)
     elif outcome.kind == "parked" and outcome.error:
-        parked = keys.park(outcome.envelope, outcome.error)
+        parked = settings().keys.park(outcome.envelope, outcome.error)
         _persist(lambda: adapter.park(parked), hold)
 
 

@@ -11,12 +11,13 @@ Kind = Literal["succeeded", "retried", "postponed", "interrupted", "discarded", 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`envelope` is the one to send again or to park. `exception` is there only in the process that raised it."""
+    """`envelope` is the one to send again or to park. `exception` and `value` are there only in the job's process."""
 
     kind: Kind
     envelope: Envelope
     error: Failure | None = None
     exception: BaseException | None = None
+    value: object = None
 
     @staticmethod
     def of(kind: Kind, envelope: Envelope, error: BaseException) -> "Outcome":

@@ -34,13 +34,13 @@ def run(job: Declaration, envelope: Envelope, adapter: Adapter, stopping: Stoppi
     progress = Progress(job, envelope, stopping)
     this = Run.of(job.name, envelope, adapter, stopping)
     try:
-        context.fresh().run(_perform, job, this, timeout and timeout.total_seconds(), progress)
+        value = context.fresh().run(_perform, job, this, timeout and timeout.total_seconds(), progress)
     except BaseException as error:
-        return rules.after_run(job, progress, error, adapter)
-    return rules.after_run(job, progress, None, adapter)
+        return rules.after_run(job, progress, adapter, error=error)
+    return rules.after_run(job, progress, adapter, value=value)
 
 
-def _perform(job: Declaration, this: Run, seconds: Any, progress: Progress) -> None:
+def _perform(job: Declaration, this: Run, seconds: Any, progress: Progress) -> object:
     """What it sets in its context stays there. The timeout is for the arguments and the function."""
     envelope, hooks = progress.delivered, hooks_for("around_perform", job.name)
     is_async, loop = inspect.iscoroutinefunction(job.function), callers_loop.get()
@@ -68,9 +68,10 @@ def _perform(job: Declaration, this: Run, seconds: Any, progress: Progress) -> N
             for hook in hooks:
                 entered.enter_context(contextmanager(hook)(this))
             return _call(*start())
+        return None  # a hook swallowed the job's error
 
 
-def _call(deadline: Deadline | None, call: Callable[[], Any]) -> None:
+def _call(deadline: Deadline | None, call: Callable[[], Any]) -> object:
     """Nothing is known to be async, but a record's loader or a wrapped function may turn out to be."""
     try:
         result = call()
@@ -81,8 +82,8 @@ def _call(deadline: Deadline | None, call: Callable[[], Any]) -> None:
     if inspect.iscoroutine(result):
         from unijob._run import coroutines
 
-        coroutines.complete(coroutines.within(deadline, result))
-    return None
+        return coroutines.complete(coroutines.within(deadline, result))
+    return result
 
 
 def report_failure(outcome: Outcome, adapter: Adapter) -> None:

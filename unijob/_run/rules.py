@@ -20,14 +20,16 @@ _UNKNOWN_PATIENCE = timedelta(minutes=30)
 _UNKNOWN_WAITS = timedelta(seconds=2), timedelta(seconds=55)  # the longest leaves room for lateness within a minute
 
 
-def after_run(job: Declaration, progress: Progress, error: BaseException | None, adapter: Adapter) -> Outcome:
+def after_run(
+    job: Declaration, progress: Progress, adapter: Adapter, *, value: object = None, error: BaseException | None = None
+) -> Outcome:
     """What the steps noted counts even where the job swallowed it."""
     if progress.misuse:
         return Outcome.of("parked", progress.envelope(), progress.misuse)
     if progress.interrupted and not isinstance(error, Exception):
         return _after_interruption(job, progress.envelope())
     if error is None:
-        return Outcome("succeeded", progress.delivered)
+        return Outcome("succeeded", progress.delivered, value=value)
     if isinstance(error, KeyboardInterrupt):  # how Huey's worker cuts a job off
         if adapter.in_caller or adapter.shares_callers_state:
             raise error

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import astuple, dataclass
 from typing import TYPE_CHECKING
 
 from unijob._seam.capabilities import Capabilities
+from unijob._seam.waiting import Choose, Move
 from unijob._wire.envelope import Envelope
 from unijob._wire.parked import Parked
 from unijob.errors import ConfigurationError
@@ -24,6 +25,15 @@ class Counts:
     delayed: int | None
     running: int | None
     failed: int | None
+
+
+@dataclass(frozen=True)
+class Hidden:
+    """Jobs that no count shows. `text` says which, and what to do."""
+
+    certain: bool
+    """Whether there are some, as against there may be."""
+    text: str
 
 
 class Adapter(ABC):
@@ -89,6 +99,29 @@ class Adapter(ABC):
     def sweep_parked(self, visit: Callable[[Parked], bool]) -> None:
         """Call `visit` with each record that is in the failed set now, and remove it if that returns True."""
         raise self._lacks("has no failed set that another process can read")
+
+    def sweep_waiting(self, queues: Sequence[str], choose: Choose, move: Move) -> None:
+        """Show `choose` each message that waits now, in its order, and leave it as it is if that returns None.
+
+        Take the others from the workers' reach, at most 500 at a time, pass `move` the envelopes that `choose` gave
+        for them, and delete them once that returns. If it raises, or the process is killed, they must come back.
+        """
+        raise self._lacks("cannot hand over its waiting jobs")
+
+    def hidden_jobs(self, queues: Sequence[str]) -> Hidden | None:
+        """What `counts` leaves out. None means that there is nothing more."""
+        if any(None in astuple(each) for each in self.counts(queues).values()):
+            return Hidden(False, "Its broker cannot count all jobs. Stop its workers, and rely on the other counts.")
+        return None
+
+    def place(self) -> Hashable:
+        """Equal for two adapters that hold the same jobs. It may look a host's name up."""
+        return self.name
+
+    @property
+    def durable(self) -> bool:
+        """Whether its jobs outlive this process."""
+        return self.has("work") or self.has("sweep_parked")
 
     def has(self, method: str) -> bool:
         """Whether this adapter implements one of the optional methods."""

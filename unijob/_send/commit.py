@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Iterable
 
 from unijob._around.events import emit
-from unijob._config.settings import settings
+from unijob._send.routing import Routed, by_backend
 from unijob._send.sending import send
 from unijob._wire.envelope import Envelope
 from unijob.errors import EnqueueError
@@ -12,8 +12,8 @@ from unijob.errors import EnqueueError
 class Pending:
     """It is sent when every transaction that was open at the call has committed."""
 
-    def __init__(self, envelope: Envelope, transactions: int) -> None:
-        self.envelope = envelope
+    def __init__(self, job: Routed, transactions: int) -> None:
+        self.adapter, self.envelope = job
         self._open = transactions
         self._dropped = False
 
@@ -43,27 +43,28 @@ def open_transactions() -> list[Transaction]:
     return [transaction for find in finders for transaction in find()]
 
 
-def defer(envelope: Envelope, transactions: list[Transaction]) -> None:
-    pending = Pending(envelope, len(transactions))
+def defer(job: Routed, transactions: list[Transaction]) -> None:
+    pending = Pending(job, len(transactions))
     for transaction in transactions:
         transaction(pending)
-    emit("deferred", envelope)
+    emit("deferred", pending.envelope)
 
 
 def release(committed: Iterable[Pending]) -> None:
     """Send the jobs that this commit was the last for. All are tried, and then the first failure is raised."""
-    ready = [pending.envelope for pending in committed if pending.committed()]
-    size = settings().adapter.batch_size if ready else 1
+    ready = by_backend((pending.adapter, pending.envelope) for pending in committed if pending.committed())
     errors: list[BaseException] = []
     unsent: list[Envelope] = []
-    for start in range(0, len(ready), size):
-        try:
-            send(ready[start : start + size])
-        except KeyboardInterrupt:
-            raise
-        except BaseException as error:  # inline, a job's own
-            errors.append(error)
-            unsent += ready[start : start + size] if isinstance(error, EnqueueError) else []
+    for adapter, envelopes in ready.items():
+        for start in range(0, len(envelopes), adapter.batch_size):
+            batch = envelopes[start : start + adapter.batch_size]
+            try:
+                send(adapter, batch)
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:  # inline, a job's own
+                errors.append(error)
+                unsent += batch if isinstance(error, EnqueueError) else []
     if unsent:
         cause = next(error for error in errors if isinstance(error, EnqueueError))
         failure = EnqueueError(

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from unijob._around.events import emit
 from unijob._around.hooks import hooks_for
-from unijob._config.settings import settings
 from unijob._send import commit
 from unijob._send.prepared import Prepared
+from unijob._send.routing import Routed, by_backend
 from unijob._send.sending import outage_since, send
 from unijob._wire.envelope import Envelope
 from unijob._wire.parked import Failure
@@ -17,17 +17,15 @@ from unijob.errors import EnqueueError, InvalidArguments, InvalidOption, Skip, U
 
 T = TypeVar("T")
 
-_BATCH_BYTES = 2 * 1024 * 1024
+BATCH_BYTES = 2 * 1024 * 1024
 
 callers_loop: ContextVar[Any] = ContextVar("unijob.callers_loop", default=None)
 """The event loop that awaits this thread. An inline async job runs on it, where the caller's connections work."""
 
 
 def enqueue(prepared: Prepared) -> Envelope | None:
-    envelope = _admit(prepared)
-    if envelope and not _deferred(envelope, _transactions(prepared)):
-        send([envelope])
-    return envelope
+    job = _admit(prepared)
+    return job and (job[1] if _deferred(job, _transactions(prepared)) else _send_one(job))
 
 
 async def aenqueue(prepared: Prepared) -> Envelope | None:
@@ -37,18 +35,23 @@ async def aenqueue(prepared: Prepared) -> Envelope | None:
         # Calls that queued for a thread behind a frozen broker would each wait out a timeout of their own.
         if reason := outage_since(called):
             raise EnqueueError(f"{prepared.job.name} was not sent. {reason}")
-        if envelope := _admit(prepared):
-            send([envelope])
-        return envelope
+        job = _admit(prepared)
+        return job and _send_one(job)
 
     for find in commit.thread_finders if prepared.after_commit else ():
         if on_its_thread := await find():
             return await on_its_thread(lambda: enqueue(prepared))
     if not _transactions(prepared):  # asked here, since they belong to this thread
         return await aside(admit_and_send)
-    envelope = await aside(lambda: _admit(prepared))
-    if envelope and not _deferred(envelope, _transactions(prepared)):  # it ended meanwhile
-        await aside(lambda: send([envelope]))
+    job = await aside(lambda: _admit(prepared))
+    if job and not _deferred(job, _transactions(prepared)):  # it ended meanwhile
+        return await aside(lambda: _send_one(job))
+    return job and job[1]
+
+
+def _send_one(job: Routed) -> Envelope | None:
+    adapter, envelope = job
+    send(adapter, [envelope])
     return envelope
 
 
@@ -73,27 +76,27 @@ def enqueue_all(jobs: Iterable[Prepared]) -> int:
     if isinstance(jobs, Prepared):
         raise InvalidArguments("enqueue_all takes a list or a generator of prepared jobs, and was given a single one.")
     done = 0
-    in_flight: list[Envelope] = []
+    in_flight: list[Routed] = []
     try:
-        for in_flight, later, taken in _batches(jobs, settings().adapter.batch_size):
-            if in_flight:
-                send(in_flight)
-            for envelope, transactions in later:
-                commit.defer(envelope, transactions)
+        for in_flight, later, taken in _batches(jobs):
+            for adapter, envelopes in by_backend(in_flight).items():
+                send(adapter, envelopes)
+            for job, transactions in later:
+                commit.defer(job, transactions)
             done += taken
             in_flight.clear()
     except BaseException as error:
-        _report(error, done, in_flight)
+        _report(error, done, [envelope for _, envelope in in_flight])
         raise
     return done
 
 
-_Later = list[tuple[Envelope, list[commit.Transaction]]]
+_Later = list[tuple[Routed, list[commit.Transaction]]]
 
 
-def _batches(jobs: Iterable[Prepared], most: int) -> Iterator[tuple[list[Envelope], _Later, int]]:
-    """The envelopes to send now, those that wait for a commit, and how many jobs they came from."""
-    now: list[Envelope] = []
+def _batches(jobs: Iterable[Prepared]) -> Iterator[tuple[list[Routed], _Later, int]]:
+    """The jobs to send now, those that wait for a commit, and how many prepared jobs they came from."""
+    now: list[Routed] = []
     later: _Later = []
     size = taken = 0
     for prepared in jobs:
@@ -101,37 +104,37 @@ def _batches(jobs: Iterable[Prepared], most: int) -> Iterator[tuple[list[Envelop
             raise InvalidArguments(
                 f"enqueue_all takes the results of job.prepare(...), and was given a {type(prepared).__name__}."
             )
-        envelope, transactions = _admit(prepared), _transactions(prepared)
-        if envelope and transactions:
-            later.append((envelope, transactions))
-        elif envelope:
-            now.append(envelope)
+        job, transactions = _admit(prepared), _transactions(prepared)
+        if job and transactions:
+            later.append((job, transactions))
+        elif job:
+            now.append(job)
         size, taken = size + len(prepared.arguments), taken + 1
         # One that waits is handed over at once, since the generator may end its transaction.
-        if taken >= most or size >= _BATCH_BYTES or later:
+        if later or size >= BATCH_BYTES or (job and taken >= job[0].batch_size):
             yield now, later, taken
             now, later, size, taken = [], [], 0, 0
     if taken:
         yield now, later, taken
 
 
-def _admit(prepared: Prepared) -> Envelope | None:
-    """The job's envelope, unless a hook halts it."""
-    envelope = prepared.envelope()
+def _admit(prepared: Prepared) -> Routed | None:
+    """The job's envelope and its backend, unless a hook halts it."""
+    job = prepared.routed(prepared.envelope())
     try:
-        for hook in hooks_for("before_enqueue", envelope.job):
-            changed = hook(envelope)
+        for hook in hooks_for("before_enqueue", prepared.job.name):
+            changed = hook(job[1])
             if changed is False:
                 raise InvalidOption("A before_enqueue hook returned False. To halt the job, raise unijob.Skip.")
             if isinstance(changed, Envelope):
-                envelope = prepared.checked(_valid(changed))
+                job = prepared.routed(_valid(changed))
     except Skip:
-        emit("skipped", envelope)
+        emit("skipped", job[1])
         return None
     except Exception as error:
-        emit("enqueue_failed", envelope, Failure.of(error))
+        emit("enqueue_failed", job[1], Failure.of(error))
         raise
-    return envelope
+    return job
 
 
 def _valid(changed: Envelope) -> Envelope:
@@ -145,9 +148,9 @@ def _transactions(prepared: Prepared) -> list[commit.Transaction]:
     return commit.open_transactions() if prepared.after_commit and commit.finders else []
 
 
-def _deferred(envelope: Envelope, transactions: list[commit.Transaction]) -> bool:
+def _deferred(job: Routed, transactions: list[commit.Transaction]) -> bool:
     if transactions:
-        commit.defer(envelope, transactions)
+        commit.defer(job, transactions)
     return bool(transactions)
 
 

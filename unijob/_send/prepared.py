@@ -1,6 +1,6 @@
 """A call that is checked and encoded, and the envelope that it becomes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
@@ -12,7 +12,7 @@ from unijob._around import context
 from unijob._config import checks, registry
 from unijob._config.registry import Declaration
 from unijob._config.settings import settings
-from unijob._send.refusal import honoured
+from unijob._send.routing import Routed, route
 from unijob._wire.arguments import too_large
 from unijob._wire.envelope import VERSION, Envelope, new_id
 from unijob.errors import InvalidOption
@@ -37,35 +37,36 @@ class Prepared:
 
     def envelope(self) -> Envelope:
         now = _clock.now()
-        return self.checked(
-            Envelope(
-                v=VERSION,
-                id=new_id(),
-                job=self.job.name,
-                queue=self.queue,
-                priority=self.priority,
-                enqueued_at=now,
-                run_at=now + self.wait if self.wait else self.wait_until,
-                timeout=self.timeout,
-                arguments=self.arguments,
-                context=self.context,
-            )
+        return Envelope(
+            v=VERSION,
+            id=new_id(),
+            job=self.job.name,
+            queue=self.queue,
+            priority=self.priority,
+            enqueued_at=now,
+            run_at=now + self.wait if self.wait else self.wait_until,
+            timeout=self.timeout,
+            arguments=self.arguments,
+            context=self.context,
         )
 
-    def checked(self, envelope: Envelope) -> Envelope:
-        current, job = settings(), self.job
+    def routed(self, envelope: Envelope) -> Routed:
+        """Check its envelope, which a hook may have changed, and find its backend."""
+        most, job = settings().max_size, self.job
         try:
             registry.require_known(envelope.queue)
         except InvalidOption as error:
             raise InvalidOption(f"{job.name}: {error}") from None
-        envelope = honoured(envelope, job.options, current.adapter)
-        near_the_limit = len(envelope.arguments) + len(envelope.context) > current.max_size - _ROOM_FOR_FIELDS
-        if near_the_limit and len(envelope.dumps().encode()) > current.max_size:
-            raise too_large(job.name, current.max_size)
-        return envelope
+        near_the_limit = len(envelope.arguments) + len(envelope.context) > most - _ROOM_FOR_FIELDS
+        if near_the_limit and len(envelope.dumps().encode()) > most:
+            raise too_large(job.name, most)
+        return route(envelope, job.options)
 
 
-def prepare(job: Declaration, using: Mapping[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Prepared:
+def prepare(
+    job: Declaration, using: Mapping[str, Any], args: Sequence[Any], kwargs: dict[str, Any], carried: Raw | None = None
+) -> Prepared:
+    """`carried` stands in for the caller's context."""
     registry.require_current(job)
     arguments = job.codec.encode(args, kwargs, settings().max_size)
     options = job.options
@@ -80,7 +81,7 @@ def prepare(job: Declaration, using: Mapping[str, Any], args: tuple[Any, ...], k
     return Prepared(
         job=job,
         arguments=arguments,
-        context=context.capture(job.name),
+        context=context.capture(job.name) if carried is None else carried,
         after_commit=using.get("after_commit", options.after_commit),
         queue=queue,
         priority=priority,
@@ -90,7 +91,7 @@ def prepare(job: Declaration, using: Mapping[str, Any], args: tuple[Any, ...], k
     )
 
 
-def _compute(option: Any, job: Declaration, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+def _compute(option: Any, job: Declaration, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
     """Call an option's function with the job's arguments, the same however the caller spelt them."""
     bound = job.codec.signature.bind(*args, **kwargs)
     bound.apply_defaults()

@@ -49,21 +49,23 @@ def refusal(option: str, job: str, adapter: Adapter, fix: str | None) -> Unsuppo
     return UnsupportedOption(f"{job}: {adapter.name} cannot honour {what}. {fix or 'Use a backend that has it.'}{wish}")
 
 
+def needs(options: Options, adapter: Adapter) -> list[tuple[str, str]]:
+    """Each option that a job is declared with, and the queue that it needs it on."""
+    # A computed queue could be any, so it is held against one that the host has not heard of.
+    named = "a-computed-queue" if callable(options.queue) else options.queue
+    queue = DEFAULT_QUEUE if "queue" in options.optional and not adapter.capabilities(named).queue else named
+    asked = {
+        ("queue", named): named != DEFAULT_QUEUE,
+        ("priority", queue): options.priority != DEFAULT_PRIORITY,
+        ("timeout", queue): options.timeout,
+    }
+    return list(dict.fromkeys([*(need for need, given in asked.items() if given), *needs_of_rules(options, queue)]))
+
+
 def refusals(job: Declaration, adapter: Adapter) -> Iterator[str]:
     """What would be refused of a job's own options."""
-    options = job.options
-    # A computed queue could be any, so it is held against one that the host has not heard of.
-    queue = "a-computed-queue" if callable(options.queue) else options.queue
-    if "queue" in options.optional and not adapter.capabilities(queue).queue:
-        queue = DEFAULT_QUEUE
-    asked = {
-        "queue": queue != DEFAULT_QUEUE,
-        "priority": options.priority != DEFAULT_PRIORITY,
-        "timeout": options.timeout,
-    }
-    needs = [(option, queue) for option, given in asked.items() if given]
-    for option, where in dict.fromkeys([*needs, *needs_of_rules(options, queue)]):
+    for option, queue in needs(job.options, adapter):
         try:
-            grants(option, job.name, where, options, adapter)
+            grants(option, job.name, queue, job.options, adapter)
         except UnsupportedOption as refused:
             yield str(refused)

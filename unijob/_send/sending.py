@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from unijob._around.events import emit
 from unijob._around.hooks import hooks_for
 from unijob._config.settings import settings
+from unijob._seam.base import Adapter
 from unijob._wire.envelope import Envelope
 from unijob._wire.parked import Failure
 from unijob.errors import BrokerError, EnqueueError
@@ -16,14 +17,14 @@ log = logging.getLogger("unijob")
 _last_outage = (0.0, "")
 
 
-def send(envelopes: Sequence[Envelope]) -> None:
+def send(adapter: Adapter, envelopes: Sequence[Envelope]) -> None:
     global _last_outage
-    current = settings()
-    if current.adapter.in_caller:  # the job is accepted before it runs, and not after
+    if adapter.in_caller:  # the job is accepted before it runs, and not after
         _announce(envelopes)
-        return current.adapter.send(envelopes)
+        return adapter.send(envelopes)
+    keys = settings().keys
     try:
-        current.adapter.send([current.keys.seal(each) for each in envelopes] if current.keys else envelopes)
+        adapter.send([keys.seal(each) for each in envelopes] if keys else envelopes)
     except BrokerError as error:
         _last_outage = time.monotonic(), str(error)
         failure = EnqueueError(f"{envelopes[0].job} was not confirmed. {error}")

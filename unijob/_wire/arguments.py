@@ -1,7 +1,7 @@
 """One function's arguments: checked against its signature, encoded, and loaded again."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -35,7 +35,7 @@ class ArgumentCodec:
         }
         self._star = {each.kind: each.name for each in parameters}
 
-    def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any], max_size: int) -> msgspec.Raw:
+    def encode(self, args: Sequence[Any], kwargs: dict[str, Any], max_size: int) -> msgspec.Raw:
         try:
             self.signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -63,7 +63,7 @@ class ArgumentCodec:
             raise SerializationError(f"{self._job}: its arguments cannot be read ({error}).") from error
 
     def _convert(
-        self, convert: Callable[[Any, AnnotatedClasses], Any], args: tuple[Any, ...] | list[Any], kwargs: dict[str, Any]
+        self, convert: Callable[[Any, AnnotatedClasses], Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[list[Any], dict[str, Any]]:
         def one(parameter: str, shown: str, value: object) -> object:
             try:

@@ -20,6 +20,7 @@ PRIORITIES = range(10)
 
 # Names end up in brokers' keys and in logs, so a message cannot bring just any text.
 QUEUE_NAME = re.compile(r"\A[A-Za-z0-9_.:-]{1,100}\Z")
+JOB_ID = re.compile(r"\A[A-Za-z0-9_-]{1,64}\Z")
 JOB_NAME = re.compile(r"\A[\w.:/<>@+-]{1,200}\Z")
 
 ABSENT = Raw()
@@ -34,7 +35,7 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     v: int
     # Early in the text, so that stores which order equal due times by content keep the order of sending.
-    id: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,64}\Z")]
+    id: Annotated[str, Meta(pattern=JOB_ID.pattern)]
     job: Annotated[str, Meta(pattern=JOB_NAME.pattern)]
     queue: Annotated[str, Meta(pattern=QUEUE_NAME.pattern)]
     priority: Annotated[int, Meta(ge=0, le=9)]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 
+from unijob._config.options import DEFAULT_BACKEND
 from unijob._config.registry import load_libraries
 from unijob._config.settings import impose, settings
 from unijob._seam.base import Adapter
@@ -20,6 +21,8 @@ always_loaded: list[str] = []
 class App:
     modules: tuple[str, ...]
     url: str | None = field(repr=False)
+    backend: str | None = None
+    """The name that `--backend` gave."""
     directory: str = field(default_factory=os.getcwd)
     """Where the command was started. The application may move on from there as it loads."""
 
@@ -31,16 +34,33 @@ class App:
             _import(module)
         load_libraries()
 
+    @property
+    def adapter(self) -> Adapter:
+        """The backend that a command works on."""
+        if self.backend in (None, DEFAULT_BACKEND) and settings().chosen is None:
+            raise ConfigurationError(
+                "No backend is configured. Give --url, set UNIJOB_URL, or load with -A a module that calls "
+                "unijob.configure(...). The simplest URL is huey+sqlite:///jobs.db"
+            )
+        return settings().named(self.backend or DEFAULT_BACKEND)
+
+    @property
+    def adapters(self) -> dict[str, Adapter]:
+        """The backends that a report covers, by name."""
+        if self.backend or not settings().backends:
+            return {self.backend or DEFAULT_BACKEND: self.adapter}
+        return {name: settings().named(name) for name in settings().names}
+
 
 def modules_in_environment() -> tuple[str, ...]:
     return tuple(os.environ.get("UNIJOB_APP", "").replace(",", " ").split())
 
 
-def load_application() -> Adapter | None:
-    """Import the modules in UNIJOB_APP, for a stock worker that loads none. Returns the configured adapter."""
+def load_application(kind: type[Adapter] = Adapter) -> Adapter | None:
+    """Import the modules in UNIJOB_APP, for a stock worker that loads none. Returns the configured one of `kind`."""
     for module in modules_in_environment():
         _import(module)
-    return None if settings().chosen is None else settings().adapter
+    return next((each for each in map(settings().named, settings().names) if isinstance(each, kind)), None)
 
 
 def _import(given: str) -> None:

@@ -12,7 +12,6 @@ from multiprocessing.connection import Connection
 import msgspec
 
 from unijob._config import registry
-from unijob._config.settings import settings
 from unijob._run import rules
 from unijob._run.perform import report_failure, run
 from unijob._wire.envelope import Envelope
@@ -35,7 +34,7 @@ def main(channel: int, lifeline: int, stop_pipe: int) -> None:
     sys.path[:] = start.path
     start.app.load()
     set_up_logging(start.verbose)
-    adapter = settings().adapter
+    adapter = start.app.adapter
     worker.send_bytes(b"ready")
 
     def stopping() -> bool:

@@ -2,18 +2,21 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import amqp
 
-from unijob.adapter import Adapter, BackendURL, Counts, Envelope, Parked
+from unijob.adapter import Adapter, BackendURL, Choose, Counts, Envelope, Hidden, Move, Native, Parked
 from unijob.errors import BrokerError
+from unijob_brokers.peeking import envelope_in
 from unijob_brokers.rabbitmq.address import Address
+from unijob_brokers.rabbitmq.handover import Handover, give_back, present_messages
 from unijob_brokers.rabbitmq.link import Link, Links
-from unijob_brokers.rabbitmq.topology import Topology, sizes
+from unijob_brokers.rabbitmq.topology import QUEUE_HEADER, Topology, show_holding, sizes
+from unijob_brokers.reach import machine
 
 _PERSISTENT = 2
 _LOCK_PATIENCE = 30.0
@@ -30,10 +33,19 @@ class RabbitMQQueues(Adapter):
         self.address = addresses[0]
         self.topology = topology
         self.links = Links(url, addresses)
+        self._holding: ExitStack | None = None
 
     @abstractmethod
     def render(self, envelope: Envelope) -> tuple[bytes, dict[str, Any], dict[str, Any]]:
         """The body, headers and properties of the backend's own message for it."""
+
+    def content(self, message: Any) -> str | bytes | Callable[[], Native | str]:
+        """What `Waiting` is to hold for it."""
+        return envelope_in(bytes(message.body)) or bytes(message.body)
+
+    def own_delays(self, queue: str) -> list[str]:
+        """The queues in which the backend keeps its own delayed tasks of that queue."""
+        return []
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
         self._publish(envelopes, self._addressed)
@@ -70,17 +82,59 @@ class RabbitMQQueues(Adapter):
             return self._queues(link)
 
     def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
-        ready, failed = self.topology.ready, self.topology.failed
+        topology = self.topology
         with self._alone() as link:
             names = self._directory(link)
-            present = [ready(queue) for queue in queues if failed(queue) in names or self.topology.borrowed]
-            present += [failed(queue) for queue in queues if failed(queue) in names]
-            size = sizes(link, present)
             # All queues share the ladder, so it tells only whether anything is delayed.
-            delayed = None if any(sizes(link, filter(self.topology.is_rung, names)).values()) else 0
-        return {
-            queue: Counts(size.get(ready(queue)) or 0, delayed, None, size.get(failed(queue)) or 0) for queue in queues
-        }
+            on_the_ladder = any(sizes(link, topology.rungs(names)).values())
+            held = sizes(link, [topology.holders], "consumer_count")[topology.holders]
+
+            def count(queue: str) -> Counts:
+                declared, own = topology.failed(queue) in names, self.own_delays(queue)
+                waiting = [topology.ready(queue), *own] if declared or topology.borrowed else []
+                consumed = held or any(sizes(link, waiting, "consumer_count").values())
+                size = sizes(link, [*waiting, *([topology.failed(queue)] if declared else [])])
+                return Counts(
+                    ready=size.get(topology.ready(queue)) or 0,
+                    delayed=None if on_the_ladder else sum(size[name] or 0 for name in own),
+                    running=None if consumed else 0,
+                    failed=size.get(topology.failed(queue)) or 0,
+                )
+
+            return {queue: count(queue) for queue in queues}
+
+    def hidden_jobs(self, queues: Sequence[str]) -> Hidden | None:
+        counts = self.counts(queues).values()
+        if any(each.delayed is None for each in counts):
+            return Hidden(True, "Jobs are delayed. `unijob migrate --dry-run` counts them.")
+        if any(each.running is None for each in counts):
+            return Hidden(False, "RabbitMQ does not show what connected workers hold. Stop them, and ask again.")
+        return None
+
+    def show_stopping(self) -> None:
+        """Call it before a worker with running jobs cancels its consumers, so that `status` still sees it."""
+        if self._holding is None:
+            self._holding = ExitStack()  # never closed: the connection ends with the process
+            with suppress(BrokerError):
+                show_holding(self._holding.enter_context(self.links.lend()).channel, self.topology)
+
+    def place(self) -> Hashable:
+        with self.url.translating(OSError):
+            return machine(self.address.host), self.address.port, self.address.vhost, self.topology.namespace
+
+    def sweep_waiting(self, queues: Sequence[str], choose: Choose, move: Move) -> None:
+        def bound_for(message: Any) -> tuple[str, bool] | None:
+            queue = (message.headers or {}).get(QUEUE_HEADER)
+            return (str(queue), True) if queue in queues else None
+
+        with self._alone() as link:
+            rungs = self.topology.rungs(self._directory(link))
+        with self.links.lend() as link:
+            handover = Handover(link, self.topology, self.content, choose, move)
+            handover.sweep(rungs, bound_for)  # first, since their jobs go on to the others
+            for queue in queues:
+                handover.sweep([self.topology.ready(queue)], partial(_at, queue, False))
+                handover.sweep(self.own_delays(queue), partial(_at, queue, True))
 
     def busy(self, queues: Sequence[str]) -> bool:
         with self.links.lend() as link:
@@ -142,18 +196,17 @@ class RabbitMQQueues(Adapter):
             channel.queue_delete(self.topology.lock)
 
 
+def _at(queue: str, delayed: bool, message: Any) -> tuple[str, bool]:
+    return queue, delayed
+
+
 def _browse(link: Link, queue: str, visit: Callable[[bytes], bool]) -> None:
     """Show `visit` the messages that are in a queue now, and remove those for which it returns True."""
-    size = sizes(link, [queue])[queue]
-    if not size:
+    if not sizes(link, [queue])[queue]:
         return
     with link.side_channel() as channel:
         channel.auto_decode = False
-        for _ in range(size):
-            message = channel.basic_get(queue)
-            if message is None:
-                break
+        for message in present_messages(channel, queue):
             if visit(bytes(message.body)):
                 channel.basic_ack(message.delivery_tag)
-        channel.basic_recover(requeue=True)
-        channel.queue_declare(queue, passive=True)  # answered only once the queue has them back
+        give_back(channel, queue)

@@ -18,6 +18,7 @@ import amqp
 from unijob_brokers.rabbitmq.link import Link
 
 QUEUE_HEADER = "unijob-queue"
+RUNG_HEADER = "unijob-wait-"
 FRONT = 10
 """A priority above the ten of jobs."""
 
@@ -39,27 +40,30 @@ class Topology:
     """Whether the ready queues are a host's."""
 
     def __init__(self, namespace: str) -> None:
-        self._namespace = namespace
+        self.namespace = namespace
         self.directory = f"{namespace}:directory"
         self.lock = f"{namespace}:lock"
+        self.holders = f"{namespace}:holders"
+        """An empty queue, consumed by whoever holds messages and consumes no other."""
         self._declared: set[str] = set()
 
     def ready(self, queue: str) -> str:
-        return f"{self._namespace}:{queue}:ready"
+        return f"{self.namespace}:{queue}:ready"
 
     def failed(self, queue: str) -> str:
-        return f"{self._namespace}:{queue}:failed"
+        return f"{self.namespace}:{queue}:failed"
 
     def marker(self, kind: str, run: str) -> str:
-        return f"{self._namespace}:{kind}-{run}"
+        return f"{self.namespace}:{kind}-{run}"
 
     def queue_of(self, name: str) -> str | None:
         """The job queue that a failed queue's name stands for."""
-        inner = name.removeprefix(f"{self._namespace}:")
+        inner = name.removeprefix(f"{self.namespace}:")
         return inner.removesuffix(":failed") if inner != name and inner.endswith(":failed") else None
 
-    def is_rung(self, name: str) -> bool:
-        return name in map(self._rung, range(_RUNGS))
+    def rungs(self, recorded: set[str]) -> list[str]:
+        """From the top down, as a message goes."""
+        return [name for name in map(self._rung, reversed(range(_RUNGS))) if name in recorded]
 
     def route(self, link: Link, queue: str, due: float) -> tuple[str, dict[str, str]]:
         """Declare a way that reaches `queue` no sooner than `due`. Returns its first queue, and the headers."""
@@ -71,7 +75,7 @@ class Topology:
             if not missing:
                 break
             self._declare_rung(link, missing[-1])
-        headers = {QUEUE_HEADER: queue} | {f"unijob-wait-{rung}": "1" for rung in rungs}
+        headers = {QUEUE_HEADER: queue} | {f"{RUNG_HEADER}{rung}": "1" for rung in rungs}
         return self._rung(rungs[-1]) if rungs else self.ready(queue), headers
 
     def declare(self, link: Link, queue: str) -> None:
@@ -90,7 +94,7 @@ class Topology:
 
     def delete(self, link: Link, recorded: set[str]) -> None:
         ready = [self.ready(queue) for name in recorded if (queue := self.queue_of(name))]
-        ours = [name for name in recorded if name.startswith(f"{self._namespace}:")]
+        ours = [name for name in recorded if name.startswith(f"{self.namespace}:")]
         for name in [*ours, *ready, self.directory]:
             link.channel.queue_delete(name)
         for rung in range(-1, _RUNGS):
@@ -105,10 +109,10 @@ class Topology:
         self._declared = set()
 
     def _rung(self, rung: int) -> str:
-        return f"{self._namespace}:wait-{_TICK_MS << rung}ms"
+        return f"{self.namespace}:wait-{_TICK_MS << rung}ms"
 
     def _exchange(self, rung: int) -> str:
-        return self._rung(rung) + "-or-less" if rung >= 0 else f"{self._namespace}:due"
+        return self._rung(rung) + "-or-less" if rung >= 0 else f"{self.namespace}:due"
 
     def _declare_rung(self, link: Link, rung: int) -> None:
         name = self._rung(rung)
@@ -121,7 +125,7 @@ class Topology:
             "x-overflow": "reject-publish",  # at-least-once needs it
         }
         self._declare_queue(link, name, arguments)
-        link.channel.queue_bind(name, self._exchange(rung), arguments={f"unijob-wait-{rung}": "1"})
+        link.channel.queue_bind(name, self._exchange(rung), arguments={f"{RUNG_HEADER}{rung}": "1"})
         self._declared.add(name)
 
     def _declare_exchange(self, link: Link, rung: int) -> None:
@@ -159,13 +163,19 @@ class HostTopology(Topology):
         self._declare(link, queue)
 
 
-def sizes(link: Link, names: Iterable[str]) -> dict[str, int | None]:
-    """How many messages wait in each queue; None for one that doesn't exist."""
+def sizes(link: Link, names: Iterable[str], what: str = "message_count") -> dict[str, int | None]:
+    """How many messages wait in each queue, or its "consumer_count"; None for one that doesn't exist."""
     found: dict[str, int | None] = {}
     with link.side_channel() as channel:
         for name in names:
             try:
-                found[name] = channel.queue_declare(name, passive=True).message_count
+                found[name] = getattr(channel.queue_declare(name, passive=True), what)
             except amqp.exceptions.NotFound:
                 found[name] = None
     return found
+
+
+def show_holding(channel: Any, topology: Topology) -> None:
+    """AMQP shows no unacknowledged messages, so their holder shows itself, for as long as the channel is open."""
+    channel.queue_declare(topology.holders, durable=True, auto_delete=True, arguments=_CLASSIC)
+    channel.basic_consume(topology.holders, no_ack=True)

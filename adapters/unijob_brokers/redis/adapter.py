@@ -3,22 +3,19 @@
 import os
 import time
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any
 
-from redis.client import Pipeline
-
-from unijob.adapter import PRIORITIES, BackendURL
+from unijob.adapter import PRIORITIES, BackendURL, Waiting
 from unijob_brokers.inbox import LEASE, Claim, digest
 from unijob_brokers.owned import OwnedAdapter
+from unijob_brokers.peeking import envelope_in
 from unijob_brokers.redis import scripts
 from unijob_brokers.redis.client import connect
 from unijob_brokers.redis.queues import RedisQueues
+from unijob_brokers.redis.shelf import PUT_BACK, Entry
 
 
 class RedisAdapter(OwnedAdapter, RedisQueues):
-    front: ClassVar[Literal["L", "R"]]
-    """The end of its lists that the backend pops."""
-
     def __init__(self, url: BackendURL, prefix: str | None) -> None:
         super().__init__(url, prefix)
         self.client = connect(url)
@@ -38,8 +35,8 @@ class RedisAdapter(OwnedAdapter, RedisQueues):
                     self.finish(claim)
             client.delete(self._queues_key)
 
-    def forget(self, pipe: Pipeline, claim: Claim) -> None:
-        """Add the commands that delete what the backend stores outside its list."""
+    def read(self, queue: str, key: str, entries: list[Entry]) -> Sequence[Waiting | None]:
+        return [Waiting(queue, envelope_in(item) or item) for item, _ in entries]
 
     def message(self, claim: Claim) -> bytes:
         return claim.item
@@ -61,21 +58,24 @@ class RedisAdapter(OwnedAdapter, RedisQueues):
         with self.transaction() as pipe:
             pipe.zrem(self.key(claim.queue, "leases"), claim.token).hdel(self.key(claim.queue, "held"), claim.token)
             pipe.hdel(self.key(claim.queue, "crashes"), digest(claim.item))
-            self.forget(pipe, claim)
+            self.forget(self.ready_key(claim.queue, claim.priority), pipe, claim.item)
 
     def expire(self, claim: Claim) -> None:
         with self.talking() as client:
             client.zadd(self.key(claim.queue, "leases"), {claim.token: 0}, xx=True)
 
     def tend(self, queues: Sequence[str]) -> None:
-        keys = [self.key(queue, kind) for queue in queues for kind in ("leases", "delayed")]
-        with self.talking():
+        keys = [self.key(queue, kind) for queue in queues for kind in ("leases", "delayed", "moving")]
+        with self.talking() as client:
             while due := self._look(keys, [time.time()]):
                 for place in due:
-                    if place % 2:
-                        self._promote(queues[place // 2])
+                    queue = queues[place // 3]
+                    if place % 3 == 0:
+                        self._recover(self._script_keys(queue), [f"{self.front}PUSH"])
+                    elif place % 3 == 1:
+                        self._promote(queue)
                     else:
-                        self._recover(self._script_keys(queues[place // 2]), [f"{self.front}PUSH"])
+                        client.eval(PUT_BACK, 1, keys[place], time.time())
 
     def _script_keys(self, queue: str) -> list[str]:
         lists = [self.ready_key(queue, priority) for priority in PRIORITIES]

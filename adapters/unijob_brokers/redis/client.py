@@ -1,6 +1,7 @@
 """A Redis client that gives up in time and never sends twice."""
 
 import re
+from collections.abc import Hashable
 from typing import Any
 from urllib.parse import urlencode
 
@@ -8,7 +9,7 @@ import redis
 
 from unijob.adapter import BackendURL
 from unijob.errors import ConfigurationError
-from unijob_brokers.reach import ANSWER_TIMEOUT, CONNECT_TIMEOUT, url_of
+from unijob_brokers.reach import ANSWER_TIMEOUT, CONNECT_TIMEOUT, machine, url_of
 
 # These would change what replies look like, repeat a send that may have arrived, or wait longer than a send may.
 _OURS_TO_SET = {
@@ -61,6 +62,12 @@ def borrow(backend: str, theirs: redis.Redis) -> tuple[BackendURL, redis.Redis]:
     ours = {name: value for name, value in settings.items() if name not in _OURS_TO_SET and not _is_derived(name)}
     ours |= {"socket_timeout": ANSWER_TIMEOUT, "socket_connect_timeout": CONNECT_TIMEOUT}
     return url, redis.Redis(connection_pool=redis.ConnectionPool(pool.connection_class, 2**31, **ours))
+
+
+def place_of(client: redis.Redis) -> Hashable:
+    at = client.connection_pool.connection_kwargs
+    server = at.get("path") or getattr(client.connection_pool, "service_name", None)
+    return server or machine(at.get("host", "localhost")), int(at.get("port") or 6379), int(at.get("db") or 0)
 
 
 def _is_derived(setting: str) -> bool:

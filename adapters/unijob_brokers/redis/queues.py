@@ -6,16 +6,20 @@ them: no backend holds a long delay safely, or keeps a failed job for good.
 
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar, Literal
 
 from redis import Redis, RedisError, ResponseError, WatchError
 from redis.client import Pipeline
 
-from unijob.adapter import PRIORITIES, Adapter, BackendURL, Counts, Envelope, Parked
+from unijob.adapter import PRIORITIES, Adapter, BackendURL, Choose, Counts, Envelope, Move, Parked, Waiting
 from unijob.errors import ConfigurationError, UnreadableMessage
-from unijob_brokers.redis.client import durability_risks
+from unijob_brokers.parking import key_of
+from unijob_brokers.redis.client import durability_risks, place_of
+from unijob_brokers.redis.shelf import PUT_BACK, Entry, RedisShelf
+from unijob_brokers.shelves import sweep
 
 _MOVED_AT_ONCE = 200
 
@@ -28,12 +32,31 @@ class RedisQueues(Adapter):
 
     # What each backend says about its own format.
 
+    front: ClassVar[Literal["L", "R"]]
+    """The end of its lists that the backend pops."""
+
     @abstractmethod
     def ready_key(self, queue: str, priority: int) -> str: ...
 
     @abstractmethod
     def push(self, pipe: Pipeline, envelope: Envelope) -> None:
         """Add the commands that enqueue it, as the backend would."""
+
+    @abstractmethod
+    def read(self, queue: str, key: str, entries: list[Entry]) -> Sequence[Waiting | None]:
+        """What stands in one of its lists."""
+
+    def forget(self, key: str, pipe: Pipeline, item: bytes) -> None:
+        """Add the commands that delete what the backend stores of an item outside its list."""
+
+    def shelves(self, queue: str) -> list[RedisShelf]:
+        """Where the queue's jobs wait, in the order in which they would run."""
+
+        def read_delayed(entries: list[Entry]) -> list[Waiting]:
+            return [Waiting(queue, payload, delayed=due > time.time()) for payload, due in entries]
+
+        delayed = RedisShelf(self.talking, self.key(queue, "delayed"), "Z", self.key(queue, ""), read_delayed)
+        return [*(self.shelf(queue, key, self.front) for key in self._ready_keys(queue)), delayed]
 
     def hold(self, pipe: Pipeline, envelope: Envelope, due: float) -> None:
         """Add the commands that keep it until it is due."""
@@ -62,32 +85,43 @@ class RedisQueues(Adapter):
             self._park(pipe, parked)
 
     def queues(self) -> list[str]:
-        with self.talking() as client:
-            return [name.decode() for name in client.smembers(self._queues_key)]
+        return self._sent_to()
 
     def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
         with self.talking() as client, client.pipeline() as pipe:
             for queue in queues:
                 pipe.zcount(self.key(queue, "delayed"), "-inf", time.time()).zcard(self.key(queue, "delayed"))
                 pipe.hlen(self.key(queue, "failed"))
-                pipe.zcard(self.key(queue, "leases"))
+                pipe.zcard(self.key(queue, "leases")).zcard(self.key(queue, "moving"))
                 for key in self._ready_keys(queue):
                     pipe.llen(key)
             replies = iter(pipe.execute())
         counts = {}
         for queue in queues:
-            due, delayed, failed, running, *ready = (next(replies) for _ in range(4 + len(self._ready_keys(queue))))
-            counts[queue] = Counts(sum(ready) + due, delayed - due, running if self.has("work") else None, failed)
+            due, delayed, failed, running, *ready = (next(replies) for _ in range(5 + len(self._ready_keys(queue))))
+            counts[queue] = Counts(sum(ready) + due, delayed - due, running, failed)
         return counts
 
     def risks(self, queues: Sequence[str]) -> list[str]:
         with self.talking() as client:
             return durability_risks(client)
 
+    def place(self) -> Hashable:
+        with self.talking() as client:
+            return place_of(client), self.namespace
+
+    def sweep_waiting(self, queues: Sequence[str], choose: Choose, move: Move) -> None:
+        for queue in queues:
+            sweep(self.shelves(queue), choose, move)
+
+    def shelf(self, queue: str, key: str, kind: Literal["L", "R", "Z"]) -> RedisShelf:
+        read, forget = partial(self.read, queue, key), partial(self.forget, key)
+        return RedisShelf(self.talking, key, kind, self.key(queue, ""), read, forget)
+
     def sweep_parked(self, visit: Callable[[Parked], bool]) -> None:
         with self.talking() as client:
             # The fields are listed first, so that a job which is retried and fails again is not met twice.
-            listed = [(queue, sorted(client.hkeys(self.key(queue, "failed")))) for queue in self.queues()]
+            listed = [(queue, sorted(client.hkeys(self.key(queue, "failed")))) for queue in self._sent_to()]
         for queue, fields in listed:
             for field in fields:
                 self.visit_parked(queue, field.decode(), visit)
@@ -102,8 +136,9 @@ class RedisQueues(Adapter):
 
     def promote_due(self) -> None:
         """Move the delayed jobs that are due, on every queue."""
-        for queue in self.queues():
+        for queue in self._sent_to():
             with self.talking() as client:
+                client.eval(PUT_BACK, 1, self.key(queue, "moving"), time.time())
                 while client.zcount(self.key(queue, "delayed"), "-inf", time.time()):
                     self._promote(queue)
 
@@ -147,12 +182,15 @@ class RedisQueues(Adapter):
     def _queues_key(self) -> str:
         return f"{self.namespace}:queues"
 
-    def _ready_keys(self, queue: str) -> set[str]:
-        return {self.ready_key(queue, priority) for priority in PRIORITIES}
+    def _sent_to(self) -> list[str]:
+        with self.talking() as client:
+            return [name.decode() for name in client.smembers(self._queues_key)]
+
+    def _ready_keys(self, queue: str) -> list[str]:
+        return list(dict.fromkeys(self.ready_key(queue, priority) for priority in PRIORITIES))
 
     def _park(self, pipe: Pipeline, parked: Parked) -> None:
-        # Its own field for each failure, so that removing one never removes a later one of the same job.
-        field = f"{time.time_ns():016x}-{parked.id}"
+        field = key_of(parked)
         pipe.sadd(self._queues_key, parked.queue)
         pipe.hset(self.key(parked.queue, "failed"), mapping={field: parked.dumps()})
         self.on_park(pipe, field, parked)

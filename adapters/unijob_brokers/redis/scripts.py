@@ -38,13 +38,13 @@ for n, leases in ipairs(KEYS) do
 end
 """
 
-# KEYS: the leases and the delayed jobs of each queue. ARGV: the worker's time.
+# KEYS: for each queue its leases, its delayed jobs and what a migration has set aside. ARGV: the worker's time.
 # Returns the places in KEYS, from 0, of the sets in which something is due.
 LOOK = f"""
 {NOW}
 local due = {{}}
 for n, key in ipairs(KEYS) do
-    if redis.call('ZCOUNT', key, '-inf', n % 2 == 1 and now or ARGV[1]) > 0 then
+    if redis.call('ZCOUNT', key, '-inf', n % 3 == 1 and now or ARGV[1]) > 0 then
         due[#due + 1] = n - 1
     end
 end

@@ -12,7 +12,7 @@ from django.utils.module_loading import import_string
 from unijob._config import registry
 from unijob._config.settings import configure, settings
 from unijob._seam.base import Adapter
-from unijob._send.refusal import refusals
+from unijob._send.routing import refused_on_its_routes
 from unijob.errors import ConfigurationError, UnijobError
 
 # By the package that the host's object, or one of its base classes, comes from.
@@ -33,7 +33,9 @@ def apply() -> None:
             raise ConfigurationError('it is a dict of configure\'s keywords, such as {"backend": "thread://"}.')
         options = {str(name).lower(): value for name, value in given.items()}
         backend = options.pop("backend", None)
-        configure(_attached(backend) if isinstance(backend, str) and ":" not in backend else backend, **options)
+        if isinstance(others := options.get("backends"), dict):
+            options["backends"] = {name: _backend(each) for name, each in others.items()}
+        configure(_backend(backend), **options)
     except UnijobError as error:
         raise ImproperlyConfigured(f"The UNIJOB setting is wrong: {error}") from None
 
@@ -42,6 +44,10 @@ def on_change(setting: str, **details: Any) -> None:
     if setting == "UNIJOB":
         configure()
         apply()
+
+
+def _backend(given: Any) -> Any:
+    return _attached(given) if isinstance(given, str) and ":" not in given else given
 
 
 @cache  # an app takes one adapter
@@ -65,9 +71,6 @@ def check(**details: Any) -> list[Any]:
     if settings().chosen is None:
         hint = 'Set UNIJOB = {"backend": URL}, or UNIJOB_URL. To run them inline on purpose, say "inline://".'
         return [checks.Warning("No backend is configured, so jobs run inline.", hint=hint, id="unijob.W001")]
-    try:
-        refused = [each for job in registry.jobs() for each in refusals(job, settings().adapter)]
-    except UnijobError as error:
-        refused = [str(error)]
+    refused = [each for job in registry.jobs() for each in refused_on_its_routes(job)]
     idle = [checks.Warning(each, id="unijob.W002") for each in registry.idle_overrides()]
     return [checks.Error(each, id="unijob.E001") for each in refused] + idle

@@ -1,0 +1,67 @@
+"""Reading Celery's messages as they wait, the host's own tasks included."""
+
+from base64 import b64decode
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+import msgspec
+from celery import Celery
+from kombu import compression, serialization
+
+from unijob.adapter import Native
+from unijob_brokers.peeking import envelope_in
+from unijob_celery.message import TASK
+
+Content = str | bytes | Callable[[], Native | str]
+
+_CANVAS = ("callbacks", "errbacks", "chain", "chord")
+
+
+def ties(fields: Mapping[str, Any]) -> str | None:
+    return "is in a chain or chord, or has a callback" if any(map(fields.get, _CANVAS)) else None
+
+
+def due(app: Celery, fields: Mapping[str, Any]) -> datetime | None:
+    eta = fields.get("eta") and datetime.fromisoformat(fields["eta"])
+    return (eta if eta.tzinfo else eta.replace(tzinfo=app.timezone)) if eta else None
+
+
+def content_of(app: Celery, body: bytes, headers: Mapping[str, Any], kind: str, encoding: str) -> Content:
+    read = partial(_read, app, body, headers, kind, encoding)
+    if headers.get("task") != TASK:
+        return read
+    if kind in ("application/json", "application/x-python-serialize"):
+        return envelope_in(body) or body
+    return str(read())
+
+
+def content_on_redis(app: Celery, stored: bytes) -> Content:
+    try:
+        at = msgspec.json.decode(stored)
+        return content_of(app, b64decode(at["body"]), at["headers"], at["content-type"], at["content-encoding"])
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return stored
+
+
+def _read(app: Celery, body: bytes, headers: Mapping[str, Any], kind: str, encoding: str) -> Native | str:
+    if headers.get("compression"):
+        body = compression.decompress(body, headers["compression"])
+    accepted = serialization.prepare_accept_content(app.conf.accept_content)
+    decoded = serialization.loads(body, kind, encoding, accept=accepted)
+    if isinstance(decoded, dict):  # protocol 1
+        fields = decoded
+    else:
+        fields = {**headers, "args": decoded[0], "kwargs": decoded[1], **(decoded[2] or {})}
+    if fields["task"] == TASK:
+        return str(fields["args"][0])
+    return Native(
+        name=fields["task"],
+        id=str(fields["id"]),
+        args=fields.get("args") or (),
+        kwargs=fields.get("kwargs") or {},
+        due=due(app, fields),
+        expires=bool(fields.get("expires")),
+        ties=ties(fields),
+    )

@@ -1,0 +1,92 @@
+"""The tasks by which a host's Celery runs jobs: unijob's own, and those that jobs adopt."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from billiard import current_process
+from celery import Celery
+from celery.app.trace import build_tracer
+from kombu import serialization
+
+from unijob.adapter import DEFAULT_QUEUE, Adapter, Native, convert, deliver, deliver_native, job_names
+from unijob_brokers.attached import surviving_sigterm
+from unijob_celery import native
+from unijob_celery.answer import answering
+from unijob_celery.message import TASK
+
+# Set last of all, since a host's `task_annotations` would override a decorator's options.
+_FLAGS = {
+    "acks_late": True,
+    "acks_on_failure": True,
+    "acks_on_timeout": True,
+    "reject_on_worker_lost": True,
+    "retry_on_worker_lost": False,
+    "rate_limit": None,
+    "time_limit": None,
+    "soft_time_limit": None,
+    "Request": "unijob_celery.request:Request",
+}
+_NO_RESULTS = {"ignore_result": True, "store_errors_even_if_ignored": False}
+
+
+class Tasks:
+    def __init__(self, app: Celery, adapter: Adapter, stopping: Callable[[], bool]) -> None:
+        self._app, self.adapter, self._stopping = app, adapter, stopping
+
+        def run(task: Any, payload: str) -> None:
+            with answering():
+                self._deliver(partial(deliver, adapter, payload, DEFAULT_QUEUE))
+
+        self._register(TASK, run, _FLAGS | _NO_RESULTS)
+
+    def adopt(self, **signal: object) -> None:
+        """Take the place of each task that has a job's name. A caller that waits for its result still gets one."""
+
+        def run(task: Any, /, *args: Any, **kwargs: Any) -> object:
+            call = _native(task.name, task.request.id, args, kwargs, vars(task.request))
+            message = partial(self._as_bytes, (task.name, args, kwargs))
+            if call.ties:
+                return self._deliver(partial(deliver_native, self.adapter, call, message))
+            with answering():
+                return self._deliver(partial(deliver_native, self.adapter, call, message))
+
+        for name in job_names():
+            if not hasattr(self._app.tasks.get(name), "unijob_tasks"):
+                self._app.tasks.pop(name, None)
+                task = self._register(name, run, _FLAGS)
+                task.__trace__ = build_tracer(name, task, self._app.loader, app=self._app)  # for a spawned child
+
+    def payload(self, request: Any) -> str | None:
+        """The envelope behind a worker's request. None for one that stays the backend's own."""
+        if request.type == TASK:
+            return str(request.args[0])
+        body = request.message.payload
+        fields = body if isinstance(body, dict) else body[2] or {}
+        call = _native(request.type, request.id, request.args, request.kwargs, fields)
+        return None if call.ties else convert(call).dumps()
+
+    def _deliver(self, call: Callable[..., object]) -> object:
+        with surviving_sigterm(in_a_child=current_process().name != "MainProcess") as signalled:
+            return call(stopping=lambda: self._stopping() or signalled())
+
+    def _as_bytes(self, call: object) -> bytes:
+        data = serialization.dumps(call, self._app.conf.task_serializer)[2]
+        return data.encode() if isinstance(data, str) else bytes(data)
+
+    def _register(self, name: str, function: Callable[..., object], flags: dict[str, Any]) -> Any:
+        class Base(self._app.Task):  # type: ignore[name-defined]
+            unijob_tasks = self
+            autoretry_for = ()  # a host's base class may have set it
+
+            @classmethod
+            def on_bound(cls, app: Celery) -> None:
+                for flag, value in flags.items():
+                    setattr(cls, flag, value)
+
+        return self._app.task(name=name, base=Base, bind=True, shared=False, typing=False)(function)
+
+
+def _native(name: str, id: str | None, args: Any, kwargs: Any, fields: dict[str, Any]) -> Native:
+    ties = native.ties(fields) if id else "is called directly"
+    return Native(name=name, id=id or "direct", args=args, kwargs=kwargs, ties=ties)

@@ -1,0 +1,48 @@
+"""A host's Dramatiq messages: those that carry a job, and its actors' own."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+from dramatiq import Broker, Message
+
+from unijob.adapter import Envelope, Native
+from unijob_brokers.peeking import envelope_in
+
+ACTOR = "unijob.run"
+ENVELOPE = "unijob"
+"""The message's option that holds it, since Dramatiq logs arguments."""
+
+_LINKS = ("pipe_target", "group_completion_uuid", "on_success", "on_failure", "on_retry_exhausted")
+
+
+def encode(envelope: Envelope, **options: object) -> bytes:
+    options[ENVELOPE] = envelope.dumps()
+    # An id for each send: a worker that holds two messages with one id miscounts them.
+    return Message[None](envelope.queue, ACTOR, (envelope.job,), {}, options).encode()
+
+
+def content_of(broker: Broker, body: bytes) -> str | Callable[[], Native | str]:
+    return envelope_in(body, ACTOR) or partial(_read, broker, body)
+
+
+def call_in(message: Any, *, expires: bool = False) -> Native:
+    eta = message.options.get("eta")
+    return Native(
+        name=message.actor_name,
+        id=str(message.message_id),
+        args=message.args,
+        kwargs=message.kwargs,
+        due=datetime.fromtimestamp(eta / 1000, UTC) if eta else None,
+        expires=expires,
+        ties="is in a pipeline or group, or has a callback" if any(map(message.options.get, _LINKS)) else None,
+    )
+
+
+def _read(broker: Broker, body: bytes) -> Native | str:
+    message = Message.decode(body)
+    if message.actor_name == ACTOR:
+        return str(message.options[ENVELOPE])
+    actor = broker.actors.get(message.actor_name)
+    return call_in(message, expires=bool(message.options.get("max_age") or (actor and actor.options.get("max_age"))))

@@ -1,0 +1,179 @@
+"""A host's Huey storage, whichever that is. Jobs go through its own queue and schedule."""
+
+import os
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from huey import Huey
+from huey.storage import BaseSqlStorage, BaseStorage, RedisStorage, SqliteStorage
+
+from unijob.adapter import (
+    DEFAULT_PRIORITY,
+    DEFAULT_QUEUE,
+    Adapter,
+    BackendURL,
+    Capabilities,
+    Choose,
+    Counts,
+    Envelope,
+    Hidden,
+    Move,
+    Parked,
+    TimeoutLevel,
+    Waiting,
+)
+from unijob.errors import ConfigurationError
+from unijob_brokers.parking import key_of
+from unijob_brokers.reach import url_of
+from unijob_brokers.redis.client import durability_risks, place_of, url_for
+from unijob_brokers.redis.shelf import Entry, RedisShelf
+from unijob_brokers.shelves import Shelf, sweep
+from unijob_huey import leasing
+from unijob_huey.native import content_of
+from unijob_huey.sql_shelf import SqlShelf, aside
+
+_FAILED = "unijob:failed:"
+_FIXES = {
+    "queue": 'A Huey has one queue; send the job there with configure(overrides={"*": {"queue": "default"}}).',
+    "priority": "This storage has no priorities; use PriorityRedisHuey or SqliteHuey.",
+}
+_STAMP = 8  # the bytes of time before a message in a Redis queue with priorities
+
+
+class HostStorage(Adapter):
+    def __init__(self, huey: Huey, task: Any) -> None:
+        self._huey = huey
+        self._task = task
+        self._pid = os.getpid()
+        self.name = huey.name
+        self._stem = f"unijob-attached.huey.{huey.name}:"
+
+    def capabilities(self, queue: str) -> Capabilities:
+        priority = bool(self._huey.storage.priority)
+        return Capabilities(queue=queue == DEFAULT_QUEUE, priority=priority, timeout=TimeoutLevel.PYTHON, fixes=_FIXES)
+
+    def send(self, envelopes: Sequence[Envelope]) -> None:
+        with self._storage() as storage:
+            for envelope in envelopes:
+                eta = envelope.run_at and (envelope.run_at if self._huey.utc else envelope.run_at.astimezone())
+                task = self._task.task_class(
+                    (envelope.job, envelope.dumps()),
+                    eta=eta and eta.replace(tzinfo=None),
+                    # Huey runs the largest first, and the host's tasks have 0 unless they say otherwise.
+                    priority=DEFAULT_PRIORITY - envelope.priority if storage.priority else None,
+                )
+                self._huey.enqueue(task)
+
+    def park(self, parked: Parked) -> None:
+        with self._storage() as storage:
+            storage.put_data(_FAILED + key_of(parked), parked.dumps())
+
+    def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
+        with self._storage() as storage:
+            running = storage.running() if hasattr(storage, "running") else None
+            ours = Counts(storage.queue_size() + self._aside(), storage.schedule_size(), running, len(self._failed()))
+        return {queue: ours if queue == DEFAULT_QUEUE else Counts(0, 0, 0, 0) for queue in queues}
+
+    def sweep_parked(self, visit: Callable[[Parked], bool]) -> None:
+        for key, record in sorted(self._failed().items()):
+            if visit(Parked.loads(bytes(record), DEFAULT_QUEUE)):
+                with self._storage() as storage:
+                    storage.delete_data(key)
+
+    def sweep_waiting(self, queues: Sequence[str], choose: Choose, move: Move) -> None:
+        if DEFAULT_QUEUE in queues:
+            sweep(self._shelves(), choose, move)
+
+    def hidden_jobs(self, queues: Sequence[str]) -> Hidden | None:
+        if hasattr(self._huey.storage, "running"):
+            return None
+        return Hidden(False, "Huey keeps no record of running tasks. Stop its consumers, and rely on the counts.")
+
+    def place(self) -> Hashable:
+        with self._storage() as storage:
+            if isinstance(storage, RedisStorage):
+                return place_of(storage.conn), storage.queue_key
+            return Path(storage.filename).resolve() if isinstance(storage, SqliteStorage) else id(storage), storage.name
+
+    def risks(self, queues: Sequence[str]) -> list[str]:
+        with self._storage() as storage:
+            risks = durability_risks(storage.conn) if isinstance(storage, RedisStorage) else []
+        if type(storage).reserve is BaseStorage.reserve:
+            leased = f"Leased{type(storage).__name__.removesuffix('Storage')}Huey"
+            mend = f"Use unijob_huey.{leased}." if hasattr(leasing, leased) else "Use a storage that acknowledges."
+            risks.append(
+                "Huey deletes a task as it hands it out, so the job is lost when its worker is killed, or its thread "
+                f"is dropped at SIGTERM. {mend}"
+            )
+        return [*risks, "Parked jobs are kept among Huey's results, so flush_results() and flush() delete them."]
+
+    def _failed(self) -> dict[str, bytes]:
+        with self._storage() as storage:
+            return {key: record for key, record in storage.result_items().items() if key.startswith(_FAILED)}
+
+    def _shelves(self) -> Sequence[Shelf]:
+        storage = self._huey.storage
+
+        def read(delayed: bool, data: bytes, rank: float) -> Waiting:
+            return Waiting(DEFAULT_QUEUE, content_of(self._huey, data), delayed)
+
+        def read_all(delayed: bool, skip: int, entries: list[Entry]) -> list[Waiting]:
+            return [read(delayed, item[skip:], score) for item, score in entries]
+
+        if isinstance(storage, SqliteStorage):
+            tables = {"task": False, "schedule": True}
+            return [
+                SqlShelf(self._connection, name, storage.name, partial(read, late)) for name, late in tables.items()
+            ]
+        if not isinstance(storage, RedisStorage):
+            raise ConfigurationError(
+                f"Jobs cannot be moved out of a {type(storage).__name__}; let its consumer drain it."
+            )
+        ready = partial(read_all, False, _STAMP if storage.priority else 0)
+        return [
+            RedisShelf(self._connection, storage.queue_key, "Z" if storage.priority else "R", self._stem, ready),
+            RedisShelf(self._connection, storage.schedule_key, "Z", self._stem, partial(read_all, True, 0)),
+        ]
+
+    def _aside(self) -> int:
+        storage = self._huey.storage
+        if not isinstance(storage, RedisStorage | SqliteStorage):
+            return 0
+        with self._connection() as at:
+            return (
+                int(at.zcard(f"{self._stem}moving"))
+                if isinstance(storage, RedisStorage)
+                else len(aside(at, storage.name))
+            )
+
+    @contextmanager
+    def _connection(self) -> Iterator[Any]:
+        """A Redis client, or a SQLite transaction."""
+        with self._storage() as storage:
+            if isinstance(storage, RedisStorage):
+                yield storage.conn
+            else:
+                with storage.db(commit=True) as db:
+                    try:
+                        yield db
+                    except KeyboardInterrupt:  # Huey rolls back only after an Exception
+                        storage.conn.rollback()
+                        raise
+
+    @contextmanager
+    def _storage(self) -> Iterator[Any]:
+        storage = self._huey.storage
+        if self._pid != os.getpid() and isinstance(storage, BaseSqlStorage):
+            storage.close()  # what is written through an inherited connection is silently lost
+        self._pid = os.getpid()
+        with self._url.translating(Exception):  # each storage has errors of its own
+            yield storage
+
+    @cached_property
+    def _url(self) -> BackendURL:
+        storage = self._huey.storage
+        redis = isinstance(storage, RedisStorage)
+        return url_for("huey", storage.conn) if redis else url_of("huey", "", None, None, self._huey.name)

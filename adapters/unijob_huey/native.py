@@ -1,0 +1,67 @@
+"""A host's Huey messages: those that carry a job, and its tasks' own."""
+
+import gzip
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC
+from functools import cache, partial
+from typing import Any
+
+from huey import Huey
+from huey.api import Task
+
+from unijob.adapter import Native, job_names
+from unijob_brokers.peeking import envelope_in
+
+TASK = "unijob.run"
+
+
+def content_of(huey: Huey, data: bytes) -> str | Callable[[], Native | str]:
+    plain = data
+    if getattr(huey.serializer, "comp", False):
+        with suppress(OSError, EOFError, zlib.error):
+            plain = (zlib if huey.serializer.use_zlib else gzip).decompress(data)
+    return envelope_in(plain, TASK) or partial(_read, huey, data)
+
+
+def call_in(name: str, message: Any, *, ties: str | None = None, **more: Any) -> Native:
+    """`message` may also be a task, which has the same fields."""
+    if message.on_complete or message.on_error or message.chord_config:
+        ties = "is in a pipeline or chord, or has an error handler"
+    return Native(
+        name=name, id=str(message.id), args=message.args or (), kwargs=message.kwargs or {}, ties=ties, **more
+    )
+
+
+def adopt_tasks(huey: Huey, execute: Callable[[str, Any], object]) -> None:
+    """Take the place of each task that has a job's name, before the first message is read.
+
+    By then the consumer has imported its modules. Huey's own start-up hooks would miss its scheduler's process.
+    """
+    read = huey.deserialize_task
+
+    @cache
+    def register() -> None:
+        for name in job_names():
+            module, _, short = name.rpartition(".")
+            members = {"__module__": module, "execute": lambda task, name=name: execute(name, task)}
+            # Huey's `unregister` would also end a periodic task's schedule.
+            huey._registry._registry[name] = type(short, (Task,), members)
+
+    def deserialize_task(data: bytes) -> Any:
+        register()
+        return read(data)
+
+    huey.deserialize_task = deserialize_task
+
+
+def _read(huey: Huey, data: bytes) -> Native | str:
+    message = huey.serializer.deserialize(data)
+    if message.name == TASK:
+        return str(message.args[1])
+    due = message.eta and (message.eta.replace(tzinfo=UTC) if huey.utc else message.eta.astimezone())
+    revoked = any(map(huey.storage.has_data_for_key, (f"r:{message.id}", f"rt:{message.name}")))
+    return call_in(
+        message.name, message, ties="is revoked" if revoked else None, due=due, expires=bool(message.expires)
+    )

@@ -1,0 +1,46 @@
+"""A delivery inside a host's own RQ worker."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from redis import RedisError
+from rq import Worker
+from rq.job import Job
+
+from unijob.adapter import JobFailed
+from unijob_brokers.attached import surviving_sigterm
+from unijob_brokers.redis.client import borrow
+
+_LOOK_EVERY = 0.25
+
+
+@contextmanager
+def in_a_stock_worker(job: Job) -> Iterator[Callable[[], bool]]:
+    """Gives a test for whether the worker has been asked to stop."""
+    asked = _AskedToStop(job)
+    try:
+        with surviving_sigterm(in_a_child=os.environ.get("RQ_JOB_ID") == job.id) as signalled:
+            yield lambda: signalled() or asked()
+    except JobFailed:
+        # The core has seen to it. RQ is to log and count the failure, but neither retry the job nor keep it.
+        job.retries_left, job.failure_ttl = 0, 1
+        raise
+
+
+class _AskedToStop:
+    """A worker notes that in its hash on Redis, which is read a few times a second at the most."""
+
+    def __init__(self, job: Job) -> None:
+        self._client = borrow("rq", job.connection)[1]
+        self._key = f"{Worker.redis_worker_namespace_prefix}{job.worker_name}"
+        self._asked = False
+        self._next_look = time.monotonic() + _LOOK_EVERY
+
+    def __call__(self) -> bool:
+        if not self._asked and time.monotonic() >= self._next_look:
+            with suppress(RedisError):
+                self._asked = bool(self._client.hexists(self._key, "shutdown_requested_date"))
+            self._next_look = time.monotonic() + _LOOK_EVERY
+        return self._asked

@@ -1,0 +1,101 @@
+"""`unijob migrate`."""
+
+import signal
+from collections import Counter
+from collections.abc import Sequence
+
+import click
+
+from unijob._cli.common import json_option, name_or_url, print_json, print_table, progress, split, with_app
+from unijob._config import registry
+from unijob._moving.draining import every_queue
+from unijob._moving.migration import Line, Migration
+from unijob._seam.base import Adapter, Counts
+from unijob._worker.app import App
+from unijob.errors import ConfigurationError, suggestion
+
+
+@click.command()
+@click.option("--from", "old", required=True, metavar="BACKEND", help="A backend's name or URL.")
+@click.option("--to", "new", required=True, metavar="BACKEND", help="A backend's name or URL.")
+@click.option("-q", "--queue", "given", multiple=True, metavar="QUEUE", help="Move only this queue; repeatable.")
+@click.option("--job", "pattern", metavar="GLOB", help="Move only the jobs whose name matches.")
+@click.option("--native", is_flag=True, help="Also convert the backend's own tasks. That may unpickle them.")
+@click.option("--dry-run", is_flag=True, help="Only report.")
+@json_option
+@with_app
+def migrate(
+    app: App, old: str, new: str, given: Sequence[str], pattern: str | None, native: bool, dry_run: bool, as_json: bool
+) -> None:
+    """Move ready, delayed and parked jobs to another backend. Exits with 1 if a selected one could not be moved."""
+    if app.backend:
+        raise click.UsageError("migrate takes its backends from --from and --to; leave --backend out.")
+    source, target = name_or_url(old), name_or_url(new)
+    _require_movable(source, target)
+    if native:
+        registry.require_jobs()
+    queues = _queues(source, given)
+    before = source.counts(queues)
+    sizes = [size for each in before.values() for size in (each.ready, each.delayed, each.failed)]
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the jobs in hand go back at once
+    migration, held = Migration(source, target, queues, pattern, native, dry_run), None
+    try:
+        with progress("Reading" if dry_run else "Moving", None if None in sizes else sum(filter(None, sizes))) as step:
+            migration.advance = step
+            held = _held(migration.run(before))
+    finally:
+        _report(migration, held, as_json)
+    if not migration.complete:
+        raise SystemExit(1)
+
+
+def _require_movable(source: Adapter, target: Adapter) -> None:
+    if not source.has("sweep_waiting"):
+        raise source._lacks("cannot hand over its waiting jobs")
+    if not (target.durable and target.has("sweep_parked")):
+        raise target._lacks("cannot keep jobs")
+    if source.place() == target.place():
+        raise ConfigurationError(f"--from and --to are the same backend, {source.name}; name two different ones.")
+
+
+def _queues(source: Adapter, given: Sequence[str]) -> list[str]:
+    if given and not split(given):
+        raise ConfigurationError("-q names no queue. Leave it out to move every queue.")
+    known = every_queue(source)
+    for queue in split(given):
+        if queue not in known and not registry.is_known(queue):
+            raise ConfigurationError(
+                f"{source.name} has no queue {queue!r}.{suggestion(queue, known)} It has: {', '.join(known)}. "
+                "Name any other in configure(queues=[...])."
+            )
+    return list(split(given)) or known
+
+
+def _held(after: dict[str, Counts]) -> dict[str, int | None]:
+    return {queue: each.running for queue, each in after.items() if each.running != 0}
+
+
+def _report(migration: Migration, held: dict[str, int | None] | None, as_json: bool) -> None:
+    moved, left = migration.moved, migration.left
+    if as_json:
+        print_json({"dry_run": migration.dry_run, "moved": _items(moved), "left": _items(left), "held": held})
+        return
+    verb = "Would move" if migration.dry_run else "Moved"
+    rows = [[*line[:3], str(count), "0", ""] for line, count in sorted(moved.items())]
+    rows += [[*line[:3], "0", str(count), line.reason] for line, count in sorted(left.items())]
+    if rows:
+        print_table(["Queue", "Job", "State", verb, "Left", "Reason"], rows)
+    click.echo(
+        f"{verb} {moved.total():,} to {migration.target.name}; {left.total():,} left on {migration.source.name}."
+    )
+    if running := sum(filter(None, (held or {}).values())):
+        click.echo(f"Workers still hold {running:,}. Let them finish, and run this again for any retries.")
+    if held and None in held.values():
+        click.echo("The broker cannot tell what workers still hold. Stop them, and run this again.")
+    if held is None:
+        click.echo("It was cut short, and nothing is lost. Run it again to move the rest.")
+
+
+def _items(lines: Counter[Line]) -> list[dict[str, object]]:
+    return [{**line._asdict(), "count": count} for line, count in sorted(lines.items())]

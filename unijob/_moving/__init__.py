@@ -1,0 +1,1 @@
+"""Moving an application: adopting native tasks, comparing backends, and migrating jobs."""
