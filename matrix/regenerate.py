@@ -17,7 +17,7 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 
-from set_ups import LOCAL, POOL_PROBES, SET_UPS
+from set_ups import DJANGO, LOCAL, OWN_STORE, POOL_PROBES, SET_UPS
 from support.servers import RabbitMQ, Redis
 from unijob._cli.common import progress
 from unijob._config.adapters import open_url
@@ -55,7 +55,7 @@ class Lab:
         }[set_up.broker]
         if view == "URL":
             location = f"sqlite:///{self.folder}/{number}.db" if broker == "sqlite" else broker
-            return Trial(probe, {"url": f"{set_up.host}+{location}"})
+            return Trial(probe, {"url": f"{set_up.host}+{location}"} | dict(tuning))
         spec = {
             "host": set_up.host,
             "broker": broker,
@@ -63,10 +63,16 @@ class Lab:
             "short_redelivery": scaled,
         }
         spec |= dict(tuning) | ({"attach": ["unijob._matrix.jobs"]} if view == "attached" else {})
-        return Trial(probe, spec, f"subjects:{view.capitalize()}")
+        trial = Trial(probe, spec, f"subjects:{view.capitalize()}")
+        if (set_up.host, set_up.broker) == ("dramatiq", "amqp"):
+            spec["ticks_on"] = f"{trial.name}-default"
+        return trial
 
     def versions(self):
-        found = {name: version(name.lower()) for name in ("unijob", "Celery", "kombu", "RQ", "Dramatiq", "Huey")}
+        found = {
+            name: version(name.lower())
+            for name in ("unijob", "Celery", "kombu", "RQ", "Dramatiq", "Huey", "Django", "django-tasks-db")
+        }
         with open_url(f"celery+{self.rabbitmq.url}", None).links.lend() as link:
             rabbitmq = ".".join(map(str, link.server_version))
         servers = {"Redis": self.redis.client().info()["redis_version"], "RabbitMQ": rabbitmq}
@@ -75,9 +81,11 @@ class Lab:
 
 def plan(lab):
     """Each row's heading, its trials by probe, and its trials of settings."""
-    for set_up in SET_UPS:
-        for view in ("alone", "attached", "URL"):
+    for set_up in [*SET_UPS, DJANGO]:
+        for view in ("alone", "attached", "URL")[: 2 if set_up is DJANGO else 3]:
             mends = {} if view == "URL" else set_up.mends | getattr(set_up, f"{view}_mends")
+            if view != "alone" and (set_up.broker == "amqp" or set_up is DJANGO):
+                mends |= OWN_STORE
             stock = {probe: lab.trial(set_up, view, probe) for probe in PROBES}
             mended = {probe: (name, lab.trial(set_up, view, probe, tuning)) for probe, (name, tuning) in mends.items()}
             yield (set_up.title, view, None), stock, mended
@@ -128,5 +136,7 @@ if __name__ == "__main__":
     if sys.argv[1:] != ["--render"]:
         if not (Redis.program and RabbitMQ.program):
             sys.exit("The matrix needs the programs redis-server and rabbitmq-server.")
+        if sys.version_info < (3, 12):
+            sys.exit("The matrix needs Python 3.12 or later, for django.tasks.")
         measure(sys.argv[1:])
     render()

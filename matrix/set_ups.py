@@ -13,6 +13,7 @@ _REJECT = (
     {"conf": {"task_acks_late": True, "task_reject_on_worker_lost": True}},
 )
 _GRACEFUL = ("`-g TERM`", {"flags": ["-g", "TERM"]})
+OWN_STORE = dict.fromkeys(["limit", "schedule"], ("`store=`", {"own_store": True}))
 _ASYNCIO = ("`AsyncIO`", {"asyncio": True})
 
 
@@ -75,4 +76,5 @@ SET_UPS = [
     ),
     SetUp("Huey, SQLite", "huey", "sqlite", _HUEY_MENDS, attached_mends=_leased("LeasedSqliteHuey"), pools=_HUEY_POOLS),
 ]
+DJANGO = SetUp("django.tasks, django-tasks-db", "django", "sqlite")
 LOCAL = {"Inline": "inline://", "Thread": "thread://?threads=1"}

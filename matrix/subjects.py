@@ -1,5 +1,6 @@
 """A host as the subject of a probe: alone, or with unijob attached."""
 
+import sys
 from dataclasses import replace
 from importlib import import_module
 
@@ -29,4 +30,8 @@ class Attached(ThroughUnijob):
         return self._host.command(queues)
 
     def remains(self):
-        return self._host.remains()[0], self.parked()
+        waiting, failed = self._host.remains()
+        return waiting, failed if settings()["host"] == "django" else self.parked()
+
+    def scheduler(self):
+        return [sys.executable, "-m", "unijob", "scheduler", "-A", self._host.__name__]

@@ -3,6 +3,7 @@
 from unijob._around.context import carry
 from unijob._around.events import Event, subscribe, unsubscribe
 from unijob._around.hooks import after_enqueue, around_perform, before_enqueue, on_failure
+from unijob._config.limit import Limit
 from unijob._config.retry import Retry
 from unijob._config.settings import configure
 from unijob._declare.job import Job, job
@@ -24,11 +25,15 @@ from unijob.errors import (
     SerializationError,
     Skip,
     StepError,
+    StoreError,
     UnijobError,
     UnsupportedOption,
 )
+from unijob.store.result import AsyncResult, Result, aresult, result
+from unijob.store.schedules import schedule
 
 __all__ = [
+    "AsyncResult",
     "ConfigurationError",
     "EnqueueError",
     "Envelope",
@@ -38,19 +43,23 @@ __all__ = [
     "Job",
     "JobTimeout",
     "Later",
+    "Limit",
     "LogFields",
     "MissingContext",
     "Prepared",
     "RecordNotFound",
+    "Result",
     "Retry",
     "Run",
     "SerializationError",
     "Skip",
     "Step",
     "StepError",
+    "StoreError",
     "UnijobError",
     "UnsupportedOption",
     "after_enqueue",
+    "aresult",
     "around_perform",
     "astep",
     "before_enqueue",
@@ -61,6 +70,8 @@ __all__ = [
     "job",
     "on_failure",
     "register_type",
+    "result",
+    "schedule",
     "step",
     "subscribe",
     "unsubscribe",

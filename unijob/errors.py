@@ -57,6 +57,10 @@ class EnqueueError(BrokerError):
     unsent: tuple[Envelope, ...] = ()
 
 
+class StoreError(UnijobError):
+    """The store for limits, schedules and results could not be reached, or refused a request."""
+
+
 class NoCurrentJob(UnijobError, RuntimeError):
     """`unijob.current()` was called outside a run."""
 

@@ -31,6 +31,10 @@ class AttachedAdapter(Adapter):
     def in_caller(self) -> bool:  # type: ignore[override]
         return self.behind.in_caller
 
+    @property
+    def in_process(self) -> bool:  # type: ignore[override]
+        return self.behind.in_process
+
     def has(self, method: str) -> bool:
         return self.behind.has(method)
 
@@ -57,6 +61,9 @@ class AttachedAdapter(Adapter):
 
     def hidden_jobs(self, queues: Sequence[str]) -> Hidden | None:
         return self.behind.hidden_jobs(queues)
+
+    def store(self) -> str | Callable[[], object] | None:
+        return self.behind.store()
 
     def place(self) -> Hashable:
         return self.behind.place()

@@ -28,10 +28,10 @@ from unijob.adapter import (
 from unijob.errors import ConfigurationError
 from unijob_brokers.parking import key_of
 from unijob_brokers.reach import url_of
-from unijob_brokers.redis.client import durability_risks, place_of, url_for
+from unijob_brokers.redis.client import borrow, durability_risks, place_of, url_for
 from unijob_brokers.redis.shelf import Entry, RedisShelf
 from unijob_brokers.shelves import Shelf, sweep
-from unijob_huey import leasing
+from unijob_huey import leasing, sqlite_file
 from unijob_huey.native import content_of
 from unijob_huey.sql_shelf import SqlShelf, aside
 
@@ -91,6 +91,12 @@ class HostStorage(Adapter):
         if hasattr(self._huey.storage, "running"):
             return None
         return Hidden(False, "Huey keeps no record of running tasks. Stop its consumers, and rely on the counts.")
+
+    def store(self) -> str | Callable[[], object] | None:
+        storage = self._huey.storage
+        if isinstance(storage, RedisStorage):
+            return lambda: borrow("huey", storage.conn)[1]
+        return sqlite_file.url_of(Path(storage.filename)) if isinstance(storage, SqliteStorage) else None
 
     def place(self) -> Hashable:
         with self._storage() as storage:

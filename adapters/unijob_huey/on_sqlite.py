@@ -19,7 +19,7 @@ from unijob_brokers.peeking import envelope_in
 from unijob_brokers.shelves import sweep
 from unijob_huey import message
 from unijob_huey.sql_shelf import SqlShelf, put_back
-from unijob_huey.sqlite_file import SqliteFile
+from unijob_huey.sqlite_file import SqliteFile, url_of
 from unijob_huey.worker import work
 
 _MOVED_AT_ONCE = 500
@@ -96,6 +96,9 @@ class HueyOnSqlite(OwnedAdapter):
                 choose,
                 move,
             )
+
+    def store(self) -> str:
+        return url_of(self._file.path)
 
     def place(self) -> Hashable:
         return self._file.path.resolve(), self.namespace

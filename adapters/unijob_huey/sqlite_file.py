@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import quote
 
 from huey.storage import SqliteStorage
 
@@ -67,7 +68,7 @@ class SqliteFile:
                 self._lock.release()
 
     def _open(self, deadline: float) -> sqlite3.Connection:
-        connection = sqlite3.connect(self.path, _BUSY_TIMEOUT, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(self.path, timeout=_BUSY_TIMEOUT, isolation_level=None, check_same_thread=False)
         try:
             _insist(
                 connection,
@@ -96,6 +97,11 @@ class SqliteFile:
             self._lock = threading.RLock()
         else:
             self._lock.release()
+
+
+def url_of(path: Path) -> str:
+    """As SQLAlchemy takes it."""
+    return f"sqlite:///{quote(str(path.absolute()))}"
 
 
 def _insist(connection: sqlite3.Connection, script: str, deadline: float) -> None:

@@ -11,6 +11,7 @@ from importlib import import_module
 from pathlib import Path
 
 import unijob
+from unijob._matrix import actions
 
 BIN = Path(sys.executable).parent
 
@@ -21,7 +22,7 @@ def settings():
 
 def attach(make_adapter):
     if "attach" in settings():
-        unijob.configure(make_adapter(), **settings().get("configure", {"queues": ["*"]}))
+        unijob.configure(make_adapter(), **settings().get("configure", {"queues": ["*"], "store": actions.store()}))
         for module in settings()["attach"]:
             import_module(module)
 

@@ -24,6 +24,7 @@ Name = Literal[
     "succeeded",
     "retried",
     "postponed",
+    "blocked",
     "interrupted",
     "discarded",
     "parked",

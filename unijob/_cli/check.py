@@ -13,14 +13,15 @@ from unijob._config import registry
 from unijob._config.options import DEFAULT_BACKEND
 from unijob._config.settings import is_glob, settings
 from unijob._moving.comparison import changes
-from unijob._run import ping
+from unijob._run import chores
 from unijob._seam.base import Adapter
 from unijob._send.refusal import refusals
 from unijob._send.routing import refused_on_its_routes
-from unijob._wire.envelope import DEFAULT_PRIORITY, Envelope
+from unijob._wire.envelope import Envelope
 from unijob._wire.parked import Parked
 from unijob._worker.app import App
-from unijob.errors import BrokerError, ConfigurationError
+from unijob.errors import BrokerError, ConfigurationError, UnijobError
+from unijob.store import choosing, schedules
 
 
 @click.command()
@@ -46,13 +47,15 @@ def check(app: App, against: str | None, live: bool, wait: float, strict: bool, 
     except ConfigurationError as error:
         problems.append(str(error))
 
-    risks: list[str] = []
+    store_problems, risks = _examine_store()
+    problems += store_problems
     commands: list[str | None] = []
     for name, adapter in adapters.items():
         queues = [queue for queue in registry.known_queues() if adapter.capabilities(queue).queue]
-        found = _examine(adapter, queues, timedelta(seconds=wait) if live else None)
-        for lines, more in zip((problems, risks), found, strict=True):
-            lines += [f"{name}: {line}" if len(adapters) > 1 else line for line in more]
+        its_problems, its_risks = _examine(adapter, queues, timedelta(seconds=wait) if live else None)
+        whose = f"{name}: " if len(adapters) > 1 else ""
+        problems += [whose + line for line in its_problems]
+        risks += [whose + line for line in its_risks]
         commands.append(_worker_command(app, name, adapter, queues))
 
     backend = next(iter(adapters.values())).name
@@ -80,6 +83,14 @@ def _examine(adapter: Adapter, queues: Sequence[str], patience: timedelta | None
             adapter.counts(queues)
         return _unanswered(adapter, queues, patience) if patience else [], adapter.risks(queues)
     except BrokerError as error:
+        return [str(error)], []
+
+
+def _examine_store() -> tuple[list[str], list[str]]:
+    try:
+        store = choosing.required("A schedule") if schedules.declared else registry.any_uses_store() and choosing.find()
+        return [], [f"The store: {risk}" for risk in store.risks()] if store else []
+    except UnijobError as error:
         return [str(error)], []
 
 
@@ -112,16 +123,16 @@ def _unanswered(adapter: Adapter, queues: Sequence[str], patience: timedelta) ->
         raise adapter._lacks("has no workers to ask")
     asked: dict[str, dict[str, Envelope]] = {}
     for queue in queues:
-        can = adapter.capabilities(queue)
-        first = 0 if can.priority else DEFAULT_PRIORITY  # past any backlog
-        asked[queue] = {"now": ping.ask(queue, first, timedelta(), patience)}
-        if can.delay:
-            asked[queue]["later"] = ping.ask(queue, first, timedelta(seconds=0.5), patience)
+        waits = {"now": 0.0} | ({"later": 0.5} if adapter.capabilities(queue).delay else {})
+        asked[queue] = {
+            when: chores.message(chores.PING, adapter, queue, timedelta(seconds=wait)).replace(timeout=patience)
+            for when, wait in waits.items()
+        }
     waiting = {envelope.id: envelope for pings in asked.values() for envelope in pings.values()}
     adapter.send(list(waiting.values()))
 
     def collect(parked: Parked) -> bool:
-        abandoned = parked.job == ping.NAME and _clock.now() - parked.failed_at > patience  # by an interrupted check
+        abandoned = parked.job == chores.PING and _clock.now() - parked.failed_at > patience  # by an interrupted check
         return waiting.pop(parked.id, None) is not None or abandoned
 
     deadline = time.monotonic() + patience.total_seconds() + 1  # so that no answer comes after the last look

@@ -15,6 +15,7 @@ from unijob._wire.envelope import Envelope
 from unijob._wire.parked import Parked
 from unijob._worker.app import App
 from unijob.errors import MissingKey, UnreadableMessage
+from unijob.store import keeper
 
 _job_option = click.option("--job", "pattern", metavar="GLOB", help="Select the jobs whose name matches.")
 _all_option = click.option("--all", "everything", is_flag=True, help="Select every parked job.")
@@ -85,7 +86,8 @@ def retry(app: App, ids: Sequence[str], pattern: str | None, everything: bool, a
 
     def send(parked: Parked) -> bool:
         try:
-            send_again(app.adapter, parked.revived())
+            keeper.revived(envelope := parked.revived())
+            send_again(app.adapter, envelope)
         except UnreadableMessage:
             unreadable.append(parked.id)
             return False

@@ -12,6 +12,7 @@ from unijob._config.adapters import open_url
 from unijob._config.settings import settings
 from unijob._worker.app import App
 from unijob.errors import ConfigurationError
+from unijob.store import choosing
 
 
 @click.command()
@@ -59,7 +60,9 @@ def probe(app: App, only: Sequence[str], as_json: bool) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):  # a second Ctrl-C must not cut the clean-up short
             signal.signal(number, signal.SIG_IGN)
         for trial in trials if adapter.has("destroy") else ():
-            open_url(url, trial.name).destroy()
+            (used := open_url(url, trial.name)).destroy()
+            if trial.probe in ("limit", "schedule") and (store := choosing.implied_by(used, trial.name)):
+                store.destroy()
 
     results = {trial.probe: trial.result for trial in trials}
     row: dict[str, Any] = {

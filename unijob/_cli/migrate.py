@@ -53,7 +53,7 @@ def migrate(
 def _require_movable(source: Adapter, target: Adapter) -> None:
     if not source.has("sweep_waiting"):
         raise source._lacks("cannot hand over its waiting jobs")
-    if not (target.durable and target.has("sweep_parked")):
+    if not target.has("sweep_parked"):
         raise target._lacks("cannot keep jobs")
     if source.place() == target.place():
         raise ConfigurationError(f"--from and --to are the same backend, {source.name}; name two different ones.")

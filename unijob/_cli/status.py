@@ -5,9 +5,11 @@ from dataclasses import asdict, astuple
 import click
 
 from unijob._cli.common import json_option, print_json, print_table, with_app
+from unijob._config import registry
 from unijob._moving.draining import Standing, standing
 from unijob._worker.app import App
-from unijob.errors import BrokerError
+from unijob.errors import BrokerError, StoreError
+from unijob.store import choosing
 
 _VERDICTS = {True: "Drained.", False: "Not drained.", None: "Cannot tell whether it is drained."}
 
@@ -30,16 +32,28 @@ def status(app: App, as_json: bool) -> None:
                 found[name] = Standing({}, None, str(error))
                 failures.append(name)
 
+    blocked = _blocked()
+
     if as_json:
         backends = {name: {"backend": adapters[name].name, **asdict(each)} for name, each in found.items()}
-        print_json({"queues": next(iter(backends.values()))["queues"], "backends": backends})
+        print_json({"queues": next(iter(backends.values()))["queues"], "backends": backends, "blocked": blocked})
     else:
         for name, each in found.items():
             if len(found) > 1:
                 click.secho(f"\n{name}: {adapters[name].name}", bold=True)
             _print(each)
+        if blocked != 0:
+            click.echo(f"Waiting for a limit, in the store: {'?' if blocked is None else blocked}.")
     if failures:
         raise click.ClickException(f"These backends did not answer: {', '.join(failures)}.")
+
+
+def _blocked() -> int | None:
+    store = choosing.find() if any(job.options.limit for job in registry.jobs()) else None
+    try:
+        return store.in_lines() if store else 0
+    except StoreError:
+        return None
 
 
 def _print(found: Standing) -> None:

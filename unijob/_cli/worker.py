@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import click
 
 from unijob._cli.common import split, with_app
+from unijob._cli.schedules import scheduling
 from unijob._config import checks, registry
 from unijob._worker.app import App, set_up_logging
 from unijob.errors import ConfigurationError
@@ -46,4 +47,5 @@ def worker(app: App, given: Sequence[str], concurrency: int, burst: bool, grace:
         log.warning("%s", idle)
     if adapter.has("counts") or burst:
         adapter.busy(queues)  # a wrong address or password ends here, with one message
-    serve(app, adapter, queues, concurrency, burst=burst, grace=grace, verbose=verbose)
+    with scheduling(once=burst):
+        serve(app, adapter, queues, concurrency, burst=burst, grace=grace, verbose=verbose)

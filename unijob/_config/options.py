@@ -3,17 +3,19 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, TypedDict
 
 from unijob._clock import Duration, duration
 from unijob._config import checks
+from unijob._config.limit import Limit
 from unijob._config.retry import ErrorClasses, Retry
 from unijob._wire.envelope import DEFAULT_PRIORITY, DEFAULT_QUEUE, Envelope
 from unijob.errors import InvalidOption
 
 DEFAULT_BACKEND = "default"
 
-_WISHES = ("queue", "priority", "timeout", "retry")
+_WISHES = ("queue", "priority", "timeout", "retry", "limit", "keep_result")
 
 
 class GivenOptions(TypedDict, total=False):
@@ -29,6 +31,8 @@ class GivenOptions(TypedDict, total=False):
     max_resumptions: int | None
     after_commit: bool | None
     backend: str | Callable[[Envelope], str] | None
+    limit: Limit | None
+    keep_result: Duration | None
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,12 @@ class Options:
     max_resumptions: int | None = None
     after_commit: bool = True
     backend: str | Callable[[Envelope], str] = DEFAULT_BACKEND
+    limit: Limit | None = None
+    keep_result: timedelta | None = None
+
+    @cached_property
+    def uses_store(self) -> bool:
+        return bool(self.limit or self.keep_result)
 
     def named_queues(self) -> list[str]:
         return [queue for queue in (self.queue, *(rule.queue for rule in self.retry)) if isinstance(queue, str)]
@@ -89,6 +99,18 @@ def _backend(value: object) -> object:
     return value
 
 
+def _limit(value: object) -> Limit:
+    if not isinstance(value, Limit):
+        raise InvalidOption(f"limit={value!r} is not a limit; give unijob.Limit(to=...).")
+    return value
+
+
+def _keep_result(value: object) -> timedelta:
+    if not (kept := duration("keep_result", value)):
+        raise InvalidOption(f"keep_result={value!r} keeps nothing; give more than 0 seconds, or None.")
+    return kept
+
+
 _READERS: dict[str, Callable[[object], object]] = {
     "queue": lambda value: value if callable(value) else checks.queue(value),
     "priority": lambda value: value if callable(value) else checks.priority(value),
@@ -101,4 +123,6 @@ _READERS: dict[str, Callable[[object], object]] = {
     "save_every": lambda value: duration("save_every", value),
     "max_resumptions": _resumptions,
     "backend": _backend,
+    "limit": _limit,
+    "keep_result": _keep_result,
 }

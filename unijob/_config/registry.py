@@ -1,6 +1,6 @@
 """The declared jobs and their queues. A message can name nothing else."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from functools import cache, lru_cache
 from typing import Any
@@ -21,6 +21,8 @@ class Declaration:
         self.declared = declared
         self.origin = origin
         self.codec = ArgumentCodec(name, function)
+        self.keeps_call = False
+        """Whether its result also holds its arguments and context."""
         self._resolved: tuple[Settings, Options] | None = None
 
     @property
@@ -34,6 +36,7 @@ class Declaration:
 
 _jobs: dict[str, Declaration] = {}
 _aliases: dict[str, str] = {}
+_frameworks_queues: set[str] = set()
 
 
 def add(job: Declaration) -> None:
@@ -49,6 +52,7 @@ def add(job: Declaration) -> None:
     _jobs[job.name] = job
     _aliases.update(dict.fromkeys(job.declared.aliases, job.name))
     _named_queues.cache_clear()
+    _any_uses_store.cache_clear()
 
 
 def jobs() -> list[Declaration]:
@@ -78,6 +82,15 @@ def job_names() -> list[str]:
     return [name for job in users_jobs() for name in (job.name, *job.options.aliases)]
 
 
+def any_uses_store() -> bool:
+    return _any_uses_store(settings())
+
+
+@lru_cache(maxsize=1)
+def _any_uses_store(current: Settings) -> bool:
+    return any(job.options.uses_store for job in jobs())
+
+
 def require_jobs() -> None:
     if not users_jobs():
         raise ConfigurationError("No jobs are loaded. Name the module that declares them with -A or UNIJOB_APP.")
@@ -96,6 +109,12 @@ def require_current(job: Declaration) -> None:
     """Refuse a job that a factory has made again under its name, since a worker would run the other function."""
     if _jobs[job.name] is not job and "<locals>" in job.origin:
         raise ConfigurationError(f"{job.name} was declared again, and replaced; give each such job its own name=.")
+
+
+def name_queues(queues: Iterable[str]) -> None:
+    """For those that a framework's own settings name."""
+    _frameworks_queues.update(queues)
+    _named_queues.cache_clear()
 
 
 def known_queues() -> list[str]:
@@ -123,7 +142,7 @@ def require_known(queue: str) -> None:
 def _named_queues(current: Settings) -> frozenset[str]:
     every = [options for job in jobs() for options in (job.declared, job.options)]
     every += [Options(**changes) for changes in current.overrides.values()]
-    listed = [queue for queue in current.queues if not is_glob(queue)]
+    listed = [queue for queue in current.queues if not is_glob(queue)] + list(_frameworks_queues)
     return frozenset([DEFAULT_QUEUE, *listed, *(queue for options in every for queue in options.named_queues())])
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
 from typing import Any, Never
 
-from unijob._config import checks, options
+from unijob._config import checks, keeping, options
 from unijob._config.adapters import open_url
 from unijob._config.options import DEFAULT_BACKEND, GivenOptions, Options
 from unijob._seam.base import Adapter
@@ -24,6 +24,7 @@ _MIB = 1024 * 1024
 class Settings:
     backend: str | Adapter | None = field(default=None, repr=False)
     backends: Mapping[str, str | Adapter] = field(default_factory=dict, repr=False)
+    store: str | None = field(default=None, repr=False)
     queue_prefix: str | None = None
     overrides: Mapping[str, dict[str, Any]] = field(default_factory=dict)
     queues: Sequence[str] = ()
@@ -41,6 +42,11 @@ class Settings:
         return os.environ.get("UNIJOB_URL", "").strip() or None
 
     @property
+    def in_a_test(self) -> bool:
+        """Whether a test's queue stands in for every backend, and for the store."""
+        return isinstance(_imposed, Adapter)
+
+    @property
     def names(self) -> list[str]:
         """Of the configured backends."""
         return [*([] if self.chosen is None else [DEFAULT_BACKEND]), *self.backends]
@@ -52,8 +58,7 @@ class Settings:
     def named(self, name: str) -> Adapter:
         if name not in self._opened:
             self.require_backend(name)
-            # A test's queue stands in for every backend.
-            given = self.chosen if name == DEFAULT_BACKEND or isinstance(_imposed, Adapter) else self.backends[name]
+            given = self.chosen if name == DEFAULT_BACKEND or self.in_a_test else self.backends[name]
             adapter = given if isinstance(given, Adapter) else self.open("inline://" if given is None else given)
             # setdefault is atomic: of two threads that race here, both go on with the same adapter.
             if self._opened.setdefault(name, adapter) is adapter and given is None:
@@ -98,6 +103,7 @@ def configure(
     backend: str | Adapter | None = None,
     *,
     backends: Mapping[str, str | Adapter] | None = None,
+    store: str | None = None,
     queue_prefix: str | None = None,
     queues: Sequence[str] = (),
     overrides: Mapping[str, GivenOptions] | None = None,
@@ -111,9 +117,10 @@ def configure(
         unijob.configure("celery+redis://localhost:6379/0", overrides={"thumbs.*": {"queue": "images"}})
 
     Without `backend`, the URL comes from UNIJOB_URL. `backends` names further ones, for the `backend` option.
-    `queue_prefix` keeps applications on one broker apart. `queues` names further queues, or globs for computed ones.
-    `overrides` sets the options of the jobs whose names match each glob. `max_size` is the limit for one envelope, in
-    bytes. `keys` are Fernet keys, newest first, to encrypt jobs with.
+    `store` is a Redis or SQLAlchemy URL, for limits, schedules and results. `queue_prefix` keeps applications on one
+    broker apart. `queues` names further queues, or globs for computed ones. `overrides` sets the options of the jobs
+    whose names match each glob. `max_size` is the limit for one envelope, in bytes. `keys` are Fernet keys, newest
+    first, to encrypt jobs with.
     """
     global _settings
     checks.known(misspelt, [each.name for each in fields(Settings) if each.init], "configure")
@@ -127,7 +134,8 @@ def configure(
     new = Settings(
         backend=backend,
         backends=others,
-        queue_prefix=_prefix(queue_prefix, [backend, *others.values()]),
+        store=store,
+        queue_prefix=_prefix(queue_prefix, [backend, *others.values(), *([store] if store else [])]),
         overrides=_overrides(overrides),
         queues=_queues(queues or ()),
         max_size=max_size,
@@ -139,6 +147,8 @@ def configure(
     for changes in new.overrides.values():
         if isinstance(changes.get("backend"), str):
             new.require_backend(changes["backend"])
+    if store is not None:
+        keeping.keeper.vet(new)
     _settings = new
 
 

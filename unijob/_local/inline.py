@@ -32,7 +32,7 @@ def from_url(url: BackendURL, prefix: str | None) -> "InlineAdapter":
 class InlineAdapter(Adapter):
     """Runs jobs in the caller. It also stands in for a host's eager mode."""
 
-    in_caller = True
+    in_caller = in_process = True
     batch_size = 1  # so that enqueue_all knows which job raised
 
     def __init__(self, name: str, fix: str) -> None:

@@ -26,6 +26,7 @@ _CAPABILITIES = Capabilities(timeout=TimeoutLevel.PYTHON, supplied=frozenset({"p
 
 class ThreadAdapter(Adapter):
     name = "thread://"
+    in_process = True
 
     def __init__(self, url: BackendURL, prefix: str | None) -> None:
         threads = url.query.get("threads", "4")

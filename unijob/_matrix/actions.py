@@ -16,10 +16,15 @@ SPEC = "UNIJOB_PROBE"
 
 STALL = 5.0
 WORK = 3.0
+TICK = 3
 
 
 def spec() -> dict[str, Any]:
     return dict(json.loads(os.environ[SPEC]))
+
+
+def store() -> str | None:
+    return f"sqlite:///{spec()['folder']}/store.db" if spec().get("own_store") else None
 
 
 def write(mark: str) -> None:
@@ -48,8 +53,8 @@ def _gate(mark: str) -> None:
         time.sleep(0.02)
 
 
-def _work(mark: str) -> None:
-    _spin(WORK, nap=0.02)
+def _work(mark: str, seconds: float = WORK) -> None:
+    _spin(seconds, nap=0.02)
     write(f"{mark} finished")
 
 
@@ -109,6 +114,7 @@ _ACTIONS: dict[str, Callable[[str], None]] = {
     "gate": _gate,
     "work": _work,
     "brief": lambda mark: _brief(mark, flaky=False),
+    "a second": lambda mark: _work(mark, 1),
     "flaky": lambda mark: _brief(mark, flaky=True),
     **{name: _stalling(stall) for name, stall in STALLS.items()},
 }

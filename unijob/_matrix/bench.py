@@ -44,7 +44,10 @@ class Bench:
         self.subject.send(Order(action, mark, **options))
 
     def start(self, *queues: str) -> None:
-        if command := self.subject.command(list(queues or ["default"])):
+        self.launch(self.subject.command(list(queues or ["default"])))
+
+    def launch(self, command: list[str] | None) -> None:
+        if command:
             with self._starting, (self.folder / "workers.log").open("ab") as log:
                 worker = subprocess.Popen(
                     command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from unijob._matrix.actions import STALL
-from unijob._matrix.probes import BACKLOG, DELAYS, LIMIT, WINDOW, Result
+from unijob._matrix.probes import BACKLOG, DELAYS, LIMIT, LIMITED, TICKS, WINDOW, Result
 from unijob._seam.capabilities import Capabilities, TimeoutLevel
 
 Row = dict[str, Any]
@@ -90,6 +90,18 @@ def _interrupted(result: Result) -> str:
     return {"failed": "Kept as failed", "waiting": f"Not back within {WINDOW:g} s"}.get(result["remains"], "Lost")
 
 
+def _limited(result: Result) -> str:
+    if result["at_once"] > 1:
+        return f"No: {result['at_once']} at once"
+    return "Yes" if result["ran"] == LIMITED else f"No: {result['ran']} of {LIMITED} ran"
+
+
+def _scheduled(result: Result) -> str:
+    if result["doubled"]:
+        return f"No: {result['doubled']} twice"
+    return "Yes" if result["ran"] == TICKS else f"No: {result['ran']} of {TICKS} ran"
+
+
 def stall(name: str) -> Callable[[Result], str]:
     def read(result: Result) -> str:
         took = result["took"][name]
@@ -114,6 +126,9 @@ LATENESS: Reading = ("delay", _lateness)
 LONG_DELAY: Reading = ("long_delay", _long_delay)
 FAILURE: Reading = ("failure", _failure)
 COROUTINE: Reading = ("coroutine", lambda result: "Yes" if result["ran"] else "No")
+LIMITS: Reading = ("limit", _limited)
+SLOT: Reading = ("limit", lambda result: f"{result['free_after']} s" if result["ran"] else "Never")
+SCHEDULES: Reading = ("schedule", _scheduled)
 INTERRUPTED: list[Reading] = [(probe, _interrupted) for probe in ("term_main", "term_all", "kill_child", "kill_worker")]
 
 _OPTIONS = {QUEUES: "queue", DELAYED: "delay", PRIORITIES: "priority", TIMEOUT: "timeout", RETRIES: "retry"}

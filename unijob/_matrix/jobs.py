@@ -1,15 +1,18 @@
 """The probes' actions as unijob jobs. Importing this configures the URL of the current probe, if it has one."""
 
+from unijob._config.limit import Limit
 from unijob._config.retry import Retry
 from unijob._config.settings import configure
 from unijob._declare.job import job
 from unijob._matrix import actions
+from unijob._run.current import current
+from unijob.store.schedules import schedule
 
 _spec = actions.spec()
 _name = _spec["name"]
 
 if "url" in _spec:
-    configure(_spec["url"], queue_prefix=_name, queues=["*"])
+    configure(_spec["url"], queue_prefix=_name, queues=["*"], store=actions.store())
 
 coroutine = job(name=f"{_name}.coroutine")(actions.perform_async)
 by_attempts = {
@@ -18,3 +21,14 @@ by_attempts = {
     )
     for attempts in (None, 2, 3)
 }
+
+if _spec.get("probe") == "limit":
+    limited = job(name=f"{_name}.limited", limit=Limit(to=1))(actions.perform)
+
+if _spec.get("probe") == "schedule":
+
+    @job(name=f"{_name}.tick", queue=_spec.get("ticks_on"))
+    def tick() -> None:
+        actions.write(f"tick {int(current().enqueued_at.timestamp() // actions.TICK)}")
+
+    schedule(_name, tick.prepare(), every=actions.TICK)

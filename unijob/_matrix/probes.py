@@ -6,11 +6,12 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
-from unijob._matrix.actions import STALL, STALLS, WORK
+from unijob._matrix.actions import STALL, STALLS, TICK, WORK
 from unijob._matrix.bench import Bench, NotApplicable
+from unijob._matrix.subject import ThroughUnijob
 
 Result = dict[str, Any]
 
@@ -19,6 +20,8 @@ DELAYS = (1.2, 1.9, 2.5, 3.3)
 LONG_DELAY = 18.0
 LIMIT = 1
 WINDOW = 32.0
+LIMITED = 4
+TICKS = 8
 
 
 def outside(bench: Bench) -> Result:
@@ -130,6 +133,40 @@ def coroutine(bench: Bench) -> Result:
     return {"ran": bench.wait(partial(bench.seen, "job"), 3)}
 
 
+def limit(bench: Bench) -> Result:
+    """Jobs with a limit of one on two workers. Then the holder's worker is killed, with another job waiting."""
+    _needs_store(bench)
+    bench.start()
+    bench.send("gate", "holder", limited=True)
+    holder = bench.expect("holder")
+    bench.start()
+    bench.start()
+    for _ in range(LIMITED):
+        bench.send("a second", "job", limited=True)
+    bench.wait(lambda: bench.seen("job"), 12)  # until the other workers are up, and have met the limit
+    overtaken = len(bench.seen("job"))
+    bench.signal_all(bench.workers[0], holder.pid, signal.SIGKILL)
+    killed = time.time()
+    bench.open_gate()
+    bench.wait(lambda: len(bench.seen("job finished")) == LIMITED, 2 * WINDOW)
+    steps = [{"job": 1, "job finished": -1}.get(mark, 0) for mark in bench.marks()]
+    return {
+        "ran": len(bench.seen("job finished")),
+        "at_once": max(*accumulate(steps), 1 + overtaken),
+        "free_after": round(min([run.at for run in bench.seen("job") + bench.seen("holder")[1:]] or [0]) - killed),
+    }
+
+
+def schedule(bench: Bench) -> Result:
+    _needs_store(bench)
+    for _ in range(2):
+        bench.start()
+        bench.launch(bench.subject.scheduler())
+    bench.wait(lambda: len(bench.marks()) >= TICKS, bench.patience + TICKS * TICK)
+    ticks = [int(mark.split()[1]) for mark in bench.marks()[:TICKS]]
+    return {"ran": len(ticks), "doubled": len(ticks) - len(set(ticks))}
+
+
 def _interrupted(strike: Callable[[Bench, Any, int], None], bench: Bench) -> Result:
     """Strike at a running job, and start a new worker as soon as the old one has gone, as a process manager would."""
     _needs_workers(bench)
@@ -166,9 +203,18 @@ def _needs_workers(bench: Bench) -> None:
         raise NotApplicable
 
 
+def _needs_store(bench: Bench) -> None:
+    _needs_workers(bench)
+    if not isinstance(bench.subject, ThroughUnijob):
+        raise NotApplicable
+    bench.subject.require_store()
+
+
 PROBES: dict[str, Callable[[Bench], Result]] = {
     "delay": delay,
     "timeout": timeout,
+    "limit": limit,
+    "schedule": schedule,
     "failure": failure,
     "long_delay": long_delay,
     "kill_worker": partial(_interrupted, lambda bench, worker, job: bench.signal_all(worker, job, signal.SIGKILL)),

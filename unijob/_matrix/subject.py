@@ -11,6 +11,7 @@ from unijob._matrix import actions
 from unijob._seam.base import Counts
 from unijob._wire.parked import Parked
 from unijob.errors import JobTimeout, UnsupportedOption
+from unijob.store import choosing
 
 
 class Refused(Exception):
@@ -27,16 +28,18 @@ class Order:
     timeout: float | None = None
     attempts: int | None = None
     coroutine: bool = False
+    limited: bool = False
 
 
 class ThroughUnijob:
-    """unijob on the spec's URL. A subject for a backend alone has the same four methods."""
+    """unijob on the spec's URL. A subject for a backend alone has `send`, `command`, `remains` and `supplied`."""
 
     def __init__(self) -> None:
         self._jobs: Any = import_module("unijob._matrix.jobs")
 
     def send(self, order: Order) -> None:
         job = self._jobs.coroutine if order.coroutine else self._jobs.by_attempts[order.attempts]
+        job = self._jobs.limited if order.limited else job
         using = job.using(queue=order.queue, priority=order.priority, wait=order.delay, timeout=order.timeout)
         try:
             with contextlib.suppress(OSError, JobTimeout):  # inline, the job's own error
@@ -49,6 +52,14 @@ class ThroughUnijob:
         if not settings().adapter.has("work"):
             return None
         return [sys.executable, "-m", "unijob", "worker", "-A", "unijob._matrix.jobs", "-q", ",".join(queues)]
+
+    def scheduler(self) -> list[str] | None:
+        """The command that runs schedules; None if workers do."""
+        return None
+
+    def require_store(self) -> None:
+        if not choosing.find():
+            raise Refused("it needs store=")
 
     def remains(self) -> tuple[int, int]:
         """How many jobs the broker still has: waiting or held, and failed."""

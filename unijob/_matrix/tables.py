@@ -7,9 +7,9 @@ from importlib.resources import files
 from typing import Any
 
 from unijob._matrix import cells
-from unijob._matrix.actions import STALL, STALLS, WORK
+from unijob._matrix.actions import STALL, STALLS, TICK, WORK
 from unijob._matrix.cells import Reading, Row
-from unijob._matrix.probes import BACKLOG, DELAYS, LIMIT, LONG_DELAY, WINDOW
+from unijob._matrix.probes import BACKLOG, DELAYS, LIMIT, LIMITED, LONG_DELAY, TICKS, WINDOW
 
 
 @dataclass(frozen=True)
@@ -101,6 +101,17 @@ TABLES = [
                 strict=True,
             )
         ),
+    ),
+    Table(
+        "Limits and schedules",
+        f"One job holds a limit of one while {LIMITED} more meet it on two other workers, and is then killed with its "
+        f"worker. A schedule ticks every {TICK} s, {TICKS} times, on two workers; stock ones each have a "
+        "`unijob scheduler` beside them. The store is the backend's own unless the cell names `store=`.",
+        {
+            "A limit holds": cells.LIMITS,
+            "A killed worker's slot is free after": cells.SLOT,
+            "Each tick once": cells.SCHEDULES,
+        },
     ),
 ]
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from unijob import _clock
 from unijob._around.events import emit, printable, title
-from unijob._config import registry
+from unijob._config import keeping, registry
 from unijob._config.registry import Declaration
 from unijob._config.settings import settings
-from unijob._run import ping, rules
+from unijob._run import chores, rules
 from unijob._run.current import Stopping, never
 from unijob._run.outcome import Outcome
 from unijob._run.perform import report_failure, run
@@ -84,8 +84,8 @@ def deliver_to(
     if envelope.run_at and envelope.run_at > _clock.now():  # clocks differ, or the broker cannot wait that long
         _persist(lambda: adapter.send([envelope]), hold)
         return None
-    if envelope.job == ping.NAME:
-        _store(ping.answer(envelope), adapter, hold)
+    if chore := chores.handlers.get(envelope.job):
+        _persist(lambda: chore(envelope, adapter), hold)
         return None
     outcome = settle(runner, adapter, envelope, hold=hold)
     if outcome.error:
@@ -104,14 +104,21 @@ def announced(runner: Runner) -> Runner:
             emit("interrupted", envelope)
             raise
 
-    return start
+    def start_when_allowed(job: Declaration, envelope: Envelope, adapter: Adapter) -> Outcome:
+        if job.options.uses_store:
+            return keeping.keeper.running(job, envelope, adapter, lambda: start(job, envelope, adapter))
+        return start(job, envelope, adapter)
+
+    return start_when_allowed
 
 
 def settle(runner: Runner, adapter: Adapter, envelope: Envelope, *, hold: bool = False) -> Outcome:
     """Run a job that is due, store what follows from that, and tell hooks and listeners."""
-    began = time.monotonic()
-    outcome = _decide(runner, adapter, envelope)
+    began, job = time.monotonic(), registry.find(envelope.job)
+    outcome = _decide(runner, job, envelope, adapter)
     duration = time.monotonic() - began
+    if job and job.options.uses_store:
+        keeping.keeper.ended(job, outcome, adapter)
     if not adapter.in_caller:
         _store(outcome, adapter, hold)
     emit(outcome.kind, outcome.envelope, outcome.error, duration)
@@ -119,12 +126,11 @@ def settle(runner: Runner, adapter: Adapter, envelope: Envelope, *, hold: bool =
     return outcome
 
 
-def _decide(runner: Runner, adapter: Adapter, envelope: Envelope) -> Outcome:
+def _decide(runner: Runner, job: Declaration | None, envelope: Envelope, adapter: Adapter) -> Outcome:
     try:
         envelope = settings().keys.open(envelope)
     except MissingKey as error:
         return Outcome.of("parked", envelope, error.with_traceback(None))
-    job = registry.find(envelope.job)
     if job is None:
         return rules.when_unknown(envelope, adapter)
     return rules.too_many_crashes(envelope) or runner(job, envelope, adapter)

@@ -6,7 +6,7 @@ from typing import Literal
 from unijob._wire.envelope import Envelope
 from unijob._wire.parked import Failure
 
-Kind = Literal["succeeded", "retried", "postponed", "interrupted", "discarded", "parked"]
+Kind = Literal["succeeded", "retried", "postponed", "blocked", "interrupted", "discarded", "parked"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,8 @@ class Outcome:
     error: Failure | None = None
     exception: BaseException | None = None
     value: object = None
+    result: str | Failure | None = None
+    """With `keep_result`, the value as it is encoded, or why it is not."""
 
     @staticmethod
     def of(kind: Kind, envelope: Envelope, error: BaseException) -> "Outcome":

@@ -4,6 +4,7 @@ from datetime import timedelta
 
 from unijob import _clock
 from unijob._config.registry import Declaration
+from unijob._config.settings import settings
 from unijob._run.current import Later
 from unijob._run.deadline import CLEAN_UP_TIME
 from unijob._run.outcome import Outcome
@@ -29,7 +30,7 @@ def after_run(
     if progress.interrupted and not isinstance(error, Exception):
         return _after_interruption(job, progress.envelope())
     if error is None:
-        return Outcome("succeeded", progress.delivered, value=value)
+        return Outcome("succeeded", progress.delivered, value=value, result=_result(job, value))
     if isinstance(error, KeyboardInterrupt):  # how Huey's worker cuts a job off
         if adapter.in_caller or adapter.shares_callers_state:
             raise error
@@ -37,6 +38,13 @@ def after_run(
     if isinstance(error, SystemExit) and progress.stopping():  # and how a stopping RQ worker does
         return after_crash(progress.envelope(), "was stopped")
     return after_error(job, progress.envelope(), error, adapter)
+
+
+def _result(job: Declaration, value: object) -> str | Failure | None:
+    try:
+        return job.codec.encode_result(value, settings().max_size) if job.options.keep_result else None
+    except Exception as error:  # the job has finished, and must not run again for this
+        return Failure.of(error.with_traceback(None))
 
 
 def _after_interruption(job: Declaration, envelope: Envelope) -> Outcome:
@@ -70,7 +78,7 @@ def after_error(job: Declaration, envelope: Envelope, error: BaseException, adap
         wait = rule.wait_after(failures[index], error)
     except Exception as broken:
         note = f"{failure.message} (not retried, because the rule's wait failed: {Failure.of(broken)})"
-        return Outcome("parked", envelope, Failure(failure.type, note, failure.traceback), error)
+        return Outcome("parked", envelope, Failure(failure.type, note, failure.traceback, failure.path), error)
     queue = rule.queue if rule.queue and adapter.capabilities(rule.queue).queue else envelope.queue
     moves = rule.priority is not None and adapter.capabilities(queue).priority
     priority = rule.priority if moves else envelope.priority

@@ -48,6 +48,9 @@ class Adapter(ABC):
     in_caller = False
     """Whether `send` runs the job."""
 
+    in_process = False
+    """Whether its jobs live and die with this process."""
+
     shares_callers_state = False
     """Whether its jobs run on a thread whose connections belong to somebody else."""
 
@@ -114,14 +117,13 @@ class Adapter(ABC):
             return Hidden(False, "Its broker cannot count all jobs. Stop its workers, and rely on the other counts.")
         return None
 
+    def store(self) -> str | Callable[[], object] | None:
+        """Where the store is unless one is configured: a SQLAlchemy URL, or a function that gives a Redis client."""
+        return None
+
     def place(self) -> Hashable:
         """Equal for two adapters that hold the same jobs. It may look a host's name up."""
         return self.name
-
-    @property
-    def durable(self) -> bool:
-        """Whether its jobs outlive this process."""
-        return self.has("work") or self.has("sweep_parked")
 
     def has(self, method: str) -> bool:
         """Whether this adapter implements one of the optional methods."""

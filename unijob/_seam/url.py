@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from unijob.errors import BrokerError, ConfigurationError
+from unijob.errors import BrokerError, ConfigurationError, UnijobError
 
 _EXAMPLE = "A URL looks like huey+sqlite:///jobs.db or celery+redis://localhost:6379/0."
 
@@ -52,14 +52,15 @@ class BackendURL:
         return f"BackendURL({self._shown!r})"
 
     @contextmanager
-    def translating(self, *errors: type[Exception]) -> Iterator[None]:
+    def translating(self, *errors: type[Exception], into: type[UnijobError] = BrokerError) -> Iterator[None]:
         """Turn a client library's errors into BrokerError, without the password."""
         try:
             yield
         except errors as error:
             said = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(". :")
             safe = self.scrub(said)
-            raise BrokerError(f"{self} failed ({safe}). Check the URL, and that the broker is up.") from (
+            server = "broker" if into is BrokerError else "server"
+            raise into(f"{self} failed ({safe}). Check the URL, and that the {server} is up.") from (
                 error if safe == said else None
             )
 

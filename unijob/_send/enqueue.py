@@ -51,8 +51,7 @@ async def aenqueue(prepared: Prepared) -> Envelope | None:
 
 def _send_one(job: Routed) -> Envelope | None:
     adapter, envelope = job
-    send(adapter, [envelope])
-    return envelope
+    return envelope if send(adapter, [envelope]) else None
 
 
 async def aside(function: Callable[[], T]) -> T:

@@ -1,15 +1,14 @@
 """A call that is checked and encoded, and the envelope that it becomes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
 
-from msgspec import Raw
+from msgspec import Raw, Struct, structs
 
 from unijob import _clock
 from unijob._around import context
-from unijob._config import checks, registry
+from unijob._config import checks, keeping, registry
 from unijob._config.registry import Declaration
 from unijob._config.settings import settings
 from unijob._send.routing import Routed, route
@@ -21,31 +20,44 @@ from unijob.errors import InvalidOption
 _ROOM_FOR_FIELDS = 2048
 
 
-@dataclass(frozen=True)
-class Prepared:
+class Prepared(Struct, frozen=True, eq=False):
     """A job with its arguments, ready for `unijob.enqueue_all`. Each time it is sent, it is a new job."""
 
-    job: Declaration = field(repr=False)
-    arguments: Raw = field(repr=False)
-    context: Raw = field(repr=False)
+    job: Declaration
+    call: tuple[Mapping[str, Any], Sequence[Any], dict[str, Any]]
+    """What `using` was given, and the arguments as they were passed."""
+    arguments: Raw
+    context: Raw
     after_commit: bool
     queue: str
     priority: int
     timeout: timedelta | None
     wait: timedelta | None
     wait_until: datetime | None
+    limit_key: str | None
+    id: str | None = None
+
+    def __repr__(self) -> str:
+        return f"Prepared(job={self.job.name!r}, queue={self.queue!r}, priority={self.priority})"
+
+    def __rich_repr__(self) -> list[tuple[str, object]]:
+        return [("job", self.job.name)]
+
+    def replace(self, **changes: object) -> "Prepared":
+        return structs.replace(self, **changes)
 
     def envelope(self) -> Envelope:
         now = _clock.now()
         return Envelope(
             v=VERSION,
-            id=new_id(),
+            id=self.id or new_id(),
             job=self.job.name,
             queue=self.queue,
             priority=self.priority,
             enqueued_at=now,
             run_at=now + self.wait if self.wait else self.wait_until,
             timeout=self.timeout,
+            limit_key=self.limit_key,
             arguments=self.arguments,
             context=self.context,
         )
@@ -60,7 +72,10 @@ class Prepared:
         near_the_limit = len(envelope.arguments) + len(envelope.context) > most - _ROOM_FOR_FIELDS
         if near_the_limit and len(envelope.dumps().encode()) > most:
             raise too_large(job.name, most)
-        return route(envelope, job.options)
+        adapter, envelope = route(envelope, job.options)
+        if job.options.uses_store and (refused := keeping.keeper.refusal(job, adapter)):
+            raise refused
+        return adapter, envelope
 
 
 def prepare(
@@ -76,10 +91,13 @@ def prepare(
             queue = checks.queue(_compute(queue, job, args, kwargs))
         if callable(priority):
             priority = checks.priority(_compute(priority, job, args, kwargs))
+        key = limit_key(job, args, kwargs) if options.limit else None
     except InvalidOption as error:
         raise InvalidOption(f"{job.name}: {error}") from None
     return Prepared(
         job=job,
+        call=(using, args, kwargs),
+        limit_key=key,
         arguments=arguments,
         context=context.capture(job.name) if carried is None else carried,
         after_commit=using.get("after_commit", options.after_commit),
@@ -91,6 +109,11 @@ def prepare(
     )
 
 
+def limit_key(job: Declaration, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
+    key = job.options.limit and job.options.limit.key
+    return job.codec.digest(_compute(key, job, args, kwargs), settings().max_size) if key else None
+
+
 def _compute(option: Any, job: Declaration, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
     """Call an option's function with the job's arguments, the same however the caller spelt them."""
     bound = job.codec.signature.bind(*args, **kwargs)
@@ -99,4 +122,6 @@ def _compute(option: Any, job: Declaration, args: Sequence[Any], kwargs: dict[st
         return option(*bound.args, **bound.kwargs)
     if checks.accepts(option, *args, **kwargs):  # it takes only what was passed
         return option(*args, **kwargs)
-    raise InvalidOption(f"a function for queue or priority has to take the job's arguments, {job.codec.signature}.")
+    raise InvalidOption(
+        f"a function for queue, priority or key has to take the job's arguments, {job.codec.signature}."
+    )

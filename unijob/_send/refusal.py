@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from unijob._config import keeping
 from unijob._config.options import Options
 from unijob._config.registry import Declaration
 from unijob._seam.base import Adapter
@@ -69,3 +70,5 @@ def refusals(job: Declaration, adapter: Adapter) -> Iterator[str]:
             grants(option, job.name, queue, job.options, adapter)
         except UnsupportedOption as refused:
             yield str(refused)
+    if job.options.uses_store and (lacking := keeping.keeper.refusal(job, adapter)):
+        yield str(lacking)

@@ -47,7 +47,7 @@ def send_again(here: Adapter, envelope: Envelope) -> None:
     if current.backends:
         try:
             there, fitted = route(envelope, registry.options_of(envelope.job))
-            if there is not here and there.durable:
+            if there is not here and not there.in_process:
                 return there.send([current.keys.seal(fitted)])
         except Exception as error:
             log.warning("%s[%s] stays on %s. %s", envelope.job, envelope.id, here.name, Failure.of(error))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from unijob._around.events import emit
 from unijob._around.hooks import hooks_for
+from unijob._config import keeping, registry
 from unijob._config.settings import settings
 from unijob._seam.base import Adapter
 from unijob._wire.envelope import Envelope
@@ -17,7 +18,18 @@ log = logging.getLogger("unijob")
 _last_outage = (0.0, "")
 
 
-def send(adapter: Adapter, envelopes: Sequence[Envelope]) -> None:
+def send(adapter: Adapter, envelopes: Sequence[Envelope]) -> Sequence[Envelope]:
+    """Returns those that no limit has dropped."""
+    if not registry.any_uses_store():
+        _send(adapter, envelopes)
+        return envelopes
+    with keeping.keeper.sending(envelopes) as admitted:
+        if admitted:
+            _send(adapter, admitted)
+        return admitted
+
+
+def _send(adapter: Adapter, envelopes: Sequence[Envelope]) -> None:
     global _last_outage
     if adapter.in_caller:  # the job is accepted before it runs, and not after
         _announce(envelopes)

@@ -33,6 +33,8 @@ class ArgumentCodec:
         self._keywords = {
             each.name for each in parameters if each.kind in (_Parameter.POSITIONAL_OR_KEYWORD, _Parameter.KEYWORD_ONLY)
         }
+        self._returned = AnnotatedClasses((self.signature.return_annotation, names))
+        self._hints = [(each.annotation, names) for each in parameters]
         self._star = {each.kind: each.name for each in parameters}
 
     def encode(self, args: Sequence[Any], kwargs: dict[str, Any], max_size: int) -> msgspec.Raw:
@@ -61,6 +63,30 @@ class ArgumentCodec:
             return _decode(encoded)
         except msgspec.DecodeError as error:
             raise SerializationError(f"{self._job}: its arguments cannot be read ({error}).") from error
+
+    def encode_result(self, value: object, max_size: int) -> str:
+        return self._encode_one("the returned value", value, self._returned, max_size).decode()
+
+    def decode_result(self, encoded: str) -> Any:
+        try:
+            return values.decode(msgspec.json.decode(encoded), self._returned)
+        except values.Refused as refused:
+            raise refused.explain(f"{self._job}: the returned value") from refused.__cause__
+
+    def digest(self, key: object, max_size: int) -> str:
+        """The same in every process for equal keys of a limit."""
+        from hashlib import sha256
+
+        named = AnnotatedClasses((type(key), {}), *self._hints)
+        return sha256(self._encode_one("the limit's key", key, named, max_size, "sorted")).hexdigest()[:32]
+
+    def _encode_one(self, what: str, value: object, named: AnnotatedClasses, max_size: int, order: Any = None) -> bytes:
+        try:
+            return msgspec.json.encode(values.Encoder(max_size).encode(value, named), order=order)
+        except values.TooLarge:
+            raise too_large(f"{self._job}, {what}", max_size) from None
+        except values.Refused as refused:
+            raise refused.explain(f"{self._job}: {what}") from refused.__cause__
 
     def _convert(
         self, convert: Callable[[Any, AnnotatedClasses], Any], args: Sequence[Any], kwargs: dict[str, Any]

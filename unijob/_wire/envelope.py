@@ -47,6 +47,7 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     crashes: Count = 0
     unknown_since: Instant | None = None
     resumptions: Count = 0
+    limit_key: str | None = None
     arguments: Raw
     context: Raw = ABSENT
     progress: Raw = ABSENT

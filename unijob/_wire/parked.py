@@ -15,11 +15,12 @@ _TRACEBACK_LIMIT = 20_000
 
 
 class Failure(msgspec.Struct, frozen=True):
-    """An error as text."""
+    """An error as text. `path` is its class's, with the module."""
 
     type: str
     message: str
     traceback: str = ""
+    path: str = ""
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
@@ -39,7 +40,8 @@ class Failure(msgspec.Struct, frozen=True):
             trace = "".join(traceback.format_exception(type(error), error, frames)) if error.__traceback__ else ""
         except BaseException:
             trace = "".join(traceback.format_tb(frames))
-        return Failure(type(error).__name__, _storable(message, _MESSAGE_LIMIT), _storable(trace, _TRACEBACK_LIMIT))
+        cls, texts = type(error), (_storable(message, _MESSAGE_LIMIT), _storable(trace, _TRACEBACK_LIMIT))
+        return Failure(cls.__name__, *texts, f"{cls.__module__}.{cls.__qualname__}")
 
 
 class Parked(msgspec.Struct, frozen=True, kw_only=True):

@@ -45,12 +45,12 @@ class Keys:
         if not self or envelope.sealed:
             return envelope
         secret = _Secret(envelope.id, envelope.job, envelope.arguments, envelope.context, envelope.progress)
-        return envelope.replace(sealed=self._encrypt(secret), arguments=_NOTHING, context=ABSENT, progress=ABSENT)
+        return envelope.replace(sealed=self.encrypt(secret), arguments=_NOTHING, context=ABSENT, progress=ABSENT)
 
     def open(self, envelope: Envelope) -> Envelope:
         if not envelope.sealed:
             return envelope
-        secret = self._decrypt(envelope.sealed, _Secret)
+        secret = self.decrypt(envelope.sealed, _Secret)
         if (secret.id, secret.job) != (envelope.id, envelope.job):
             raise MissingKey("its encrypted part belongs to another job")
         return envelope.replace(
@@ -62,18 +62,18 @@ class Keys:
         if not self or envelope.sealed:  # one that could not be opened has an error that tells no secret
             return Parked.of(envelope, error)
         record = Parked.of(self.seal(envelope), Failure(error.type, "(encrypted)"))
-        return msgspec.structs.replace(record, sealed=self._encrypt(error))
+        return msgspec.structs.replace(record, sealed=self.encrypt(error))
 
     def error_of(self, parked: Parked) -> Failure:
         try:
-            return self._decrypt(parked.sealed, Failure) if parked.sealed else parked.error
+            return self.decrypt(parked.sealed, Failure) if parked.sealed else parked.error
         except MissingKey:
             return parked.error
 
-    def _encrypt(self, value: object) -> str:
+    def encrypt(self, value: object) -> str:
         return str(self._fernet.encrypt(msgspec.json.encode(value)).decode())
 
-    def _decrypt(self, token: str, cls: type) -> Any:
+    def decrypt(self, token: str, cls: type) -> Any:
         if self:
             from cryptography.fernet import InvalidToken
 

@@ -22,12 +22,12 @@ class Start:
 
 def encode_outcome(outcome: Outcome) -> bytes:
     changed = None if outcome.kind == "succeeded" else outcome.envelope.dumps()
-    return msgspec.json.encode((outcome.kind, changed, outcome.error))
+    return msgspec.json.encode((outcome.kind, changed, outcome.error, outcome.result))
 
 
 def decode_outcome(data: bytes, delivered: Envelope) -> Outcome:
-    kind, changed, error = _decode(data)
-    return Outcome(kind, Envelope.loads(changed) if changed else delivered, error)
+    kind, changed, error, result = _decode(data)
+    return Outcome(kind, Envelope.loads(changed) if changed else delivered, error, result=result)
 
 
-_decode = msgspec.json.Decoder(tuple[Any, str | None, Failure | None]).decode
+_decode = msgspec.json.Decoder(tuple[Any, str | None, Failure | None, str | Failure | None]).decode

@@ -106,6 +106,9 @@ class RedisQueues(Adapter):
         with self.talking() as client:
             return durability_risks(client)
 
+    def store(self) -> Callable[[], object]:
+        return lambda: self.client
+
     def place(self) -> Hashable:
         with self.talking() as client:
             return place_of(client), self.namespace

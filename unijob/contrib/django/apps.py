@@ -1,3 +1,4 @@
+import django
 from django.apps import AppConfig
 from django.core import checks
 from django.core.signals import setting_changed
@@ -17,3 +18,7 @@ class UnijobConfig(AppConfig):
         setting_changed.connect(settings.on_change)
         checks.register(settings.check, "unijob")
         autodiscover_modules("jobs")
+        if django.VERSION >= (6,):
+            from unijob.contrib.django import task_backend
+
+            task_backend.discover()

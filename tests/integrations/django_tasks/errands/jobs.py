@@ -1,0 +1,1 @@
+from unijob_contract import jobs  # noqa: F401

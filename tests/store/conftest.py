@@ -1,0 +1,21 @@
+import pytest
+
+from unijob.store import choosing, schedules
+
+
+@pytest.fixture(autouse=True)
+def no_schedules():
+    yield
+    schedules.declared.clear()
+
+
+@pytest.fixture(params=["redis", "sqlite", "postgresql"])
+def stored(request, make_site, server):
+    """A site on each kind of store, which is apart from its broker."""
+    site = make_site("huey+sqlite", app="store.jobs")
+    site.store_server = None if request.param == "sqlite" else server(request.param)
+    url = site.store_server.url if site.store_server else f"sqlite:///{site.folder}/store.db"
+    site.store_url = url.replace("postgresql:", "postgresql+psycopg:")
+    site.configure(store=site.store_url)
+    site.store = choosing.find()
+    return site

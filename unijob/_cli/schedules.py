@@ -1,0 +1,84 @@
+"""`unijob scheduler` and `unijob schedules`."""
+
+import logging
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+
+import click
+
+from unijob._cli.common import json_option, print_json, print_table, with_app
+from unijob._worker.app import App, set_up_logging
+from unijob.errors import ConfigurationError
+from unijob.store.scheduler import Scheduler, last_tick
+from unijob.store.schedules import declared
+from unijob.store.slots import now
+
+log = logging.getLogger("unijob")
+
+
+@click.command()
+@click.option("-v", "--verbose", is_flag=True, help="Log every job that is enqueued.")
+@with_app
+def scheduler(app: App, verbose: bool) -> None:
+    """Run the schedules, beside stock workers. `unijob worker` does so by itself."""
+    if not declared:
+        raise ConfigurationError("No schedules are loaded. Name the module that declares them with -A or UNIJOB_APP.")
+    backend, running = app.adapter.name, Scheduler()
+    set_up_logging(verbose)
+    stop = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):  # from a thread, since the event's lock may be held just then
+        signal.signal(number, lambda number, frame: threading.Thread(target=stop.set).start())
+    for each in declared.values():
+        last_tick(each)  # a wrong address or password ends here, with one message
+    log.info("Scheduler ready on %s; schedules: %d.", backend, len(declared))
+    running.run(stop)
+
+
+@click.command()
+@json_option
+@with_app
+def schedules(app: App, as_json: bool) -> None:
+    """List each schedule's next and last run."""
+    found = [
+        {
+            "name": each.name,
+            "job": each.prepared.job.name,
+            "when": str(each.timetable),
+            "next": _moment(each.timetable.after(now())),
+            "last": _moment(last_tick(each)),
+        }
+        for each in declared.values()
+    ]
+    if as_json:
+        print_json(found)
+    elif found:
+        print_table(
+            ["Name", "Job", "When", "Next", "Last"], [[cell or "never" for cell in row.values()] for row in found]
+        )
+    else:
+        click.echo("No schedules are loaded. Name the module that declares them with -A or UNIJOB_APP.")
+
+
+@contextmanager
+def scheduling(*, once: bool) -> Iterator[None]:
+    """Run the schedules meanwhile, if there are any."""
+    if not declared or once:
+        if declared:
+            Scheduler().look()
+        yield
+        return
+    stop = threading.Event()
+    thread = threading.Thread(target=Scheduler().run, args=[stop], name="unijob-scheduler", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join(1)  # a tick that it has claimed is sent by another
+
+
+def _moment(seconds: float | None) -> str | None:
+    return None if seconds is None else datetime.fromtimestamp(seconds, UTC).isoformat()

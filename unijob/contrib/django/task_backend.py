@@ -1,0 +1,159 @@
+"""A `TASKS` backend that runs Django's tasks on whichever backend unijob is configured with."""
+
+import sys
+from dataclasses import dataclass, fields
+from typing import Any
+
+from django.apps import apps
+from django.conf import settings as django_settings
+from django.core.exceptions import ImproperlyConfigured
+from django.tasks import Task, TaskResultStatus, task_backends
+from django.tasks.backends.base import BaseTaskBackend
+from django.tasks.exceptions import TaskResultDoesNotExist
+from django.utils import timezone
+from django.utils.module_loading import autodiscover_modules, import_string
+
+from unijob._around import context
+from unijob._config import checks, options, registry
+from unijob._config.settings import settings
+from unijob._seam.capabilities import Capabilities
+from unijob._send.enqueue import enqueue
+from unijob._wire.envelope import DEFAULT_QUEUE, Envelope, new_id
+from unijob._wire.parked import Failure
+from unijob.contrib.django.task_jobs import CARRIED_AS, TaskJob, our_priority, plain_json
+from unijob.errors import ConfigurationError, InvalidOption, JobTimeout
+from unijob.store import choosing, results
+
+_DEFAULTS = {"after_commit": False, "keep_result": 7 * 24 * 3600}
+_STATUSES = {"waiting": "READY", "running": "RUNNING", "succeeded": "SUCCESSFUL"}
+
+_declared: dict[str, TaskJob] = {}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class UnijobTask(Task):
+    """From Django 6.1, `@task` takes these too."""
+
+    timeout: Any = None
+    retry: Any = None
+    discard_on: Any = None
+    limit: Any = None
+    keep_result: Any = None
+    after_commit: Any = None
+
+
+_OPTIONS = [field.name for field in fields(UnijobTask) if field.name not in Task.__dataclass_fields__]
+
+
+class UnijobBackend(BaseTaskBackend):
+    """Each task is the job of its `module_path`, so `overrides` and hooks apply. OPTIONS are defaults for them all.
+
+    TASKS = {"default": {"BACKEND": "unijob.contrib.django.task_backend.UnijobBackend"}}
+    """
+
+    task_class = UnijobTask
+    supports_async_task = True
+
+    def __init__(self, alias: str, params: dict[str, Any]) -> None:
+        super().__init__(alias, params)
+        if not any(app.startswith("unijob.contrib.django") for app in django_settings.INSTALLED_APPS):
+            raise ImproperlyConfigured('Add "unijob.contrib.django" to INSTALLED_APPS, or no worker finds the tasks.')
+        self._options = {name.lower(): value for name, value in self.options.items()}
+        try:
+            checks.known(self._options, _OPTIONS, f"TASKS[{alias!r}]")
+            options.read(self._options, f"TASKS[{alias!r}]")
+            registry.name_queues(map(checks.queue, self.queues))
+        except InvalidOption as error:
+            raise ImproperlyConfigured(str(error)) from None
+
+    @property
+    def supports_defer(self) -> bool:
+        return _capabilities().delay
+
+    @property
+    def supports_priority(self) -> bool:
+        return _capabilities().priority
+
+    @property
+    def supports_get_result(self) -> bool:
+        return bool((_DEFAULTS | self._options)["keep_result"] and choosing.find())
+
+    def validate_task(self, task: Any) -> None:
+        """Django calls it for each `@task`, so a worker knows a task without importing what a message names."""
+        super().validate_task(task)
+        self.declare(task)
+
+    def declare(self, task: Any) -> TaskJob:
+        known = _declared.get(task.module_path)
+        if known is None or known.task.func is not task.func:
+            given = self._options | {
+                name: value for name in _OPTIONS if (value := getattr(task, name, None)) is not None
+            }
+            wishes = [] if given.get("keep_result") else ["keep_result"]
+            known = _declared[task.module_path] = TaskJob(task, _DEFAULTS | given | {"optional": wishes}, type(self))
+        return known
+
+    def enqueue(self, task: Any, args: Any, kwargs: Any) -> Any:
+        self.validate_task(task)
+        known, due = self.declare(task), task.run_after
+        sender = known.job.using(  # what `using` has not changed is left to the host's overrides
+            queue=None if task.queue_name == known.task.queue_name else task.queue_name,
+            priority=None if task.priority == known.task.priority else our_priority(task.priority),
+            wait_until=timezone.make_aware(due) if due and timezone.is_naive(due) else due,
+        )
+        prepared = sender.prepare(*plain_json(args), **plain_json(kwargs)).replace(id=new_id())
+        envelope = context.with_value(prepared.envelope(), CARRIED_AS, [self.alias, task.priority])
+        try:
+            sent = enqueue(prepared.replace(context=envelope.context))
+        except (Exception, JobTimeout):
+            if ran := self._ran_inline(envelope.id):  # Django has a task's error in its result
+                return ran
+            raise
+        status = TaskResultStatus.READY if sent else TaskResultStatus.FAILED
+        return self._ran_inline(envelope.id) or known.result(sent or envelope, status)
+
+    def get_result(self, result_id: str) -> Any:
+        if not (store := choosing.find()):
+            raise NotImplementedError(f"Results need a store. {choosing.why_none()}")
+        record = results.read(store, str(result_id))
+        if not (record and record.call and record.job in _declared):
+            raise TaskResultDoesNotExist(result_id)
+        known, unkept = _declared[record.job], [record.value] if isinstance(record.value, Failure) else []
+        return known.result(
+            Envelope.loads(record.call),
+            TaskResultStatus("FAILED" if unkept else _STATUSES.get(record.state, "FAILED")),
+            record.errors + unkept,
+            started_at=record.started_at,
+            last_attempted_at=record.attempted_at,
+            finished_at=record.changed_at if record.state in results.FINISHED else None,
+            worker_ids=record.workers,
+            value=known.job._declaration.codec.decode_result(record.value) if isinstance(record.value, str) else None,
+        )
+
+    def _ran_inline(self, id: str) -> Any:
+        store = choosing.find() if not settings().backends and settings().adapter.in_caller else None
+        return self.get_result(id) if store and results.read(store, id) else None
+
+
+def discover() -> None:
+    """Load each app's `tasks.py`. Tasks of another backend are declared too, since `using` can send them here."""
+    aliases = [
+        name
+        for name, given in task_backends.settings.items()
+        if issubclass(import_string(given["BACKEND"]), UnijobBackend)
+    ]
+    if aliases:
+        backend, *_ = (task_backends[alias] for alias in aliases)
+        autodiscover_modules("tasks")
+        modules = filter(None, (sys.modules.get(f"{app.name}.tasks") for app in apps.get_app_configs()))
+        for task in [each for module in modules for each in vars(module).values() if issubclass(type(each), Task)]:
+            backend.declare(task)
+
+
+def _capabilities() -> Capabilities:
+    if settings().chosen is None:  # tasks may be imported before unijob is configured
+        return Capabilities(delay=False)
+    try:
+        return settings().adapter.capabilities(DEFAULT_QUEUE)
+    except ConfigurationError:  # the system check reports it, and so does each enqueue
+        return Capabilities()

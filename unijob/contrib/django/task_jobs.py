@@ -1,0 +1,151 @@
+"""A Django task as a unijob job, and a job's state as Django's `TaskResult`."""
+
+import dataclasses
+import functools
+import inspect
+import json
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+
+from django.conf import settings
+from django.tasks import TaskContext, TaskResult, TaskResultStatus, signals
+from django.tasks.base import TaskError
+from django.utils import timezone
+from django.utils.json import normalize_json
+
+from unijob import _clock
+from unijob._around import context
+from unijob._declare.job import Job, job
+from unijob._run.current import Run, current
+from unijob._wire.annotated import signature_of
+from unijob._wire.envelope import DEFAULT_PRIORITY, Envelope
+from unijob._wire.parked import Failure
+from unijob.store.limits import worker_name
+
+CARRIED_AS = "django.tasks"
+"""Among the carried values: the backend's alias, and the priority as Django has it."""
+
+
+def our_priority(theirs: int) -> int:
+    """100 is 0, 0 is 5 and -100 is 9. Only 0 is 5, so that any other passes it or falls behind it."""
+    return DEFAULT_PRIORITY - math.ceil(theirs / 20) if theirs > 0 else DEFAULT_PRIORITY + math.ceil(-theirs / 25)
+
+
+class TaskJob:
+    def __init__(self, task: Any, options: dict[str, Any], sender: type) -> None:
+        """`sender` is that of the signals."""
+        self.task, self._sender = task, sender
+        self.job: Job[..., Any] = job(
+            self._function(),
+            name=task.module_path,
+            queue=task.queue_name,
+            priority=our_priority(task.priority),
+            **options,
+        )
+        self.job._declaration.keeps_call = True
+        self.job.after_enqueue(self._enqueued)
+        self.job.on_failure(self._failed)
+
+    def result(self, envelope: Envelope, status: Any, errors: Sequence[Failure] = (), **known: Any) -> Any:
+        alias, priority = context.stored(envelope).get(CARRIED_AS) or (self.task.backend, self.task.priority)
+        task = _variant(
+            self.task,
+            backend=alias,
+            priority=priority,
+            queue_name=envelope.queue,
+            run_after=local_time(envelope.run_at),
+        )
+        args, kwargs = self.job._declaration.codec.decode(envelope.arguments)
+        times = {name: local_time(known.get(name)) for name in ("started_at", "last_attempted_at", "finished_at")}
+        result = TaskResult(
+            task=task,
+            id=envelope.id,
+            status=status,
+            enqueued_at=local_time(envelope.enqueued_at),
+            args=args,
+            kwargs=kwargs,
+            backend=alias,
+            errors=[
+                TaskError(exception_class_path=each.path, traceback=each.traceback or str(each)) for each in errors
+            ],
+            worker_ids=known.get("worker_ids", []),
+            **times,
+        )
+        object.__setattr__(result, "_return_value", known.get("value"))
+        return result
+
+    def _function(self) -> Any:
+        """The task's own, with its signals, and without its context among the arguments."""
+        function = self.task.func
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            signals.task_started.send_robust(self._sender, task_result=(started := self._started()))
+            value = _as_django_would(function(*self._context(started), *args, **kwargs))
+            signals.task_finished.send_robust(self._sender, task_result=self._succeeded(started, value))
+            return value
+
+        async def arun(*args: Any, **kwargs: Any) -> Any:
+            await signals.task_started.asend_robust(self._sender, task_result=(started := self._started()))
+            value = _as_django_would(await function(*self._context(started), *args, **kwargs))
+            await signals.task_finished.asend_robust(self._sender, task_result=self._succeeded(started, value))
+            return value
+
+        wrapper: Any = functools.wraps(function)(arun if inspect.iscoroutinefunction(function) else run)
+        signature = signature_of(function)[0]
+        wrapper.__signature__ = signature.replace(
+            parameters=[*signature.parameters.values()][self.task.takes_context :]
+        )
+        return wrapper
+
+    def _context(self, started: Any) -> list[Any]:
+        return [TaskContext(task_result=started)] if self.task.takes_context else []
+
+    def _started(self) -> Any:
+        return self._of_run(current(), TaskResultStatus.RUNNING, started_at=_clock.now())
+
+    def _succeeded(self, started: Any, value: object) -> Any:
+        times = {"started_at": started.started_at, "finished_at": _clock.now()}
+        return self._of_run(current(), TaskResultStatus.SUCCESSFUL, value=value, **times)
+
+    def _enqueued(self, envelope: Envelope) -> None:
+        signals.task_enqueued.send(self._sender, task_result=self.result(envelope, TaskResultStatus.READY))
+
+    def _failed(self, run: Run, error: BaseException) -> None:
+        result = self._of_run(run, TaskResultStatus.FAILED, errors=[Failure.of(error)], finished_at=_clock.now())
+        signals.task_finished.send_robust(self._sender, task_result=result)
+
+    def _of_run(self, run: Run, status: Any, **known: Any) -> Any:
+        known |= {"last_attempted_at": known.get("started_at"), "worker_ids": [worker_name()] * run.attempt}
+        return self.result(run.envelope, status, **known)
+
+
+def _variant(task: Any, **changes: object) -> Any:
+    """`using`, without its checks: this call has passed them, perhaps under other settings."""
+    variant = object.__new__(type(task))
+    for field in dataclasses.fields(task):
+        object.__setattr__(variant, field.name, changes.get(field.name, getattr(task, field.name)))
+    return variant
+
+
+def plain_json(value: object) -> Any:
+    """As a backend that stores JSON would have it: Django itself lets subclasses through, such as its choices."""
+    return json.loads(json.dumps(normalize_json(value)))
+
+
+def _as_django_would(value: object) -> object:
+    """A value that is not JSON is no reason to run a finished task again."""
+    with suppress(TypeError, ValueError):
+        return plain_json(value)
+    return value
+
+
+def local_time(moment: datetime | None) -> datetime | None:
+    """Naive, where the project has USE_TZ off."""
+    return (
+        moment
+        if not moment or settings.USE_TZ or timezone.is_naive(moment)
+        else timezone.make_naive(moment, timezone.get_default_timezone())
+    )

@@ -1,0 +1,134 @@
+"""Running at most so many jobs at once for a key."""
+
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from hashlib import sha256
+
+from unijob._config.limit import Limit
+from unijob._config.settings import settings
+from unijob._seam.base import Adapter
+from unijob._wire.envelope import Envelope
+from unijob.errors import BrokerError, StoreError, UnsupportedOption
+from unijob.store import slots
+from unijob.store.base import Store
+from unijob.store.lines import Line
+from unijob.store.slots import LEASE, Lease, Slots, now
+
+log = logging.getLogger("unijob")
+
+_RENEW_EVERY = 2.0
+_SENDING = 30.0
+# A job that its backend has lost must not have its successors dropped for ever.
+_OVERDUE = 3600.0
+
+_held_by_callers: ContextVar[tuple[str, ...]] = ContextVar("unijob.slots", default=())
+
+
+def worker_name() -> str:
+    return f"{socket.gethostname()}:{os.getpid()}"
+
+
+class Key:
+    """One job's dealings with its key."""
+
+    def __init__(self, store: Store, job: str, limit: Limit, envelope: Envelope) -> None:
+        self._store, self._job, self._limit, self._envelope = store, job, limit, envelope
+        scope = f"group {limit.group}" if limit.group else f"job {job}"
+        self._key = _digest(f"{scope} {limit.key and envelope.limit_key}")
+        self._holder = f"{worker_name()}:{envelope.id}:{os.urandom(4).hex()}"
+
+    def admit(self) -> bool:
+        def admit(state: Slots) -> bool:
+            others = {*state.admitted, *(each.job for each in state.running.values())} - {self._envelope.id}
+            if room := len(others) < self._limit.to:
+                state.admitted[self._envelope.id] = now() + _SENDING
+            return room
+
+        return slots.change(self._store, self._key, admit)
+
+    def confirm(self) -> None:
+        """It is sent. By now it may also have ended."""
+        id = self._envelope.id
+        slots.change(self._store, self._key, lambda state: self._count(state) if id in state.admitted else None)
+
+    def count(self) -> None:
+        slots.change(self._store, self._key, self._count)
+
+    def uncount(self) -> None:
+        slots.change(self._store, self._key, lambda state: state.admitted.pop(self._envelope.id, None))
+
+    def take(self, adapter: Adapter) -> bool:
+        """Take a slot, or else leave the job in the line. Inline, wait for one."""
+        line = self._line(adapter)
+        if adapter.in_caller and _held_by_callers.get().count(self._key) >= self._limit.to:
+            raise UnsupportedOption(
+                f"{self._job}: inline, it would wait for the job that enqueued it, which has its limit's slot. "
+                "Configure thread:// or a broker."
+            )
+        while not slots.change(self._store, self._key, lambda state: self._take(state, line)):
+            if not adapter.in_caller:
+                line.join(self._envelope)
+                return False
+            time.sleep(0.05)
+        return True
+
+    @contextmanager
+    def held(self, adapter: Adapter) -> Iterator[None]:
+        ended = threading.Event()
+        renewer = threading.Thread(target=self._keep_renewing, args=[ended], name="unijob-slot", daemon=True)
+        token = _held_by_callers.set((*_held_by_callers.get(), self._key))
+        renewer.start()
+        try:
+            yield
+        finally:
+            _held_by_callers.reset(token)
+            ended.set()
+            renewer.join()
+            try:
+                self._line(adapter).pass_on(self._holder)
+            except (StoreError, BrokerError) as error:
+                log.warning("A slot of %s is passed on only when its lease runs out. %s", self._job, error)
+
+    def _take(self, state: Slots, line: Line) -> bool:
+        kept = state.woken.pop(self._envelope.id, None)
+        if kept:  # its waker does this too, but perhaps too late to keep another from waking it again
+            line.leave(kept.what)
+        self._count(state)
+        free = len(state.running) + (0 if kept else len(state.woken)) < self._limit.to
+        if free:
+            self._renew(state)
+        return free
+
+    def _renew(self, state: Slots) -> None:
+        state.running[self._holder] = Lease(self._envelope.id, now() + LEASE)
+
+    def _keep_renewing(self, ended: threading.Event) -> None:
+        pause = _RENEW_EVERY
+        while not ended.wait(pause):
+            try:
+                slots.change(self._store, self._key, self._renew)
+                pause = _RENEW_EVERY
+            except StoreError as error:
+                if pause == _RENEW_EVERY:
+                    log.warning("Renewing a slot of %s failed, and is tried again. %s", self._job, error)
+                pause = 0.5
+
+    def _count(self, state: Slots) -> None:
+        if self._limit.on_conflict == "discard":
+            due = self._envelope.run_at
+            state.admitted[self._envelope.id] = max(due.timestamp() if due else 0, now()) + _OVERDUE
+
+    def _line(self, adapter: Adapter) -> Line:
+        # A worker wakes only jobs that it can send to their backend.
+        home = _digest("" if settings().backends else adapter.name)[:8]
+        return Line(self._store, adapter, self._key, home, self._job, self._limit.to)
+
+
+def _digest(text: str) -> str:
+    return sha256(text.encode(errors="replace")).hexdigest()[:32]

@@ -1,0 +1,55 @@
+"""The store of inline, thread and a test's queue, whose jobs live in this process too."""
+
+import threading
+from collections import defaultdict
+from math import inf
+
+from unijob import _clock
+from unijob.store.base import Store
+
+
+class MemoryStore(Store):
+    name = "this process"
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._records: dict[str, tuple[bytes, float]] = {}
+        self._lines: dict[str, dict[str, bytes]] = defaultdict(dict)
+        self._sweep_at = 1000
+
+    def _get(self, key: str) -> bytes | None:
+        value, expiry = self._records.get(key, (None, 0.0))
+        return value if expiry > _clock.now().timestamp() else None
+
+    def _swap(self, key: str, old: bytes | None, new: bytes, seconds: float | None) -> bool:
+        with self._lock:
+            if self._get(key) != old:
+                return False
+            now = _clock.now().timestamp()
+            self._records[key] = new, now + (inf if seconds is None else seconds)
+            if len(self._records) > self._sweep_at:
+                self._records = {key: each for key, each in self._records.items() if each[1] > now}
+                self._sweep_at = 2 * len(self._records) + 1000
+            return True
+
+    def join(self, line: str, entry: str, data: bytes) -> None:
+        with self._lock:
+            self._lines[line][entry] = data
+
+    def heads(self, line: str, most: int) -> list[tuple[str, bytes]]:
+        with self._lock:
+            return sorted(self._lines.get(line, {}).items())[:most]
+
+    def leave(self, line: str, entry: str) -> None:
+        with self._lock:
+            self._lines[line].pop(entry, None)
+            if not self._lines[line]:
+                del self._lines[line]
+
+    def in_lines(self) -> int:
+        with self._lock:
+            return sum(map(len, self._lines.values()))
+
+    def destroy(self) -> None:
+        self._records.clear()
+        self._lines.clear()
