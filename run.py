@@ -5,6 +5,7 @@ python3 run.py test [pytest's arguments]
 python3 run.py lint
 python3 run.py matrix
 python3 run.py chaos
+python3 run.py bench
 """
 
 import os
@@ -20,6 +21,7 @@ TASKS = {
     "test": ("test", [["pytest", "-n", "5", "--dist", "worksteal"]]),
     "matrix": ("test", [["python", str(ROOT / "matrix" / "regenerate.py")]]),
     "chaos": ("test", [["python", str(ROOT / "matrix" / "chaos.py")]]),
+    "bench": ("test", [["python", str(ROOT / "benchmarks" / "benchmark.py")]]),
     "lint": ("test,lint", [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]]),
 }
 
@@ -45,7 +47,11 @@ def main(task: str = "", *arguments: str) -> object:
         return "unijob needs Python 3.11 or later."
     extras, commands = TASKS[task]
     programs = prepare(extras)
-    if task in ("matrix", "chaos"):  # they start the tests' private servers, and their workers import the hosts
+    if task in (
+        "matrix",
+        "chaos",
+        "bench",
+    ):  # they start the tests' private servers, and their workers import the hosts
         os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "matrix"), str(ROOT / "tests")])
     for program, *rest in commands:
         if code := subprocess.call([programs / program, *rest, *arguments], cwd=ROOT):

@@ -15,7 +15,7 @@ ahead = timedelta()
 
 
 def now() -> datetime:
-    return datetime.now(UTC) + ahead
+    return datetime.now(UTC) + ahead if ahead else datetime.now(UTC)
 
 
 def duration(option: str, value: object) -> timedelta:

@@ -7,7 +7,7 @@ from unijob._moving.adoption import convert, deliver_native
 from unijob._run.deadline import CLEAN_UP_TIME
 from unijob._run.delivery import JobFailed, NotSettled, deliver, report_death
 from unijob._run.rules import MAX_CRASHES
-from unijob._seam.base import Adapter, Counts, Hidden
+from unijob._seam.base import Adapter, Counts, Verdict
 from unijob._seam.capabilities import Capabilities, TimeoutLevel
 from unijob._seam.url import BackendURL
 from unijob._seam.waiting import Choose, Move, Native, Waiting
@@ -30,7 +30,6 @@ __all__ = [
     "Counts",
     "Envelope",
     "Failure",
-    "Hidden",
     "InlineAdapter",
     "JobFailed",
     "Move",
@@ -38,6 +37,7 @@ __all__ = [
     "NotSettled",
     "Parked",
     "TimeoutLevel",
+    "Verdict",
     "Waiting",
     "Worker",
     "convert",

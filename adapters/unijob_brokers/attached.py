@@ -8,7 +8,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
-from unijob.adapter import Adapter, Capabilities, Choose, Counts, Envelope, Hidden, Move, Parked
+from unijob.adapter import Adapter, Capabilities, Choose, Counts, Envelope, Move, Parked, Verdict
 from unijob.errors import BrokerError
 
 log = logging.getLogger("unijob")
@@ -59,8 +59,8 @@ class AttachedAdapter(Adapter):
     def sweep_waiting(self, queues: Sequence[str], choose: Choose, move: Move) -> None:
         self.behind.sweep_waiting(queues, choose, move)
 
-    def hidden_jobs(self, queues: Sequence[str]) -> Hidden | None:
-        return self.behind.hidden_jobs(queues)
+    def verdict(self, queues: Sequence[str]) -> Verdict:
+        return self.behind.verdict(queues)
 
     def store(self) -> str | Callable[[], object] | None:
         return self.behind.store()

@@ -10,8 +10,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Protocol, Self, TypeVar
 
 from unijob.adapter import NotSettled, Worker
@@ -32,7 +34,7 @@ _RETRY_EVERY = 1.0
 _TRUCE = 3.0  # after an outage, live workers get time to renew the leases that ran out in it
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Claim:
     queue: str
     priority: int
@@ -49,16 +51,13 @@ def digest(item: bytes) -> str:
 
 
 class Store(Protocol):
-    def claim(self, queues: Sequence[str]) -> Claim | None:
-        """Lease the most urgent message of the first queue that has one."""
+    def exchange(self, done: Claim | None, queues: Sequence[str]) -> Claim | None:
+        """Delete a finished message, and in the same step lease the most urgent of the first queue that has one."""
 
     def message(self, claim: Claim) -> bytes:
         """All that is stored of it."""
 
     def renew(self, claims: Sequence[Claim]) -> None: ...
-
-    def finish(self, claim: Claim) -> None:
-        """Delete the message."""
 
     def expire(self, claim: Claim) -> None:
         """End the lease now, so that the next `tend` returns the message."""
@@ -73,9 +72,10 @@ class Inbox:
     def __init__(self, store: Store, worker: Worker) -> None:
         self._store = store
         self._worker = worker
-        self._queues = deque(worker.queues)
+        self._queues = list(worker.queues)
         self._free = threading.Semaphore(worker.concurrency)
-        self._polling = threading.Lock()  # one thread polls for all that are idle
+        self._claimed: SimpleQueue[Claim] = SimpleQueue()  # each for a thread that has just become free
+        self._next_poll = 0.0  # one thread polls for all that are idle
         self._held: set[Claim] = set()
         self._unfinished: deque[Claim] = deque()  # done, but the broker has not heard so
         self._closed = threading.Event()
@@ -123,13 +123,20 @@ class Inbox:
 
     def release(self, claim: Claim, *, settled: bool) -> None:
         """Acknowledge a message, or give it back."""
-        if settled and not self._attempt(lambda: self._store.finish(claim)):
-            self._unfinished.append(claim)
-        else:
-            self._held.discard(claim)
+        following = None
         if not settled:
+            self._held.discard(claim)
             self._attempt(lambda: self._store.expire(claim))
-        self._free.release()
+        else:
+            try:
+                following = self._exchange(claim)
+            except Exception as error:
+                log.warning("%s", error, exc_info=not isinstance(error, BrokerError))
+                self._unfinished.append(claim)
+        if following:
+            self._claimed.put(following)
+        else:
+            self._free.release()
 
     def _read(self, claim: Claim, read: Callable[[Claim], T | None]) -> T | None:
         try:
@@ -141,31 +148,44 @@ class Inbox:
             return None
 
     def _claim(self, deadline: float) -> Claim | None:
-        stopping, claim = self._worker.stopping, None
-        if not self._free.acquire(timeout=max(deadline - time.monotonic(), 0)):
-            return None
-        with self._polling:
-            while not stopping.is_set():
-                try:
-                    claim = self._store.claim(self._queues)
-                except BrokerError as error:
-                    log.warning("%s", error)
-                    stopping.wait(_RETRY_EVERY)
-                if claim:
-                    self._held.add(claim)
-                    self._queues.rotate(-1 - self._queues.index(claim.queue))  # the others come first next time
-                    return claim
-                stopping.wait(_POLL_EVERY)
-                if time.monotonic() >= deadline:
-                    break
-        self._free.release()
-        if stopping.is_set():
-            time.sleep(_POLL_EVERY)  # callers ask again at once
+        while not self._worker.stopping.is_set():
+            if self._claimed.empty() and (claim := self._poll()):
+                return claim
+            with suppress(Empty):
+                return self._claimed.get(timeout=_POLL_EVERY)
+            if time.monotonic() >= deadline:
+                return None
+        with suppress(Empty):  # it also keeps callers from asking again at once
+            self.release(self._claimed.get(timeout=_POLL_EVERY), settled=False)
         return None
+
+    def _poll(self) -> Claim | None:
+        now, claim = time.monotonic(), None
+        if now >= self._next_poll and self._free.acquire(blocking=False):
+            self._next_poll = now + _POLL_EVERY
+            try:
+                claim = self._exchange(None)
+            except BrokerError as error:
+                log.warning("%s", error)
+                self._next_poll = time.monotonic() + _RETRY_EVERY
+            finally:
+                if not claim:
+                    self._free.release()
+        return claim
+
+    def _exchange(self, done: Claim | None) -> Claim | None:
+        queues = [] if self._worker.stopping.is_set() else self._queues
+        claim = self._store.exchange(done, queues)
+        self._held.discard(done)
+        if claim:
+            self._held.add(claim)
+            after = queues.index(claim.queue) + 1
+            self._queues, self._next_poll = queues[after:] + queues[:after], 0  # the others come first next time
+        return claim
 
     def _keep_leases(self) -> None:
         while self._unfinished:
-            self._store.finish(self._unfinished[0])
+            self._store.exchange(self._unfinished[0], [])
             self._held.discard(self._unfinished.popleft())
         if held := list(self._held):
             self._store.renew(held)

@@ -28,8 +28,8 @@ from unijob.adapter import (
     Capabilities,
     Counts,
     Envelope,
-    Hidden,
     TimeoutLevel,
+    Verdict,
     Waiting,
 )
 from unijob_brokers.rabbitmq.address import Address
@@ -87,7 +87,7 @@ def _capabilities(app: Celery, queue: str, *, priority: bool, fix: str) -> Capab
 
 def _render(app: Celery, envelope: Envelope) -> message.Rendered:
     kill_after = envelope.timeout.total_seconds() + CLEAN_UP_TIME if envelope.timeout else None
-    described = message.describe(app, envelope, queue_name(app, envelope.queue), kill_after)
+    described = message.describe(envelope, queue_name(app, envelope.queue), kill_after)
     return message.render(described, app.conf.task_serializer)
 
 
@@ -156,15 +156,15 @@ class HostOnRedis(RedisQueues):
             for queue, each in counts.items()
         }
 
-    def hidden_jobs(self, queues: Sequence[str]) -> Hidden | None:
+    def verdict(self, queues: Sequence[str]) -> Verdict:
         """A task that is acknowledged as it starts is known only to its worker."""
         if not self._app.conf.worker_enable_remote_control:
-            return Hidden(
+            return Verdict(
                 False, "Workers tell what they run only by remote control. Stop them, and rely on the counts."
             )
         with self.url.translating(Exception):
             running = sum(map(len, (self._app.control.inspect().active() or {}).values()))
-        return Hidden(True, f"Its workers are running {running} of the host's tasks.") if running else None
+        return Verdict(False, f"Its workers are running {running} of the host's tasks.") if running else Verdict(True)
 
     def risks(self, queues: Sequence[str]) -> list[str]:
         return [
@@ -209,11 +209,11 @@ class HostOnRabbitMQ(RabbitMQQueues):
     def queues(self) -> list[str]:
         return [*super().queues(), *(_our_name(self._app, name) for name in hosts_queues(self._app))]
 
-    def hidden_jobs(self, queues: Sequence[str]) -> Hidden | None:
+    def verdict(self, queues: Sequence[str]) -> Verdict:
         with self.links.lend() as link:
             if any(sizes(link, map(level_name, range(MAX_NUMBER_OF_BITS_TO_USE))).values()):
-                return Hidden(True, "Tasks wait in Celery's own celery_delayed queues. Let them come due.")
-        return super().hidden_jobs(queues)
+                return Verdict(False, "Tasks wait in Celery's own celery_delayed queues. Let them come due.")
+        return super().verdict(queues)
 
     def risks(self, queues: Sequence[str]) -> list[str]:
         declared = [each for each in map(self._queue, queues) if each is not None]

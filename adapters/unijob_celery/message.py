@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 import msgspec
-from celery import Celery, signals
+from celery import signals
 from kombu import serialization
 
 from unijob.adapter import Envelope
@@ -15,19 +15,32 @@ Described = tuple[Any, dict[str, Any], dict[str, Any]]
 Rendered = tuple[bytes, dict[str, Any], dict[str, Any]]
 
 
-def describe(app: Celery, envelope: Envelope, queue: str, time_limit: float | None = None) -> Described:
-    """The body, headers and properties. Celery's logs and events show the job's name, and no arguments."""
-    headers, properties, body, _ = app.amqp.as_task_v2(
-        envelope.id,
-        TASK,
-        (envelope.dumps(),),
-        shadow=envelope.job,
-        argsrepr="(...)",
-        kwargsrepr="{}",
-        retries=envelope.attempt - 1,
-        time_limit=time_limit,
-        ignore_result=True,
-    )
+def describe(envelope: Envelope, queue: str, time_limit: float | None = None) -> Described:
+    """The body, headers and properties. Celery's logs and events show the job's name, and no arguments.
+
+    They are Celery's own, less the empty headers: `as_task_v2` alone takes longer than a whole send.
+    """
+    body: Any = (envelope.dumps(),), {}, {"callbacks": None, "errbacks": None, "chain": None, "chord": None}
+    properties = {"correlation_id": envelope.id}
+    headers: dict[str, Any] = {
+        "lang": "py",
+        "task": TASK,
+        "id": envelope.id,
+        "shadow": envelope.job,
+        "retries": envelope.attempt - 1,
+        "argsrepr": "(...)",
+        "kwargsrepr": "{}",
+        "ignore_result": True,
+    }
+    if time_limit:
+        headers["timelimit"] = [time_limit, None]
+    if signals.before_task_publish.receivers or signals.after_task_publish.receivers:
+        _announce((body, headers, properties), queue)
+    return body, headers, properties
+
+
+def _announce(described: Described, queue: str) -> None:
+    body, headers, properties = described
     # Tracing libraries add their headers here.
     signals.before_task_publish.send(
         sender=TASK,
@@ -40,20 +53,22 @@ def describe(app: Celery, envelope: Envelope, queue: str, time_limit: float | No
         retry_policy=None,
     )
     signals.after_task_publish.send(sender=TASK, body=body, headers=headers, exchange="", routing_key=queue)
-    return body, headers, properties
 
 
 def render(described: Described, serializer: str = "json") -> Rendered:
     body, headers, properties = described
-    content_type, content_encoding, data = serialization.dumps(body, serializer)
-    data = data.encode(content_encoding) if isinstance(data, str) else data
-    return data, headers, properties | {"content_type": content_type, "content_encoding": content_encoding}
+    if serializer == "json":
+        kind, encoding, data = "application/json", "utf-8", msgspec.json.encode(body)
+    else:
+        kind, encoding, data = serialization.dumps(body, serializer)
+    properties["content_type"], properties["content_encoding"] = kind, encoding
+    return data.encode(encoding) if isinstance(data, str) else data, headers, properties
 
 
 def for_redis(rendered: Rendered, queue: str, priority: int) -> bytes:
     """The message as kombu stores it in a list."""
     body, headers, properties = rendered
-    stored = {name.replace("_", "-"): properties.pop(name) for name in ("content_type", "content_encoding")}
+    stored = {"content-type": properties.pop("content_type"), "content-encoding": properties.pop("content_encoding")}
     properties |= {
         "body_encoding": "base64",
         "delivery_info": {"exchange": "", "routing_key": queue},

@@ -19,7 +19,7 @@ class CeleryOnRabbitMQ(RabbitMQAdapter):
         self._app = App(self.namespace, self._connect)
 
     def render(self, envelope: Envelope) -> tuple[bytes, dict[str, Any], dict[str, Any]]:
-        return message.render(message.describe(self._app, envelope, self.topology.ready(envelope.queue)))
+        return message.render(message.describe(envelope, self.topology.ready(envelope.queue)))
 
     def work(self, worker: Worker) -> None:
         from unijob_celery.worker import work

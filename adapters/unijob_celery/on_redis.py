@@ -1,16 +1,16 @@
 """`celery+redis://`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from kombu import Connection
 from kombu.transport.redis import Channel
-from redis.client import Pipeline
 
 from unijob.adapter import BackendURL, Envelope, Waiting, Worker
 from unijob_brokers.inbox import Inbox
 from unijob_brokers.redis.adapter import RedisAdapter
+from unijob_brokers.redis.express import Command
 from unijob_brokers.redis.shelf import Entry
 from unijob_celery import message
 from unijob_celery.app import App
@@ -31,12 +31,12 @@ class CeleryOnRedis(RedisAdapter):
         # kombu's lists, with `priority_steps` of 0 to 9.
         return self._celery_queue(queue) + (f"{Channel.sep}{priority}" if priority else "")
 
-    def push(self, pipe: Pipeline, envelope: Envelope) -> None:
-        queue = self._celery_queue(envelope.queue)
-        stored = message.for_redis(
-            message.render(message.describe(self._app, envelope, queue)), queue, envelope.priority
-        )
-        pipe.lpush(self.ready_key(envelope.queue, envelope.priority), stored)
+    def pushes(self, key: str, envelopes: Sequence[Envelope]) -> list[Command]:
+        queue = self._celery_queue(envelopes[0].queue)
+        stored = [
+            message.for_redis(message.render(message.describe(each, queue)), queue, each.priority) for each in envelopes
+        ]
+        return [[b"LPUSH", key.encode(), *stored]]
 
     def read(self, queue: str, key: str, entries: list[Entry]) -> list[Waiting]:
         return [Waiting(queue, content_on_redis(self._app, item)) for item, _ in entries]

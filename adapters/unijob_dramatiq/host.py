@@ -7,6 +7,7 @@ that it sends to. Delayed ones are held by unijob, since in Dramatiq's delay que
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from dramatiq.brokers.rabbitmq import RabbitmqBroker
@@ -23,7 +24,7 @@ from unijob_brokers.reach import url_of
 from unijob_brokers.redis.client import borrow
 from unijob_brokers.redis.queues import RedisQueues
 from unijob_brokers.redis.shelf import Entry, RedisShelf
-from unijob_dramatiq.message import bodies, forget_on_redis, push_to_redis
+from unijob_dramatiq.message import bodies, pushes
 from unijob_dramatiq.native import content_of, encode
 
 _RESERVED = (".DQ", ".XQ", ".msgs")
@@ -67,7 +68,8 @@ class HostOnRedis(RedisQueues):
 
     def push(self, pipe: Pipeline, envelope: Envelope) -> None:
         key = self.ready_key(envelope.queue, envelope.priority)
-        push_to_redis(pipe, key, lambda options: encode(envelope, **options))
+        for command in pushes(key, [envelope], partial(encode, self._broker)):
+            pipe.execute_command(*command)
 
     def read(self, queue: str, key: str, entries: list[Entry]) -> list[Waiting | None]:
         with self.talking() as client:
@@ -75,7 +77,7 @@ class HostOnRedis(RedisQueues):
         return [body and Waiting(queue, content_of(self._broker, body), key == self._delays(queue)) for body in found]
 
     def forget(self, key: str, pipe: Pipeline, item: bytes) -> None:
-        forget_on_redis(key, pipe, item)
+        pipe.execute_command("HDEL", f"{key}.msgs", item)
 
     def shelves(self, queue: str) -> list[RedisShelf]:
         return [*super().shelves(queue), self.shelf(queue, self._delays(queue), self.front)]
@@ -127,7 +129,7 @@ class HostOnRabbitMQ(RabbitMQQueues):
         return _capabilities(queue, priority=(self._broker.max_priority or 0) >= max(PRIORITIES), fix=fix)
 
     def render(self, envelope: Envelope) -> tuple[bytes, dict[str, Any], dict[str, Any]]:
-        return encode(envelope), {}, {}
+        return encode(self._broker, envelope, {}), {}, {}
 
     def content(self, message: Any) -> str | Callable[[], Native | str]:
         return content_of(self._broker, bytes(message.body))

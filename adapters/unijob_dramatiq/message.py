@@ -1,15 +1,16 @@
 """An envelope as a Dramatiq message, and back. A host's `dramatiq.set_encoder` has no say in it."""
 
 import os
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
 from dramatiq import Message, MessageProxy
 from redis import Redis
-from redis.client import Pipeline
 
 from unijob.adapter import Envelope
+from unijob_brokers.redis.express import Command
 from unijob_brokers.redis.shelf import Entry
 from unijob_brokers.ticket import Ticket
 
@@ -25,24 +26,33 @@ _decode = msgspec.json.Decoder(_Sent).decode
 
 
 def render(envelope: Envelope, queue_name: str, options: dict[str, Any]) -> bytes:
-    message: Message[None] = Message(queue_name, envelope.job, (envelope.dumps(),), {}, options, envelope.id)
-    return msgspec.json.encode(message.asdict())
+    fields = {
+        "queue_name": queue_name,
+        "actor_name": envelope.job,
+        "args": (envelope.dumps(),),
+        "kwargs": {},
+        "options": options,
+        "message_id": envelope.id,
+        "message_timestamp": time.time_ns() // 1_000_000,
+    }
+    return msgspec.json.encode(fields)
 
 
-def push_to_redis(pipe: Pipeline, key: str, encode: Callable[[dict[str, Any]], bytes]) -> None:
+def pushes(
+    key: str, envelopes: Sequence[Envelope], encode: Callable[[Envelope, dict[str, Any]], bytes]
+) -> list[Command]:
     """Dramatiq keeps ids in the list, and bodies in a hash beside it. `encode` gets the message's options."""
-    id = os.urandom(16).hex()
-    pipe.hset(f"{key}.msgs", mapping={id: encode({"redis_message_id": id})})
-    pipe.rpush(key, id)
+    store, push = [b"HSET", f"{key}.msgs".encode()], [b"RPUSH", key.encode()]
+    for envelope in envelopes:
+        id = os.urandom(16).hex()
+        store += id.encode(), encode(envelope, {"redis_message_id": id})
+        push.append(id.encode())
+    return [store, push]
 
 
 def bodies(client: Redis, key: str, entries: list[Entry]) -> list[Any]:
     """None for one that a worker has finished."""
     return list(client.hmget(f"{key}.msgs", [id for id, _ in entries])) if entries else []
-
-
-def forget_on_redis(key: str, pipe: Pipeline, id: Any) -> None:
-    pipe.hdel(f"{key}.msgs", id)
 
 
 def read(data: bytes, queue: str, ticket_for: Callable[[str], Ticket]) -> MessageProxy:

@@ -17,10 +17,12 @@ ENVELOPE = "unijob"
 _LINKS = ("pipe_target", "group_completion_uuid", "on_success", "on_failure", "on_retry_exhausted")
 
 
-def encode(envelope: Envelope, **options: object) -> bytes:
-    options[ENVELOPE] = envelope.dumps()
+def encode(broker: Broker, envelope: Envelope, options: dict[str, Any]) -> bytes:
     # An id for each send: a worker that holds two messages with one id miscounts them.
-    return Message[None](envelope.queue, ACTOR, (envelope.job,), {}, options).encode()
+    message = Message[None](envelope.queue, ACTOR, (envelope.job,), {}, options | {ENVELOPE: envelope.dumps()})
+    broker.emit_before("enqueue", message, None)  # tracing middleware adds its options here
+    broker.emit_after("enqueue", message, None)
+    return message.encode()
 
 
 def content_of(broker: Broker, body: bytes) -> str | Callable[[], Native | str]:

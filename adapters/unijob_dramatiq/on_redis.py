@@ -1,17 +1,16 @@
 """`dramatiq+redis://`. Dramatiq's priorities sort only what a worker holds, so each queue is ten Dramatiq queues."""
 
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Iterable, Sequence
 
 from dramatiq import Consumer, MessageProxy
-from redis.client import Pipeline
 
 from unijob.adapter import Envelope, Waiting, Worker
 from unijob_brokers.inbox import Claim, Inbox
 from unijob_brokers.peeking import envelope_in
 from unijob_brokers.redis.adapter import RedisAdapter
+from unijob_brokers.redis.express import Command
 from unijob_brokers.redis.shelf import Entry
-from unijob_dramatiq.message import bodies, forget_on_redis, push_to_redis, read, render, ticket_of
+from unijob_dramatiq.message import bodies, pushes, read, render, ticket_of
 from unijob_dramatiq.worker import work
 
 
@@ -21,27 +20,23 @@ class DramatiqOnRedis(RedisAdapter):
     def ready_key(self, queue: str, priority: int) -> str:
         return self.key(queue, priority)
 
-    def push(self, pipe: Pipeline, envelope: Envelope) -> None:
-        encode = partial(render, envelope, f"{envelope.queue}:{envelope.priority}")
-        push_to_redis(pipe, self.ready_key(envelope.queue, envelope.priority), encode)
+    def pushes(self, key: str, envelopes: Sequence[Envelope]) -> list[Command]:
+        name = f"{envelopes[0].queue}:{envelopes[0].priority}"
+        return pushes(key, envelopes, lambda envelope, options: render(envelope, name, options))
 
     def read(self, queue: str, key: str, entries: list[Entry]) -> list[Waiting | None]:
         with self.talking() as client:
             return [body and Waiting(queue, envelope_in(body) or body) for body in bodies(client, key, entries)]
 
-    def forget(self, key: str, pipe: Pipeline, item: bytes) -> None:
-        forget_on_redis(key, pipe, item)
+    def forgets(self, key: str, item: bytes) -> list[Command]:
+        return [[b"HDEL", f"{key}.msgs".encode(), item]]
 
     def message(self, claim: Claim) -> bytes:
-        with self.talking() as client:
-            return bytes(client.hget(self._bodies(claim), claim.item) or b"")
+        return self.ask([b"HGET", f"{self.ready_key(claim.queue, claim.priority)}.msgs".encode(), claim.item]) or b""
 
     def work(self, worker: Worker) -> None:
         with Inbox(self, worker) as inbox:
             work(lambda: _Consumer(self, inbox), worker)
-
-    def _bodies(self, claim: Claim) -> str:
-        return f"{self.ready_key(claim.queue, claim.priority)}.msgs"
 
 
 class _Consumer(Consumer):

@@ -19,10 +19,10 @@ from unijob.adapter import (
     Choose,
     Counts,
     Envelope,
-    Hidden,
     Move,
     Parked,
     TimeoutLevel,
+    Verdict,
     Waiting,
 )
 from unijob.errors import ConfigurationError
@@ -87,10 +87,10 @@ class HostStorage(Adapter):
         if DEFAULT_QUEUE in queues:
             sweep(self._shelves(), choose, move)
 
-    def hidden_jobs(self, queues: Sequence[str]) -> Hidden | None:
+    def verdict(self, queues: Sequence[str]) -> Verdict:
         if hasattr(self._huey.storage, "running"):
-            return None
-        return Hidden(False, "Huey keeps no record of running tasks. Stop its consumers, and rely on the counts.")
+            return Verdict(True)
+        return Verdict(None, "Huey keeps no record of running tasks. Stop its consumers, and rely on the counts.")
 
     def store(self) -> str | Callable[[], object] | None:
         storage = self._huey.storage

@@ -1,9 +1,10 @@
 """`huey+redis://`."""
 
-from redis.client import Pipeline
+from collections.abc import Sequence
 
 from unijob.adapter import Envelope, Worker
 from unijob_brokers.redis.adapter import RedisAdapter
+from unijob_brokers.redis.express import Command
 from unijob_huey import message
 from unijob_huey.worker import work
 
@@ -15,8 +16,8 @@ class HueyOnRedis(RedisAdapter):
         # RedisHuey's lists. PriorityRedisHuey orders equal jobs by their producers' clocks, and not by arrival.
         return f"huey.redis.{self.key(queue, priority)}"
 
-    def push(self, pipe: Pipeline, envelope: Envelope) -> None:
-        pipe.lpush(self.ready_key(envelope.queue, envelope.priority), message.render(envelope))
+    def pushes(self, key: str, envelopes: Sequence[Envelope]) -> list[Command]:
+        return [[b"LPUSH", key.encode(), *map(message.render, envelopes)]]
 
     def work(self, worker: Worker) -> None:
         work(self.namespace, self, worker)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from unijob.adapter import BackendURL, Choose, Counts, Envelope, Move, Parked, Waiting, Worker
+from unijob.adapter import BackendURL, Choose, Counts, Envelope, Move, Parked, Verdict, Waiting, Worker
 from unijob.errors import UnreadableMessage
 from unijob_brokers.inbox import LEASE, Claim, digest
 from unijob_brokers.owned import OwnedAdapter
@@ -24,6 +24,7 @@ from unijob_huey.worker import work
 
 _MOVED_AT_ONCE = 500
 
+_PUSH = "insert into task (queue, data, priority) values (?, ?, ?)"
 _COUNTS = """select
     (select count(*) from task where queue = :name) + (select count(*) from unijob_moving where queue = :name),
     (select count(*) from unijob_delayed where queue = :name and due <= :now),
@@ -43,15 +44,19 @@ class HueyOnSqlite(OwnedAdapter):
     def __init__(self, url: BackendURL, prefix: str | None) -> None:
         super().__init__(url, prefix)
         self._file = SqliteFile(url)
+        self._is_new = not self._file.path.exists()
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
+        ready, delayed = [], []
+        for envelope in envelopes:
+            if envelope.run_at and (due := envelope.run_at.timestamp()) > time.time():
+                delayed.append((self._name(envelope.queue), due, envelope.dumps().encode()))
+            else:
+                ready.append(self._task(envelope))
         with self._file.writing() as db:
-            for envelope in envelopes:
-                if envelope.run_at and (due := envelope.run_at.timestamp()) > time.time():
-                    row = (self._name(envelope.queue), due, envelope.dumps().encode())
-                    db.execute("insert into unijob_delayed (queue, due, envelope) values (?, ?, ?)", row)
-                else:
-                    self._push(db, envelope)
+            db.executemany(_PUSH, ready)
+            if delayed:
+                db.executemany("insert into unijob_delayed (queue, due, envelope) values (?, ?, ?)", delayed)
 
     def park(self, parked: Parked) -> None:
         with self._file.writing() as db:
@@ -97,6 +102,9 @@ class HueyOnSqlite(OwnedAdapter):
                 move,
             )
 
+    def verdict(self, queues: Sequence[str]) -> Verdict:
+        return Verdict(True, f"There was no file {self._file.path}; check the path." if self._is_new else None)
+
     def store(self) -> str:
         return url_of(self._file.path)
 
@@ -111,11 +119,16 @@ class HueyOnSqlite(OwnedAdapter):
 
     # The store of a worker's inbox.
 
-    def claim(self, queues: Sequence[str]) -> Claim | None:
-        with self._file.reading() as db:  # an idle worker takes no write lock
-            if not self._first(db, queues):
-                return None
-        with self._file.writing() as db:
+    def exchange(self, done: Claim | None, queues: Sequence[str]) -> Claim | None:
+        if not done:
+            with self._file.reading() as db:  # an idle worker takes no write lock
+                if not self._first(db, queues):
+                    return None
+        # A power cut may undo this, and the job then runs again. What it sent was synced, with all before it.
+        with self._file.writing(synced=False) as db:
+            if done:
+                db.execute("delete from unijob_leases where token = ?", (done.token,))
+                db.execute("delete from unijob_crashes where digest = ?", (digest(done.item),))
             if not (found := self._first(db, queues)):
                 return None
             queue, (id, priority, data) = found
@@ -133,11 +146,6 @@ class HueyOnSqlite(OwnedAdapter):
         with self._file.writing() as db:
             rows = [(time.time() + LEASE, claim.token) for claim in claims]
             db.executemany("update unijob_leases set expiry = ? where token = ? and expiry > 0", rows)
-
-    def finish(self, claim: Claim) -> None:
-        with self._file.writing() as db:
-            db.execute("delete from unijob_leases where token = ?", (claim.token,))
-            db.execute("delete from unijob_crashes where digest = ?", (digest(claim.item),))
 
     def expire(self, claim: Claim) -> None:
         with self._file.writing() as db:
@@ -177,14 +185,13 @@ class HueyOnSqlite(OwnedAdapter):
         query = "select id, envelope from unijob_delayed where queue = ? and due <= ? order by due, id limit ?"
         for id, payload in db.execute(query, (self._name(queue), time.time(), _MOVED_AT_ONCE)).fetchall():
             try:
-                self._push(db, Envelope.loads(payload))
+                db.execute(_PUSH, self._task(Envelope.loads(payload)))
             except UnreadableMessage as error:
                 self._park(db, Parked.unreadable(payload, queue, str(error)))
             db.execute("delete from unijob_delayed where id = ?", (id,))
 
-    def _push(self, db: sqlite3.Connection, envelope: Envelope) -> None:
-        row = (self._name(envelope.queue), message.render(envelope), 9 - envelope.priority)  # Huey runs largest first
-        db.execute("insert into task (queue, data, priority) values (?, ?, ?)", row)
+    def _task(self, envelope: Envelope) -> tuple[str, bytes, int]:
+        return self._name(envelope.queue), message.render(envelope), 9 - envelope.priority  # Huey runs largest first
 
     def _park(self, db: sqlite3.Connection, parked: Parked) -> None:
         db.execute(

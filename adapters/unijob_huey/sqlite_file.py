@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
@@ -41,26 +41,29 @@ class SqliteFile:
         self.path = _path(url)
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
+        self._synced = True
         _files.add(self)
 
-    @contextmanager
-    def reading(self) -> Iterator[sqlite3.Connection]:
-        with self._transaction("begin; select 1 from task limit 0") as connection:
-            yield connection
+    def reading(self) -> AbstractContextManager[sqlite3.Connection]:
+        return self._transaction("begin; select 1 from task limit 0", self._synced)
+
+    def writing(self, *, synced: bool = True) -> AbstractContextManager[sqlite3.Connection]:
+        """`synced` is whether it is on the disk when it ends."""
+        return self._transaction("begin immediate", synced)
 
     @contextmanager
-    def writing(self) -> Iterator[sqlite3.Connection]:
-        with self._transaction("begin immediate") as connection:
-            yield connection
-
-    @contextmanager
-    def _transaction(self, begin: str) -> Iterator[sqlite3.Connection]:
+    def _transaction(self, begin: str, synced: bool) -> Iterator[sqlite3.Connection]:
         deadline = time.monotonic() + _PATIENCE
         with self._url.translating(sqlite3.Error, OSError):
             if not self._lock.acquire(timeout=_PATIENCE):
                 raise sqlite3.OperationalError("database is locked")
             try:
-                connection = self._connection = self._connection or self._open(deadline)
+                if not self._connection:
+                    self._connection, self._synced = self._open(deadline), True
+                connection = self._connection
+                if synced != self._synced:
+                    connection.execute(f"pragma synchronous = {'full' if synced else 'normal'}")
+                    self._synced = synced
                 _insist(connection, begin, deadline)
                 with connection:
                     yield connection

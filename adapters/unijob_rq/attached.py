@@ -33,7 +33,7 @@ from unijob_brokers.peeking import envelope_in
 from unijob_brokers.redis.client import borrow
 from unijob_brokers.redis.queues import RedisQueues
 from unijob_brokers.redis.shelf import Entry, RedisShelf
-from unijob_rq.job import ENVELOPE, NO_LIMIT, delete, field_of_each, message_id, rq_queue
+from unijob_rq.job import ENVELOPE, NO_LIMIT, field_of_each, keys_of, message_id, rq_queue
 from unijob_rq.native import adopt_functions, call_in
 from unijob_rq.stock import in_a_stock_worker
 
@@ -103,7 +103,7 @@ class RQAdapter(RedisQueues):
         ]
 
     def forget(self, key: str, pipe: Pipeline, item: bytes) -> None:
-        delete(pipe, item.decode(errors="replace"))
+        pipe.delete(*keys_of(item.decode(errors="replace")))
 
     def shelves(self, queue: str) -> list[RedisShelf]:
         theirs = self._rq_queues(queue)

@@ -4,7 +4,6 @@ import os
 from typing import Any
 
 from redis import Redis
-from redis.client import Pipeline
 from rq import Queue
 from rq.job import Job, JobStatus
 from rq.results import Result
@@ -57,8 +56,8 @@ def field_of_each(client: Redis, entries: list[Entry], field: str) -> list[Any]:
         return list(pipe.execute())
 
 
-def delete(pipe: Pipeline, id: str) -> None:
-    pipe.delete(Job.key_for(id), Result.get_key(id))
+def keys_of(id: str) -> tuple[str, str]:
+    return Job.key_for(id), Result.get_key(id)
 
 
 class DeliveredJob(Job):

@@ -1,6 +1,9 @@
 """`rq+redis://`. RQ has no priorities, so each queue is ten RQ queues."""
 
-from functools import cache
+import zlib
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from functools import cache, lru_cache
 
 import msgspec
 from redis.client import Pipeline
@@ -9,12 +12,14 @@ from rq.defaults import RQ_KEY_PREFIX
 from rq.job import Job, JobStatus
 from rq.results import Result
 from rq.serializers import JSONSerializer
+from rq.utils import utcformat
 
 from unijob.adapter import BackendURL, Envelope, Parked, Waiting, Worker
 from unijob_brokers.inbox import Claim
 from unijob_brokers.redis.adapter import RedisAdapter
+from unijob_brokers.redis.express import Command
 from unijob_brokers.redis.shelf import Entry
-from unijob_rq.job import ENVELOPE, NO_LIMIT, PARKED, delete, describe, field_of_each, message_id, rq_queue
+from unijob_rq.job import ENVELOPE, NO_LIMIT, PARKED, describe, field_of_each, keys_of, message_id, rq_queue
 from unijob_rq.worker import work
 
 _SHOWN_PRIORITY = 5
@@ -30,19 +35,28 @@ class RQOnRedis(RedisAdapter):
     def ready_key(self, queue: str, priority: int) -> str:
         return str(self.rq_queue(queue, priority).key)
 
-    def push(self, pipe: Pipeline, envelope: Envelope) -> None:
-        queue = self.rq_queue(envelope.queue, envelope.priority)
-        job = describe(message_id(envelope.id), envelope.job, queue.name, JobStatus.QUEUED, self.client)
-        queue.enqueue_job(job, pipeline=pipe)
-        pipe.hset(job.key, ENVELOPE, envelope.dumps())
+    def pushes(self, key: str, envelopes: Sequence[Envelope]) -> list[Command]:
+        """RQ's own `enqueue_job` takes six commands for each, and writes a dozen empty fields."""
+        origin, now = (
+            self.key(envelopes[0].queue, envelopes[0].priority).encode(),
+            utcformat(datetime.now(UTC)).encode(),
+        )
+        shared = [b"origin", origin, b"created_at", now, b"enqueued_at", now, b"status", b"queued", b"timeout", b"-1"]
+        ids = [message_id(each.id) for each in envelopes]
+        hashes = [
+            [b"HSET", Job.key_for(id).encode(), *shared, *_call(each.job), ENVELOPE.encode(), each.dumps().encode()]
+            for id, each in zip(ids, envelopes, strict=True)
+        ]
+        listed = [b"SADD", Queue.redis_queues_keys.encode(), key.encode()]
+        return [*hashes, listed, [b"RPUSH", key.encode(), *map(str.encode, ids)]]
 
     def read(self, queue: str, key: str, entries: list[Entry]) -> list[Waiting | None]:
         with self.talking() as client:
             found = field_of_each(client, entries, ENVELOPE)
         return [payload and Waiting(queue, payload) for payload in found]
 
-    def forget(self, key: str, pipe: Pipeline, item: bytes) -> None:
-        delete(pipe, item.decode(errors="replace"))
+    def forgets(self, key: str, item: bytes) -> list[Command]:
+        return [[b"DEL", *map(str.encode, keys_of(item.decode(errors="replace")))]]
 
     def message(self, claim: Claim) -> bytes:
         fields = self.fields(claim)
@@ -63,7 +77,7 @@ class RQOnRedis(RedisAdapter):
 
     def on_unpark(self, pipe: Pipeline, field: str, parked: Parked) -> None:
         pipe.zrem(self.rq_queue(parked.queue, _SHOWN_PRIORITY).failed_job_registry.key, PARKED + field)
-        delete(pipe, PARKED + field)
+        pipe.delete(*keys_of(PARKED + field))
 
     def destroy(self) -> None:
         super().destroy()
@@ -86,3 +100,9 @@ class RQOnRedis(RedisAdapter):
 
     def _rq_queue(self, queue: str, priority: int) -> Queue:
         return rq_queue(self.key(queue, priority), self.client, JSONSerializer)
+
+
+@lru_cache(1000)
+def _call(name: str) -> tuple[bytes, ...]:
+    """The fields that show a job's name, with no arguments."""
+    return b"description", name.encode(), b"data", zlib.compress(JSONSerializer.dumps((name, None, (), {})))

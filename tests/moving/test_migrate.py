@@ -101,7 +101,7 @@ HueyOnSqlite.send = dying
     site.command(*arguments, UNIJOB_APP=f"{app},doomed", code=-signal.SIGKILL)
     site.until(lambda: site.counts().ready == 800)
 
-    assert "Moved 800 to" in site.command(*arguments).stdout
+    assert "Moved 800, and left 0." in site.command(*arguments).stdout
     arrived = waiting(target)
     assert (list(dict.fromkeys(arrived)), len(arrived)) == (sent, 1800 if moment == "after" else 1300)
 
@@ -183,3 +183,17 @@ def test_the_same_backend_twice_is_refused_however_it_is_spelt(make_site, name):
     again = site.url.replace("127.0.0.1", "localhost").removesuffix("/0").replace(f"{site.folder}/", "")
     assert again != site.url
     assert "the same backend" in site.command("migrate", "--from", "default", "--to", again, code=1).stderr
+
+
+def test_a_signal_ends_it_between_batches_and_repeats_nothing(make_site):
+    site = make_site("huey+sqlite")
+    site.adapter.send(notes(1300))
+    (site.folder / "signalled.py").write_text("""
+import signal
+from unijob_huey.on_sqlite import HueyOnSqlite
+send = HueyOnSqlite.send
+HueyOnSqlite.send = lambda *given: send(*given) or signal.raise_signal(signal.SIGTERM)
+""")
+    app, target = site.environment()["UNIJOB_APP"], elsewhere(site)
+    done = site.command("migrate", "--from", "default", "--to", target.name, UNIJOB_APP=f"{app},signalled", code=1)
+    assert ("Moved 500." in done.stdout, len(waiting(target)), site.counts().ready) == (True, 500, 800)

@@ -26,6 +26,11 @@ async def sibling(mark, seconds=0):
     _work(mark, seconds)
 
 
+@unijob.job(limit=Limit(to=2, key=lambda mark, seconds=0: "a", group="accounts"))
+def roomy(mark, seconds=0):
+    _work(mark, seconds)
+
+
 @unijob.job(limit=Limit(to=2))
 def in_pairs(mark, seconds=0):
     _work(mark, seconds)

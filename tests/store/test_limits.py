@@ -1,6 +1,9 @@
 import signal
 import time
+from datetime import UTC, datetime
+from decimal import Decimal
 from itertools import accumulate
+from zoneinfo import ZoneInfo
 
 import pytest
 
@@ -144,3 +147,29 @@ def test_inline_and_in_a_test():
 def test_a_bad_limit_fails_where_it_is_declared(given):
     with pytest.raises(unijob.InvalidOption):
         unijob.Limit(**given)
+
+
+def test_no_job_waits_behind_one_that_cannot_go_on(make_site):
+    site = make_site("huey+sqlite", app="store.jobs")
+    jobs.alone.enqueue("holder", None)
+    site.start("-c", "2", "-q", "default")
+    site.wait("holder")
+    jobs.alone.using(queue="spare").enqueue("on a queue that is not served")
+    site.drain("-q", "spare")
+    jobs.alone.enqueue("small")
+    jobs.roomy.enqueue("roomy", 0.2)
+    jobs.roomy.enqueue("roomy")
+    site.start("-q", "default")
+    site.wait("roomy done", 2)
+
+    done = site.command("migrate", "--from", "default", "--to", f"{site.url}2", code=1)
+    assert "2     they wait for a limit" in done.stdout
+    journal.open_gate()
+    site.wait("small")
+
+
+def test_equal_keys_are_one_key():
+    instant = datetime.now(UTC)
+    keys = [1, 1.0, Decimal("1.00"), "1", (instant, 0.5), [instant.astimezone(ZoneInfo("Asia/Tokyo")), Decimal("0.50")]]
+    hashes = [jobs.alone.prepare("", account=key).limit_key for key in keys]
+    assert [hashes.index(each) for each in hashes] == [0, 0, 0, 3, 4, 4]

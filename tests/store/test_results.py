@@ -41,7 +41,7 @@ def test_every_state(stored):
     stored.until(lambda: unijob.result(fleeting.id).state == "unknown")
 
     stored.until(stored.parked)
-    stored.command("failed", "retry", "--all")
+    stored.command("failed", "retry", "--all", UNIJOB_APP="unijob_contract.configured")
     assert found["failing"].wait(30).value == "failing"
 
 
@@ -82,3 +82,11 @@ def test_ids_resolve_after_a_migration_and_results_are_encrypted(make_site):
     site.configure(store=store)
     with pytest.raises(MissingKey, match="is encrypted"):
         unijob.result(sent.id)
+
+
+def test_a_job_that_a_stop_cuts_off_is_waiting_again(make_site):
+    site = make_site("huey+sqlite", app="store.jobs")
+    sent, worker = jobs.prices.enqueue(None), site.start("--grace", "0")
+    site.wait("prices")
+    worker.stop()
+    assert unijob.result(sent.id).state == "waiting"

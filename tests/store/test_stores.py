@@ -63,6 +63,9 @@ def test_a_job_that_needs_a_store_and_has_none_is_refused(make_site, several):
     [
         ("store.db", "store is a URL"),
         ("sqlite://", "name a file"),
+        ("sqlite:///no/such/folder.db", "does not exist"),
+        ("sqlite:///store.db?timeout=abc", "cannot be used"),
+        ("redis://localhost?foo=1", "rejects"),
         ("sqlite+aiosqlite:///store.db", "async driver"),
         ("postgres://u:hunter2@localhost/db", "postgresql\\+psycopg"),
         ("redis://:hunter2@localhost/0?db=x", "rejects"),

@@ -1,7 +1,7 @@
 """Values that travel from the enqueuer to the job."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any, overload
@@ -58,6 +58,8 @@ def carry(what: Any, /, *, get: Any = None, restore: Any = None, required: bool 
 
 
 def capture(job: str) -> msgspec.Raw:
+    if not _carried:
+        return ABSENT
     found, encoder = {}, values.Encoder(settings().max_size)
     for name, carried in _carried.items():
         if (value := carried.get()) is not None:
@@ -97,9 +99,13 @@ def fresh() -> Context:
     return context
 
 
-@contextmanager
-def restored(envelope: Envelope) -> Iterator[None]:
+def restored(envelope: Envelope) -> AbstractContextManager[None]:
     """Inside a `fresh` context, put the envelope's values in place."""
+    return _restored(envelope) if _carried else nullcontext()
+
+
+@contextmanager
+def _restored(envelope: Envelope) -> Iterator[None]:
     found = stored(envelope)
     with ExitStack() as undo:
         # Plain values first: loading a record may depend on one, such as the tenant.

@@ -65,8 +65,12 @@ def unsubscribe(listener: Callable[[Event], object]) -> None:
     _listeners[:] = [each for each in _listeners if not same_function(each, listener)]
 
 
+def anyone_listens() -> bool:
+    return bool(_listeners) or log.isEnabledFor(logging.DEBUG)
+
+
 def emit(name: Name, envelope: Envelope, error: Failure | None = None, duration: float | None = None) -> None:
-    if not (_listeners or name in _LOUD or log.isEnabledFor(logging.DEBUG)):
+    if not (name in _LOUD or anyone_listens()):
         return
     event = Event(name, envelope, error, duration)
     _log(event)

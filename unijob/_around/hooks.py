@@ -22,7 +22,13 @@ OnFailure = TypeVar("OnFailure", bound="Callable[[Run, BaseException], object]")
 _registered: list[tuple[str, str | None, Callable[..., Any]]] = []
 
 
+def any_hooks() -> bool:
+    return bool(_registered)
+
+
 def hooks_for(kind: str, job: str) -> list[Callable[..., Any]]:
+    if not _registered:
+        return []
     return [hook for its_kind, its_job, hook in _registered if its_kind == kind and its_job in (None, job)]
 
 

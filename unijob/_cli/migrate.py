@@ -8,7 +8,7 @@ import click
 
 from unijob._cli.common import json_option, name_or_url, print_json, print_table, progress, split, with_app
 from unijob._config import registry
-from unijob._moving.draining import every_queue
+from unijob._moving.draining import every_queue, standing
 from unijob._moving.migration import Line, Migration
 from unijob._seam.base import Adapter, Counts
 from unijob._worker.app import App
@@ -38,11 +38,23 @@ def migrate(
     before = source.counts(queues)
     sizes = [size for each in before.values() for size in (each.ready, each.delayed, each.failed)]
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the jobs in hand go back at once
-    migration, held = Migration(source, target, queues, pattern, native, dry_run), None
+    signals: list[int] = []
+
+    def on_signal(number: int, frame: object) -> None:
+        signals.append(number)
+        if len(signals) > 1:
+            raise KeyboardInterrupt
+
+    def advance() -> None:
+        if signals:  # only here, since a batch that is cut off would be on both backends
+            raise KeyboardInterrupt
+        step()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, on_signal)
+    migration, held = Migration(source, target, queues, pattern, native, dry_run, advance), None
     try:
         with progress("Reading" if dry_run else "Moving", None if None in sizes else sum(filter(None, sizes))) as step:
-            migration.advance = step
             held = _held(migration.run(before))
     finally:
         _report(migration, held, as_json)
@@ -86,9 +98,12 @@ def _report(migration: Migration, held: dict[str, int | None] | None, as_json: b
     rows += [[*line[:3], "0", str(count), line.reason] for line, count in sorted(left.items())]
     if rows:
         print_table(["Queue", "Job", "State", verb, "Left", "Reason"], rows)
-    click.echo(
-        f"{verb} {moved.total():,} to {migration.target.name}; {left.total():,} left on {migration.source.name}."
-    )
+    click.echo(f"From {migration.source.name}\nTo   {migration.target.name}")
+    click.echo(f"{verb} {moved.total():,}" + ("." if held is None else f", and left {left.total():,}."))
+    if migration.pattern and not (moved or any(line.selected for line in left)):
+        click.echo(f"No job matches {migration.pattern!r}.")
+    if held is not None and not (moved or left) and (note := standing(migration.source).note):
+        click.echo(note)
     if running := sum(filter(None, (held or {}).values())):
         click.echo(f"Workers still hold {running:,}. Let them finish, and run this again for any retries.")
     if held and None in held.values():

@@ -34,6 +34,4 @@ def _look(adapter: Adapter) -> Standing:
     counts = adapter.counts(queues)
     if any(any(astuple(each)) for each in counts.values()):
         return Standing(counts, False)
-    if hidden := adapter.hidden_jobs(queues):
-        return Standing(counts, False if hidden.certain else None, hidden.text)
-    return Standing(counts, True)
+    return Standing(counts, *astuple(adapter.verdict(queues)))

@@ -17,8 +17,15 @@ from unijob._send.refusal import honoured
 from unijob._wire.envelope import Envelope
 from unijob._wire.parked import Failure, Parked
 from unijob.errors import UnijobError, UnreadableMessage
+from unijob.store import choosing
+from unijob.store.lines import WAKE
+from unijob.store.results import RECORD
 
 _UNNAMED = "?"
+_IN_WORKERS = (
+    "workers hold them; they come back when those stop gracefully, or after a kill at a running worker's "
+    "visibility timeout or maintenance"
+)
 _MOST_REASONS = 200  # an error's text may differ for each job
 
 
@@ -46,10 +53,12 @@ class Migration:
     native: bool = False
     dry_run: bool = False
     advance: Callable[[], None] = lambda: None
-    """Called for each message that was looked at."""
+    """Called before each message is looked at. No job is on both backends then, so it may raise to stop."""
     moved: Counter[Line] = field(default_factory=Counter)
     left: Counter[Line] = field(default_factory=Counter)
     _delayed_seen: Counter[str] = field(default_factory=Counter)
+    _has_own_store: bool = False
+    _came_from: dict[str, str] = field(default_factory=dict)
 
     @property
     def complete(self) -> bool:
@@ -64,8 +73,11 @@ class Migration:
             stayed = sum(n for line, n in self.left.items() if (line.queue, line.state) == (queue, "delayed"))
             unseen = min((before[queue].delayed or 0) - self._delayed_seen[queue], (after[queue].delayed or 0) - stayed)
             if unseen > 0:  # Celery's and Dramatiq's own delayed tasks wait inside a worker
-                reason = "workers hold them; stop those, and run this again with --native"
-                self.left[Line(queue, _UNNAMED, "delayed", reason, self.native)] = unseen
+                self.left[Line(queue, _UNNAMED, "delayed", _IN_WORKERS, self.native)] = unseen
+        store = self._has_own_store and choosing.implied_by(self.source, settings().queue_prefix)
+        if store and (blocked := store.in_lines()):
+            reason = "they wait for a limit in this backend's own store; name that in store=, or let a worker run them"
+            self.left[Line(_UNNAMED, _UNNAMED, "blocked", reason)] = blocked
         return after
 
     def _choose(self, waiting: Waiting) -> Envelope | None:
@@ -76,6 +88,8 @@ class Migration:
         except _Stays as stays:
             self._leave(waiting.queue, "delayed" if waiting.delayed else "ready", stays)
             return None
+        if waiting.queue != envelope.queue:
+            self._came_from[envelope.id] = waiting.queue
         if self.dry_run:
             self._count(envelope)
         return None if self.dry_run else envelope
@@ -114,6 +128,9 @@ class Migration:
             envelope = Envelope.loads(found)
         except UnreadableMessage as error:
             raise _Stays(_UNNAMED, str(error), selected=self.pattern is None) from None
+        if envelope.job in (WAKE, RECORD) and settings().store is None:
+            self._has_own_store = True
+            raise _Stays(envelope.job, "it belongs to this backend's own store", selected=envelope.job == RECORD)
         self._select(envelope.job)
         return envelope
 
@@ -147,7 +164,8 @@ class Migration:
 
     def _count(self, envelope: Envelope) -> None:
         delayed = envelope.run_at and envelope.run_at > _clock.now()
-        self.moved[Line(envelope.queue, envelope.job, "delayed" if delayed else "ready")] += 1
+        note = (queue := self._came_from.pop(envelope.id, "")) and f"it was on the queue {queue}"
+        self.moved[Line(envelope.queue, envelope.job, "delayed" if delayed else "ready", note)] += 1
 
     def _leave(self, queue: str, state: str, stays: _Stays) -> None:
         line = Line(queue, stays.job, state, stays.reason, stays.selected)

@@ -28,12 +28,11 @@ class Counts:
 
 
 @dataclass(frozen=True)
-class Hidden:
-    """Jobs that no count shows. `text` says which, and what to do."""
+class Verdict:
+    """Whether a backend is drained; None where it cannot tell. `note` says what no count shows, and what to do."""
 
-    certain: bool
-    """Whether there are some, as against there may be."""
-    text: str
+    drained: bool | None
+    note: str | None = None
 
 
 class Adapter(ABC):
@@ -111,11 +110,11 @@ class Adapter(ABC):
         """
         raise self._lacks("cannot hand over its waiting jobs")
 
-    def hidden_jobs(self, queues: Sequence[str]) -> Hidden | None:
-        """What `counts` leaves out. None means that there is nothing more."""
+    def verdict(self, queues: Sequence[str]) -> Verdict:
+        """Asked when no count is above 0."""
         if any(None in astuple(each) for each in self.counts(queues).values()):
-            return Hidden(False, "Its broker cannot count all jobs. Stop its workers, and rely on the other counts.")
-        return None
+            return Verdict(None, "Its broker cannot count all jobs. Stop its workers, and rely on the other counts.")
+        return Verdict(True)
 
     def store(self) -> str | Callable[[], object] | None:
         """Where the store is unless one is configured: a SQLAlchemy URL, or a function that gives a Redis client."""

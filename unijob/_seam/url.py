@@ -1,8 +1,7 @@
 """A backend's URL, read as people paste it and shown without its secrets."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from unijob.errors import BrokerError, ConfigurationError, UnijobError
@@ -51,21 +50,29 @@ class BackendURL:
     def __repr__(self) -> str:
         return f"BackendURL({self._shown!r})"
 
-    @contextmanager
-    def translating(self, *errors: type[Exception], into: type[UnijobError] = BrokerError) -> Iterator[None]:
-        """Turn a client library's errors into BrokerError, without the password."""
-        try:
-            yield
-        except errors as error:
-            said = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(". :")
-            safe = self.scrub(said)
-            server = "broker" if into is BrokerError else "server"
-            raise into(f"{self} failed ({safe}). Check the URL, and that the {server} is up.") from (
-                error if safe == said else None
-            )
+    def translating(
+        self, *errors: type[Exception], into: type[UnijobError] = BrokerError
+    ) -> AbstractContextManager[None]:
+        """Turn a client library's errors into BrokerError, without the password. It may be kept, and shared."""
+        return _Translating(self, errors, into)
 
     def scrub(self, text: str) -> str:
         """`text` without this URL's password."""
         for secret in self._secrets:
             text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
         return text
+
+
+class _Translating:
+    def __init__(self, url: BackendURL, errors: tuple[type[Exception], ...], into: type[UnijobError]) -> None:
+        self._url, self._errors, self._into = url, errors, into
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, self._errors):
+            said = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(". :")
+            safe, server = self._url.scrub(said), "broker" if self._into is BrokerError else "server"
+            message = f"{self._url} failed ({safe}). Check the URL, and that the {server} is up."
+            raise self._into(message) from (error if safe == said else None)

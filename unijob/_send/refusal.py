@@ -10,16 +10,20 @@ from unijob._wire.envelope import DEFAULT_PRIORITY, DEFAULT_QUEUE, Envelope
 from unijob.errors import UnsupportedOption
 
 _UNSET = {"queue": DEFAULT_QUEUE, "priority": DEFAULT_PRIORITY, "timeout": None}
+_ALL_UNSET = tuple(_UNSET.values())
 
 
 def honoured(envelope: Envelope, options: Options, adapter: Adapter) -> Envelope:
     """The envelope without the wishes that the backend lacks. Raises for anything else that it lacks."""
-    for option, unset in _UNSET.items():
-        if getattr(envelope, option) != unset and not grants(option, envelope.job, envelope.queue, options, adapter):
-            envelope = envelope.replace(**{option: unset})
+    if (envelope.queue, envelope.priority, envelope.timeout) != _ALL_UNSET:
+        for option, unset in _UNSET.items():
+            if getattr(envelope, option) != unset and not grants(
+                option, envelope.job, envelope.queue, options, adapter
+            ):
+                envelope = envelope.replace(**{option: unset})
     if envelope.run_at and envelope.run_at > envelope.enqueued_at:
         grants("delay", envelope.job, envelope.queue, options, adapter)
-    for option, queue in needs_of_rules(options, envelope.queue):
+    for option, queue in needs_of_rules(options, envelope.queue) if options.retry else ():
         grants(option, envelope.job, queue, options, adapter)
     return envelope
 

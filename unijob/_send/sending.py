@@ -4,8 +4,8 @@ import logging
 import time
 from collections.abc import Sequence
 
-from unijob._around.events import emit
-from unijob._around.hooks import hooks_for
+from unijob._around.events import anyone_listens, emit
+from unijob._around.hooks import any_hooks, hooks_for
 from unijob._config import keeping, registry
 from unijob._config.settings import settings
 from unijob._seam.base import Adapter
@@ -53,7 +53,7 @@ def outage_since(moment: float) -> str | None:
 
 
 def _announce(envelopes: Sequence[Envelope]) -> None:
-    for envelope in envelopes:
+    for envelope in envelopes if anyone_listens() or any_hooks() else ():
         emit("enqueued", envelope)
         for hook in hooks_for("after_enqueue", envelope.job):
             try:

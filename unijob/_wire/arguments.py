@@ -1,7 +1,10 @@
 """One function's arguments: checked against its signature, encoded, and loaded again."""
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+from decimal import Decimal
 from functools import partial
 from typing import Any
 
@@ -13,6 +16,8 @@ from unijob.errors import InvalidArguments, SerializationError
 
 _Parameter = inspect.Parameter
 _UNANNOTATED = AnnotatedClasses()
+_MOST_SHAPES = 100
+_encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(tuple[list[Any], dict[str, Any]]).decode
 
 
@@ -33,17 +38,18 @@ class ArgumentCodec:
         self._keywords = {
             each.name for each in parameters if each.kind in (_Parameter.POSITIONAL_OR_KEYWORD, _Parameter.KEYWORD_ONLY)
         }
+        self._fitting: set[tuple[object, ...]] = set()
         self._returned = AnnotatedClasses((self.signature.return_annotation, names))
         self._hints = [(each.annotation, names) for each in parameters]
         self._star = {each.kind: each.name for each in parameters}
 
     def encode(self, args: Sequence[Any], kwargs: dict[str, Any], max_size: int) -> msgspec.Raw:
-        try:
-            self.signature.bind(*args, **kwargs)
-        except TypeError as error:
-            hint = " Options go in .using(...)." if _MISPLACED & (kwargs.keys() - self._keywords) else ""
-            parameters = ", ".join(self._named)
-            raise InvalidArguments(f"{self._job}({parameters}): {error}.{hint}") from None
+        if (shape := (len(args), *kwargs)) not in self._fitting:
+            self._require_fit(args, kwargs)
+            if len(self._fitting) < _MOST_SHAPES:
+                self._fitting.add(shape)
+        if values.all_small(args) and (not kwargs or values.all_small([*kwargs, *kwargs.values()])):
+            return msgspec.Raw(_encode((args, kwargs)))
         try:
             return msgspec.Raw(msgspec.json.encode(self._convert(values.Encoder(max_size).encode, args, kwargs)))
         except values.TooLarge:
@@ -51,12 +57,23 @@ class ArgumentCodec:
         except UnicodeEncodeError as error:
             raise SerializationError(f"{self._job}: a name in the arguments is not valid Unicode.") from error
 
+    def _require_fit(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        try:
+            self.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            hint = " Options go in .using(...)." if _MISPLACED & (kwargs.keys() - self._keywords) else ""
+            parameters = ", ".join(self._named)
+            raise InvalidArguments(f"{self._job}({parameters}): {error}.{hint}") from None
+
     def decode(self, encoded: msgspec.Raw) -> tuple[list[Any], dict[str, Any]]:
         return self.load(encoded)()
 
     def load(self, encoded: msgspec.Raw) -> Callable[[], tuple[list[Any], dict[str, Any]]]:
         """A function that gives the arguments. After a `NotLoaded` has been awaited, call it again."""
-        return partial(self._convert, partial(values.decode, loaded={}), *self.as_json(encoded))
+        plain = self.as_json(encoded)
+        if values.all_small(plain[0]) and values.all_small(plain[1].values()):
+            return lambda: plain
+        return partial(self._convert, partial(values.decode, loaded={}), *plain)
 
     def as_json(self, encoded: msgspec.Raw) -> tuple[list[Any], dict[str, Any]]:
         try:
@@ -78,7 +95,7 @@ class ArgumentCodec:
         from hashlib import sha256
 
         named = AnnotatedClasses((type(key), {}), *self._hints)
-        return sha256(self._encode_one("the limit's key", key, named, max_size, "sorted")).hexdigest()[:32]
+        return sha256(self._encode_one("the limit's key", _canonical(key), named, max_size, "sorted")).hexdigest()[:32]
 
     def _encode_one(self, what: str, value: object, named: AnnotatedClasses, max_size: int, order: Any = None) -> bytes:
         try:
@@ -106,3 +123,14 @@ class ArgumentCodec:
 
 
 _MISPLACED = frozenset({"wait", "wait_until", "queue", "priority", "timeout"})
+
+
+def _canonical(key: Any) -> object:
+    """One spelling for numbers and instants that are equal."""
+    if type(key) in (tuple, list):
+        return [_canonical(part) for part in key]
+    if type(key) is datetime and key.utcoffset() is not None:
+        return key.astimezone(UTC)
+    if type(key) in (float, Decimal) and math.isfinite(key):
+        return int(key) if key == int(key) else key.as_integer_ratio()
+    return key

@@ -3,7 +3,7 @@
 What JSON lacks becomes `{"$": tag, "v": value}`. A dict that has a "$" key is written as pairs, so it stays a dict.
 """
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterable
 from inspect import iscoroutine
 from math import isfinite
 from typing import Any
@@ -145,6 +145,18 @@ def _load(name: str, inner: object, loaded: dict[int, Any] | None, key: int) -> 
 
 
 _BUILD = {"dict": dict, **leaves.COLLECTIONS, **leaves.LOAD}
+
+
+def all_small(given: Iterable[Any]) -> bool:
+    """Whether they are all short, and JSON as they stand. Most calls' arguments are, and need no further look."""
+    for value in given:
+        cls = type(value)
+        if cls is int:
+            if not -(2**63) <= value < 2**63:
+                return False
+        elif not ((cls is str and len(value) < 200 and value.isascii()) or value is None or cls is bool):
+            return False
+    return True
 
 
 def _is_plain(value: Any, cls: type) -> bool:

@@ -18,7 +18,8 @@ class Store(ABC):
     _vetted = False
 
     @abstractmethod
-    def _get(self, key: str) -> bytes | None: ...
+    def peek(self, key: str) -> bytes | None:
+        """Read it without making the store first."""
 
     @abstractmethod
     def _swap(self, key: str, old: bytes | None, new: bytes, seconds: float | None) -> bool:
@@ -48,7 +49,7 @@ class Store(ABC):
 
     def read(self, key: str) -> bytes | None:
         self.vet()
-        return self._get(key)
+        return self.peek(key)
 
     def change(self, key: str, function: Callable[[bytes | None], tuple[bytes, float, T]]) -> T:
         """`function` gives the new record, its seconds to live, and a value to return. A rival has it called again."""
@@ -60,9 +61,9 @@ class Store(ABC):
     def vet(self) -> None:
         if not self._vetted:
             self._create()
-            if self._get("format") is None:
+            if self.peek("format") is None:
                 self._swap("format", None, b"%d" % FORMAT, None)
-            if (found := self._get("format")) != b"%d" % FORMAT:
+            if (found := self.peek("format")) != b"%d" % FORMAT:
                 raise StoreError(
                     f"The store on {self.name} has format {found!r}, and this release reads {FORMAT}; upgrade unijob."
                 )

@@ -10,13 +10,14 @@ from unijob import _clock
 from unijob._around.events import emit
 from unijob._config import registry
 from unijob._config.registry import Declaration
-from unijob._config.settings import Settings, settings
+from unijob._config.settings import Settings
 from unijob._run import rules
+from unijob._run.delivery import NotSettled
 from unijob._run.outcome import Outcome
 from unijob._seam.base import Adapter
 from unijob._send.prepared import limit_key
 from unijob._wire.envelope import Envelope
-from unijob.errors import BrokerError, EnqueueError, MissingKey, StoreError, UnsupportedOption
+from unijob.errors import BrokerError, StoreError, UnijobError, UnsupportedOption
 from unijob.store import choosing, results
 from unijob.store.base import Store
 from unijob.store.limits import Key
@@ -63,7 +64,7 @@ def sending(envelopes: Sequence[Envelope]) -> Iterator[Sequence[Envelope]]:
     sent = True
     try:
         yield admitted
-    except EnqueueError:
+    except BaseException:
         sent = False
         raise
     finally:
@@ -100,7 +101,11 @@ def running(job: Declaration, envelope: Envelope, adapter: Adapter, run: Callabl
                 return Outcome.of("parked", envelope, error)
             log.warning("%s[%s] waits for the store. %s", job.name, envelope.id, error)
             return Outcome("postponed", envelope.replace(run_at=_clock.now() + _AFTER_AN_OUTAGE))
-        outcome = run()
+        try:
+            outcome = run()
+        except NotSettled:  # its worker has cut it off, and gives it back
+            ended(job, Outcome("interrupted", envelope), adapter)
+            raise
     return replace(outcome, envelope=outcome.envelope.replace(limit_key=envelope.limit_key))
 
 
@@ -116,10 +121,11 @@ def ended(job: Declaration, outcome: Outcome, adapter: Adapter) -> None:
 
 
 def revived(envelope: Envelope) -> None:
-    """A parked job is about to be sent again."""
-    if (job := registry.find(envelope.job)) and job.options.keep_result and (store := choosing.find()):
-        with _logging_failure("noted as waiting"), suppress(MissingKey):
-            results.note(store, job, settings().keys.open(envelope), "waiting")
+    """A parked job is about to be sent again, by a command that may not have loaded it."""
+    job = registry.find(envelope.job)
+    with suppress(UnijobError):  # also where no store was ever made
+        if (not job or job.options.keep_result) and (store := choosing.find()):
+            results.reopen(store, envelope.id)
 
 
 def _store_for(adapter: Adapter) -> Store | None:

@@ -8,17 +8,15 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from hashlib import sha256
 
 from unijob._config.limit import Limit
-from unijob._config.settings import settings
 from unijob._seam.base import Adapter
 from unijob._wire.envelope import Envelope
 from unijob.errors import BrokerError, StoreError, UnsupportedOption
 from unijob.store import slots
 from unijob.store.base import Store
 from unijob.store.lines import Line
-from unijob.store.slots import LEASE, Lease, Slots, now
+from unijob.store.slots import LEASE, Lease, Slots, digest, now
 
 log = logging.getLogger("unijob")
 
@@ -40,7 +38,7 @@ class Key:
     def __init__(self, store: Store, job: str, limit: Limit, envelope: Envelope) -> None:
         self._store, self._job, self._limit, self._envelope = store, job, limit, envelope
         scope = f"group {limit.group}" if limit.group else f"job {job}"
-        self._key = _digest(f"{scope} {limit.key and envelope.limit_key}")
+        self._key = digest(f"{scope} {limit.key and envelope.limit_key}")
         self._holder = f"{worker_name()}:{envelope.id}:{os.urandom(4).hex()}"
 
     def admit(self) -> bool:
@@ -65,15 +63,14 @@ class Key:
 
     def take(self, adapter: Adapter) -> bool:
         """Take a slot, or else leave the job in the line. Inline, wait for one."""
-        line = self._line(adapter)
         if adapter.in_caller and _held_by_callers.get().count(self._key) >= self._limit.to:
             raise UnsupportedOption(
                 f"{self._job}: inline, it would wait for the job that enqueued it, which has its limit's slot. "
                 "Configure thread:// or a broker."
             )
-        while not slots.change(self._store, self._key, lambda state: self._take(state, line)):
+        while not slots.change(self._store, self._key, self._take):
             if not adapter.in_caller:
-                line.join(self._envelope)
+                self._line(adapter).join(self._envelope)
                 return False
             time.sleep(0.05)
         return True
@@ -95,10 +92,10 @@ class Key:
             except (StoreError, BrokerError) as error:
                 log.warning("A slot of %s is passed on only when its lease runs out. %s", self._job, error)
 
-    def _take(self, state: Slots, line: Line) -> bool:
+    def _take(self, state: Slots) -> bool:
         kept = state.woken.pop(self._envelope.id, None)
         if kept:  # its waker does this too, but perhaps too late to keep another from waking it again
-            line.leave(kept.what)
+            self._store.leave(*kept.what.split())
         self._count(state)
         free = len(state.running) + (0 if kept else len(state.woken)) < self._limit.to
         if free:
@@ -125,10 +122,4 @@ class Key:
             state.admitted[self._envelope.id] = max(due.timestamp() if due else 0, now()) + _OVERDUE
 
     def _line(self, adapter: Adapter) -> Line:
-        # A worker wakes only jobs that it can send to their backend.
-        home = _digest("" if settings().backends else adapter.name)[:8]
-        return Line(self._store, adapter, self._key, home, self._job, self._limit.to)
-
-
-def _digest(text: str) -> str:
-    return sha256(text.encode(errors="replace")).hexdigest()[:32]
+        return Line.of(self._store, adapter, self._key, self._envelope.queue, self._job, self._limit.to)

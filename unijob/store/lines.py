@@ -22,22 +22,27 @@ from unijob._wire.envelope import Envelope
 from unijob.errors import BrokerError, ConfigurationError, StoreError
 from unijob.store import choosing, slots
 from unijob.store.base import Store
-from unijob.store.slots import LEASE, Promise, Slots, now
+from unijob.store.slots import LEASE, Promise, Slots, digest, now
 
 log = logging.getLogger("unijob")
 
 WAKE = "unijob.wake"
 
+_ROUTED = "routed"
 _WATCH_EVERY = timedelta(seconds=4)
 _WATCH_MISSED = 60.0
 _UNLIMITED = 100  # how many are woken at once, when their job has lost its limit
 
 
 class Line:
-    def __init__(self, store: Store, adapter: Adapter, key: str, home: str, job: str, to: int) -> None:
-        self._store, self._adapter, self._key, self._to = store, adapter, key, to
-        self._name = f"{key}:{home}"
-        self._address = key, home, job, to
+    """A key has one for each backend, queue and `to`, so that no job waits behind one that cannot go on."""
+
+    def __init__(self, store: Store, adapter: Adapter, key: str, name: str, job: str, to: int) -> None:
+        self._store, self._adapter, self._key, self._name, self._job, self._to = store, adapter, key, name, job, to
+
+    @staticmethod
+    def of(store: Store, adapter: Adapter, key: str, queue: str, job: str, to: int) -> "Line":
+        return Line(store, adapter, key, f"{key}:{_home(adapter)}:{digest(queue)[:8]}:{to}", job, to)
 
     def join(self, envelope: Envelope) -> None:
         """If this raises, the job is still the caller's."""
@@ -46,35 +51,39 @@ class Line:
         self._store.join(self._name, entry, settings().keys.seal(envelope).dumps().encode())
         try:
             if not self.pass_on():
-                watch = chores.message(WAKE, self._adapter, envelope.queue, _WATCH_EVERY, self._address)
+                address = self._key, self._name, self._job, self._to
+                watch = chores.message(WAKE, self._adapter, envelope.queue, _WATCH_EVERY, address)
                 self._adapter.send([watch])
                 slots.change(self._store, self._key, lambda state: self._watch(state, watch.id))
+                self.pass_on()  # only a watched line is known to the others
         except (StoreError, BrokerError):
             with suppress(StoreError):
-                self.leave(entry)
+                self._store.leave(self._name, entry)
             raise
-
-    def leave(self, entry: str) -> None:
-        self._store.leave(self._name, entry)
 
     def pass_on(self, holder: str = "") -> bool:
         """Free that slot, and wake as many jobs as there is room for. Returns whether the line is watched."""
 
-        def reserve(state: Slots) -> tuple[list[tuple[str, Envelope]], bool]:
+        def reserve(state: Slots) -> tuple[list[tuple[str, str, Envelope]], bool]:
             state.running.pop(holder, None)
-            room, coming = (
-                self._to - len(state.running) - len(state.woken),
-                {each.what for each in state.woken.values()},
-            )
-            heads = self._store.heads(self._name, room + len(coming)) if room > 0 else []
-            woken = [(entry, Envelope.loads(data)) for entry, data in heads if entry not in coming][:room]
-            state.woken |= {envelope.id: Promise(entry, now() + LEASE) for entry, envelope in woken}
+            lines = {name: int(name.rpartition(":")[2]) for name in state.watches if self._can_send(name)}
+            coming, woken = {each.what for each in state.woken.values()}, []
+            heads = [
+                (entry, name, to, data)
+                for name, to in (lines | {self._name: self._to}).items()
+                if to > len(state.running) + len(state.woken)
+                for entry, data in self._store.heads(name, to - len(state.running))
+            ]
+            for entry, name, to, data in sorted(heads):
+                if f"{name} {entry}" not in coming and to > len(state.running) + len(state.woken):
+                    woken.append((name, entry, envelope := Envelope.loads(data)))
+                    state.woken[envelope.id] = Promise(f"{name} {entry}", now() + LEASE)
             return woken, self._name in state.watches
 
         woken, watched = slots.change(self._store, self._key, reserve)
-        for entry, envelope in woken:
+        for name, entry, envelope in woken:
             send_again(self._adapter, envelope)
-            self.leave(entry)
+            self._store.leave(name, entry)
         return watched
 
     def still_watched_by(self, id: str) -> bool:
@@ -89,22 +98,30 @@ class Line:
 
         return slots.change(self._store, self._key, ask)
 
+    def _can_send(self, line: str) -> bool:
+        """Whether this worker can reach the backend of that line's jobs."""
+        return bool(settings().backends) or line.split(":")[1] in (_home(self._adapter), _ROUTED)
+
     def _watch(self, state: Slots, id: str) -> None:
         state.watches[self._name] = Promise(id, now() + _WATCH_MISSED)
 
 
 def wake(watch: Envelope, adapter: Adapter) -> None:
     try:
-        key, home, name, to = msgspec.json.decode(watch.arguments, type=tuple[str, str, str, int])
+        key, line_name, name, to = msgspec.json.decode(watch.arguments, type=tuple[str, str, str, int])
     except msgspec.DecodeError:
         return
     if job := registry.find(name):
         to = job.options.limit.to if job.options.limit else _UNLIMITED
     try:
-        line = Line(choosing.required("A limit"), adapter, key, home, name, to)
+        line = Line(choosing.required("A limit"), adapter, key, line_name, name, to)
         line.pass_on()
         if not line.still_watched_by(watch.id):
             return
     except (StoreError, ConfigurationError) as error:
         log.warning("Jobs that wait for the limit of %s cannot be woken yet. %s", job.name if job else "a job", error)
     adapter.send([watch.replace(run_at=_clock.now() + _WATCH_EVERY)])
+
+
+def _home(adapter: Adapter) -> str:
+    return _ROUTED if settings().backends else digest(adapter.name)[:8]

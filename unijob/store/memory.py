@@ -17,13 +17,13 @@ class MemoryStore(Store):
         self._lines: dict[str, dict[str, bytes]] = defaultdict(dict)
         self._sweep_at = 1000
 
-    def _get(self, key: str) -> bytes | None:
+    def peek(self, key: str) -> bytes | None:
         value, expiry = self._records.get(key, (None, 0.0))
         return value if expiry > _clock.now().timestamp() else None
 
     def _swap(self, key: str, old: bytes | None, new: bytes, seconds: float | None) -> bool:
         with self._lock:
-            if self._get(key) != old:
+            if self.peek(key) != old:
                 return False
             now = _clock.now().timestamp()
             self._records[key] = new, now + (inf if seconds is None else seconds)

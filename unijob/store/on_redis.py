@@ -26,7 +26,8 @@ def from_url(url: BackendURL, namespace: str) -> "RedisStore":
         client = redis.Redis.from_url(
             f"{url.scheme}://{url.location}", socket_timeout=_PATIENCE, socket_connect_timeout=_PATIENCE
         )
-    except ValueError as error:
+        client.connection_pool.make_connection()  # finds a misspelt option, without connecting
+    except (TypeError, ValueError) as error:
         raise ConfigurationError(f"store={url} has an option that redis-py rejects: {url.scrub(str(error))}") from None
     return RedisStore(str(url), url, namespace, lambda: client)
 
@@ -39,7 +40,7 @@ class RedisStore(Store):
         self._url, self._namespace, self._connect = url, namespace, connect
         self._client: Any = None
 
-    def _get(self, key: str) -> bytes | None:
+    def peek(self, key: str) -> bytes | None:
         with self._talking() as client:
             value: bytes | None = client.get(f"{self._namespace}:{key}")
         return value

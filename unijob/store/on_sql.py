@@ -51,7 +51,7 @@ class SqlStore(Store):
                     return _schema.create_all(db)
             return _schema.create_all(db)
 
-    def _get(self, key: str) -> bytes | None:
+    def peek(self, key: str) -> bytes | None:
         alive = _records.c.name == self._start + key, _records.c.expiry > time.time()
         with self._talking() as db:
             value: bytes | None = db.scalar(sql.select(_records.c.value).where(*alive))
@@ -114,7 +114,10 @@ def _engine(given: BackendURL) -> sql.Engine:
         if url.get_backend_name() == "sqlite":
             if given.path in ("", "/", "/:memory:"):
                 raise ConfigurationError(f"A worker cannot reach store={given}; name a file: sqlite:///store.db")
-            kind, url = "sqlite", url.set(database=str(Path(given.path[1:]).expanduser().absolute()))
+            file = Path(given.path[1:]).expanduser().absolute()
+            if not file.parent.is_dir():
+                raise ConfigurationError(f"store={given} is in the folder {file.parent}, which does not exist.")
+            kind, url = "sqlite", url.set(database=str(file))
         patience = {name: value for name, value in _PATIENCE.get(kind, {}).items() if name not in url.query}
         return sql.create_engine(
             url,
@@ -124,7 +127,9 @@ def _engine(given: BackendURL) -> sql.Engine:
             pool_pre_ping=kind != "sqlite",
             max_overflow=-1,
         )
-    except (SQLAlchemyError, ImportError) as error:
+    except ConfigurationError:
+        raise
+    except (SQLAlchemyError, ImportError, ValueError) as error:
         raise ConfigurationError(
             f"store={given} cannot be used ({given.scrub(str(error))}). "
             "Give redis://..., or a SQLAlchemy URL whose driver is installed, such as postgresql+psycopg://..."

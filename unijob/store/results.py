@@ -78,6 +78,13 @@ def note_outcome(store: Store, job: Declaration, outcome: Outcome, adapter: Adap
         adapter.send([settings().keys.seal(late)])
 
 
+def reopen(store: Store, id: str) -> None:
+    if record := _decode(store.peek(f"result:{id}")):
+        now = _clock.now()
+        until = now + _UNFINISHED_KEPT + (record.kept_until - record.changed_at)
+        _write(store, id, msgspec.structs.replace(record, state="waiting", changed_at=now, kept_until=until, errors=[]))
+
+
 def record_late(message: Envelope, adapter: Adapter) -> None:
     try:
         id, news = msgspec.json.decode(settings().keys.open(message).arguments, type=tuple[str, Record])

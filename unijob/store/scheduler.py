@@ -4,7 +4,6 @@ import logging
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from hashlib import sha256
 from typing import TypeVar
 
 import msgspec
@@ -15,7 +14,7 @@ from unijob._send.prepared import prepare
 from unijob.errors import BrokerError, StoreError
 from unijob.store import choosing
 from unijob.store.schedules import Schedule, declared
-from unijob.store.slots import now
+from unijob.store.slots import digest, now
 
 log = logging.getLogger("unijob")
 
@@ -103,11 +102,11 @@ class Scheduler:
 
 
 def _key(schedule: Schedule) -> str:
-    return f"schedule:{sha256(schedule.name.encode()).hexdigest()[:32]}"
+    return f"schedule:{digest(schedule.name)}"
 
 
 def _send(schedule: Schedule, tick: float) -> None:
     """Under today's options, which may be from after the declaration. A tick that is sent twice has one id."""
     given = schedule.prepared
-    id = sha256(f"{schedule.name} {tick!r}".encode()).hexdigest()[:32]
+    id = digest(f"{schedule.name} {tick!r}")
     enqueue(prepare(given.job, *given.call, given.context).replace(id=id, arguments=given.arguments))

@@ -19,7 +19,7 @@ class Schedule:
 
     @property
     def gist(self) -> object:
-        return self.prepared.job.name, bytes(self.prepared.arguments), self.timetable
+        return self.prepared.job.name, bytes(self.prepared.arguments), self.prepared.call[0], self.timetable
 
 
 declared: dict[str, Schedule] = {}

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from hashlib import sha256
 from typing import TypeVar
 
 import msgspec
@@ -21,6 +22,10 @@ def now() -> float:
     return _clock.now().timestamp()
 
 
+def digest(text: str) -> str:
+    return sha256(text.encode(errors="replace")).hexdigest()[:32]
+
+
 class Lease(msgspec.Struct):
     job: str
     until: float
@@ -37,7 +42,7 @@ class Slots(msgspec.Struct):
     running: dict[str, Lease] = {}
     """By holder: its machine, its process and its run."""
     woken: dict[str, Promise] = {}
-    """By job: a slot is kept for one that is on its way from the line, which `what` is the entry of."""
+    """By job: a slot is kept for one that is on its way from a line. `what` is that line and its entry."""
     watches: dict[str, Promise] = {}
     """By line: the id of the message that comes back to wake it."""
     admitted: dict[str, float] = {}

@@ -34,8 +34,7 @@ class Handover:
             channel.auto_decode = False
             show_holding(channel, self._topology)
             for message in (each for name in names for each in present_messages(channel, name)):
-                at = place(message)
-                if at and (envelope := self._choose(Waiting(at[0], self._content(message), at[1]))):
+                if (at := place(message)) and (envelope := self._choose(Waiting(at[0], self._content(message), at[1]))):
                     going[message.delivery_tag] = envelope
                 else:
                     staying.append(message)

@@ -9,7 +9,7 @@ from typing import Any
 
 import amqp
 
-from unijob.adapter import Adapter, BackendURL, Choose, Counts, Envelope, Hidden, Move, Native, Parked
+from unijob.adapter import Adapter, BackendURL, Choose, Counts, Envelope, Move, Native, Parked, Verdict
 from unijob.errors import BrokerError
 from unijob_brokers.peeking import envelope_in
 from unijob_brokers.rabbitmq.address import Address
@@ -20,6 +20,7 @@ from unijob_brokers.reach import machine
 
 _PERSISTENT = 2
 _LOCK_PATIENCE = 30.0
+_UNLISTED = "That is of these queues: AMQP cannot list them. Name any other of the host's in configure(queues=[...])."
 
 CONSUMER_TIMEOUT_RISK = (
     "A job that outlasts RabbitMQ's consumer_timeout (30 minutes unless changed) is delivered again, and can stop the "
@@ -103,13 +104,13 @@ class RabbitMQQueues(Adapter):
 
             return {queue: count(queue) for queue in queues}
 
-    def hidden_jobs(self, queues: Sequence[str]) -> Hidden | None:
+    def verdict(self, queues: Sequence[str]) -> Verdict:
         counts = self.counts(queues).values()
         if any(each.delayed is None for each in counts):
-            return Hidden(True, "Jobs are delayed. `unijob migrate --dry-run` counts them.")
+            return Verdict(False, "Jobs are delayed. `unijob migrate --dry-run` counts them.")
         if any(each.running is None for each in counts):
-            return Hidden(False, "RabbitMQ does not show what connected workers hold. Stop them, and ask again.")
-        return None
+            return Verdict(None, "RabbitMQ does not show what connected workers hold. Stop them, and ask again.")
+        return Verdict(True, _UNLISTED if self.topology.borrowed else None)
 
     def show_stopping(self) -> None:
         """Call it before a worker with running jobs cancels its consumers, so that `status` still sees it."""

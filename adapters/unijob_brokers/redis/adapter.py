@@ -2,15 +2,24 @@
 
 import os
 import time
+from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache, lru_cache
 from typing import Any
 
-from unijob.adapter import PRIORITIES, BackendURL, Waiting
-from unijob_brokers.inbox import LEASE, Claim, digest
+from redis import RedisError
+from redis.client import Pipeline
+from redis.exceptions import NoScriptError
+
+from unijob.adapter import PRIORITIES, BackendURL, Envelope, Waiting
+from unijob.errors import BrokerError
+from unijob_brokers.inbox import Claim, digest
 from unijob_brokers.owned import OwnedAdapter
 from unijob_brokers.peeking import envelope_in
 from unijob_brokers.redis import scripts
 from unijob_brokers.redis.client import connect
+from unijob_brokers.redis.express import Command, Express, pack
 from unijob_brokers.redis.queues import RedisQueues
 from unijob_brokers.redis.shelf import PUT_BACK, Entry
 
@@ -19,9 +28,47 @@ class RedisAdapter(OwnedAdapter, RedisQueues):
     def __init__(self, url: BackendURL, prefix: str | None) -> None:
         super().__init__(url, prefix)
         self.client = connect(url)
-        self._claim, self._renew, self._look, self._recover = map(
-            self.client.register_script, (scripts.CLAIM, scripts.RENEW, scripts.LOOK, scripts.RECOVER)
-        )
+        self._translating = url.translating(RedisError, OSError)
+        self._express = Express(self.client)
+        self._renew, self._recover = map(self.client.register_script, (scripts.RENEW, scripts.RECOVER))
+        self._place = cache(self._find_place)
+        self._noting = lru_cache(1000)(lambda queue: pack([b"SADD", self._queues_key.encode(), queue.encode()]))
+
+    @abstractmethod
+    def pushes(self, key: str, envelopes: Sequence[Envelope]) -> Sequence[Command]:
+        """The commands that enqueue them on that list, as the backend would."""
+
+    def forgets(self, key: str, item: bytes) -> Sequence[Command]:
+        """The commands that delete what the backend stores of an item outside its list."""
+        return ()
+
+    def forget(self, key: str, pipe: Pipeline, item: bytes) -> None:
+        for command in self.forgets(key, item):
+            pipe.execute_command(*command)
+
+    def push(self, pipe: Pipeline, envelope: Envelope) -> None:
+        for command in self.pushes(self.ready_key(envelope.queue, envelope.priority), [envelope]):
+            pipe.execute_command(*command)
+
+    def send(self, envelopes: Sequence[Envelope]) -> None:
+        """In no transaction, since each command leaves the keys in a state that workers can use."""
+        ready: dict[tuple[str, int], list[Envelope]] = defaultdict(list)
+        delayed: dict[str, list[bytes]] = defaultdict(list)
+        for envelope in envelopes:
+            if envelope.run_at and (due := envelope.run_at.timestamp()) > time.time():
+                delayed[envelope.queue] += repr(due).encode(), envelope.dumps().encode()
+            else:
+                ready[envelope.queue, envelope.priority].append(envelope)
+        packed: list[bytes] = []
+        for (queue, priority), group in ready.items():
+            packed += self._noting(queue), *map(pack, self.pushes(self.ready_key(queue, priority), group))
+        for queue, members in delayed.items():
+            packed += self._noting(queue), pack([b"ZADD", self.key(queue, "delayed").encode(), *members])
+        if packed:
+            self._run(packed)
+
+    def read(self, queue: str, key: str, entries: list[Entry]) -> Sequence[Waiting | None]:
+        return [Waiting(queue, envelope_in(item) or item) for item, _ in entries]
 
     def destroy(self) -> None:
         self.sweep_parked(lambda parked: True)
@@ -31,34 +78,32 @@ class RedisAdapter(OwnedAdapter, RedisQueues):
                 for token in client.zrange(self.key(queue, "leases"), 0, -1):
                     client.zadd(self.key(queue, "leases"), {token: 0})
                 self.tend([queue])
-                while claim := self.claim([queue]):
-                    self.finish(claim)
+                claim = self.exchange(None, [queue])
+                while claim:
+                    claim = self.exchange(claim, [queue])
             client.delete(self._queues_key)
 
-    def read(self, queue: str, key: str, entries: list[Entry]) -> Sequence[Waiting | None]:
-        return [Waiting(queue, envelope_in(item) or item) for item, _ in entries]
+    # The store of a worker's inbox.
 
     def message(self, claim: Claim) -> bytes:
         return claim.item
 
-    # The store of a worker's inbox.
-
-    def claim(self, queues: Sequence[str]) -> Claim | None:
-        token = os.urandom(12).hex()
-        keys = [key for queue in queues for key in self._script_keys(queue)]
-        with self.talking():
-            reply: Any = self._claim(keys, [f"{self.front}POP", token, LEASE])
-        return Claim(queues[reply[0]], reply[1], token, reply[2], int(reply[3])) if reply else None
+    def exchange(self, done: Claim | None, queues: Sequence[str]) -> Claim | None:
+        token, packed = os.urandom(12).hex(), []
+        finished = [b""] * 3
+        if done:
+            packed = list(map(pack, self.forgets(self.ready_key(done.queue, done.priority), done.item)))
+            finished = [self.key(done.queue, "").encode(), done.token.encode(), digest(done.item).encode()]
+        places = [part for queue in queues for part in self._place(queue)]
+        reply = self._script(scripts.EXCHANGE, [*finished, token.encode(), self.front.encode(), *places], packed)
+        if not reply:
+            return None
+        place, priority, crashes, item = reply.split(b" ", 3)
+        return Claim(queues[int(place)], int(priority), token, item, int(crashes))
 
     def renew(self, claims: Sequence[Claim]) -> None:
         with self.talking():
-            self._renew([self.key(each.queue, "leases") for each in claims], [LEASE, *(each.token for each in claims)])
-
-    def finish(self, claim: Claim) -> None:
-        with self.transaction() as pipe:
-            pipe.zrem(self.key(claim.queue, "leases"), claim.token).hdel(self.key(claim.queue, "held"), claim.token)
-            pipe.hdel(self.key(claim.queue, "crashes"), digest(claim.item))
-            self.forget(self.ready_key(claim.queue, claim.priority), pipe, claim.item)
+            self._renew([self.key(each.queue, "leases") for each in claims], [each.token for each in claims])
 
     def expire(self, claim: Claim) -> None:
         with self.talking() as client:
@@ -66,17 +111,39 @@ class RedisAdapter(OwnedAdapter, RedisQueues):
 
     def tend(self, queues: Sequence[str]) -> None:
         keys = [self.key(queue, kind) for queue in queues for kind in ("leases", "delayed", "moving")]
-        with self.talking() as client:
-            while due := self._look(keys, [time.time()]):
+        while due := self._script(scripts.LOOK, [repr(time.time()).encode(), *map(str.encode, keys)]):
+            with self.talking() as client:
                 for place in due:
                     queue = queues[place // 3]
                     if place % 3 == 0:
-                        self._recover(self._script_keys(queue), [f"{self.front}PUSH"])
+                        lists = [self.ready_key(queue, priority) for priority in PRIORITIES]
+                        own = [self.key(queue, kind) for kind in ("leases", "held", "crashes")]
+                        self._recover([*own, *lists], [f"{self.front}PUSH"])
                     elif place % 3 == 1:
                         self._promote(queue)
                     else:
                         client.eval(PUT_BACK, 1, keys[place], time.time())
 
-    def _script_keys(self, queue: str) -> list[str]:
-        lists = [self.ready_key(queue, priority) for priority in PRIORITIES]
-        return [self.key(queue, "leases"), self.key(queue, "held"), *lists, self.key(queue, "crashes")]
+    def ask(self, command: Command) -> Any:
+        return self._run([pack(command)])
+
+    def _find_place(self, queue: str) -> tuple[bytes, bytes, bytes]:
+        """How its own keys start, its first list, and how its other lists start."""
+        return self.key(queue, "").encode(), self.ready_key(queue, 0).encode(), self.ready_key(queue, 1)[:-1].encode()
+
+    def _script(self, script: str, arguments: list[bytes], before: Sequence[bytes] = ()) -> Any:
+        try:
+            return self._run([*before, pack([b"EVALSHA", _sha(script), b"0", *arguments])])
+        except BrokerError as error:
+            if not isinstance(error.__context__, NoScriptError):
+                raise
+        return self._run([pack([b"EVAL", script.encode(), b"0", *arguments])])
+
+    def _run(self, packed: list[bytes]) -> Any:
+        with self._translating if self._vetted else self.talking():
+            return self._express.run(packed)
+
+
+@cache
+def _sha(script: str) -> bytes:
+    return digest(script.encode()).encode()

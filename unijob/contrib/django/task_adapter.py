@@ -100,7 +100,7 @@ class DjangoTasksAdapter(Adapter):
         _delivery.parked = True
 
     def worker_command(self, queues: Sequence[str]) -> str:
-        return f"the worker of {self.name}, on the queues {', '.join(queues)}"
+        return f"that backend's own command, such as manage.py db_worker --queue-name {','.join(queues)}"
 
     def risks(self, queues: Sequence[str]) -> list[str]:
         return [

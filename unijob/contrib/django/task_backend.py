@@ -7,9 +7,10 @@ from typing import Any
 from django.apps import apps
 from django.conf import settings as django_settings
 from django.core.exceptions import ImproperlyConfigured
+from django.core.signals import setting_changed
 from django.tasks import Task, TaskResultStatus, task_backends
 from django.tasks.backends.base import BaseTaskBackend
-from django.tasks.exceptions import TaskResultDoesNotExist
+from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist
 from django.utils import timezone
 from django.utils.module_loading import autodiscover_modules, import_string
 
@@ -20,14 +21,12 @@ from unijob._seam.capabilities import Capabilities
 from unijob._send.enqueue import enqueue
 from unijob._wire.envelope import DEFAULT_QUEUE, Envelope, new_id
 from unijob._wire.parked import Failure
-from unijob.contrib.django.task_jobs import CARRIED_AS, TaskJob, our_priority, plain_json
+from unijob.contrib.django.task_jobs import CARRIED_AS, TaskJob, declared, our_priority, plain_json
 from unijob.errors import ConfigurationError, InvalidOption, JobTimeout
 from unijob.store import choosing, results
 
 _DEFAULTS = {"after_commit": False, "keep_result": 7 * 24 * 3600}
 _STATUSES = {"waiting": "READY", "running": "RUNNING", "succeeded": "SUCCESSFUL"}
-
-_declared: dict[str, TaskJob] = {}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -84,18 +83,23 @@ class UnijobBackend(BaseTaskBackend):
         self.declare(task)
 
     def declare(self, task: Any) -> TaskJob:
-        known = _declared.get(task.module_path)
+        known = declared.get(task.module_path)
         if known is None or known.task.func is not task.func:
             given = self._options | {
                 name: value for name in _OPTIONS if (value := getattr(task, name, None)) is not None
             }
             wishes = [] if given.get("keep_result") else ["keep_result"]
-            known = _declared[task.module_path] = TaskJob(task, _DEFAULTS | given | {"optional": wishes}, type(self))
+            known = TaskJob(task, _DEFAULTS | given | {"optional": wishes}, self)
         return known
 
     def enqueue(self, task: Any, args: Any, kwargs: Any) -> Any:
         self.validate_task(task)
         known, due = self.declare(task), task.run_after
+        if known.backend.options != self.options:
+            raise InvalidTask(
+                f"{task.module_path} has the OPTIONS of the backend that it was declared on, and those of "
+                f"{self.alias!r} differ. Declare it with @task(backend={self.alias!r})."
+            )
         sender = known.job.using(  # what `using` has not changed is left to the host's overrides
             queue=None if task.queue_name == known.task.queue_name else task.queue_name,
             priority=None if task.priority == known.task.priority else our_priority(task.priority),
@@ -116,9 +120,9 @@ class UnijobBackend(BaseTaskBackend):
         if not (store := choosing.find()):
             raise NotImplementedError(f"Results need a store. {choosing.why_none()}")
         record = results.read(store, str(result_id))
-        if not (record and record.call and record.job in _declared):
+        if not (record and record.call and record.job in declared):
             raise TaskResultDoesNotExist(result_id)
-        known, unkept = _declared[record.job], [record.value] if isinstance(record.value, Failure) else []
+        known, unkept = declared[record.job], [record.value] if isinstance(record.value, Failure) else []
         return known.result(
             Envelope.loads(record.call),
             TaskResultStatus("FAILED" if unkept else _STATUSES.get(record.state, "FAILED")),
@@ -133,6 +137,18 @@ class UnijobBackend(BaseTaskBackend):
     def _ran_inline(self, id: str) -> Any:
         store = choosing.find() if not settings().backends and settings().adapter.in_caller else None
         return self.get_result(id) if store and results.read(store, id) else None
+
+
+def _on_change(setting: str, **details: Any) -> None:
+    """Under `override_settings`, tasks take the OPTIONS that are in force."""
+    if setting == "TASKS":
+        for task in [each.task for each in declared.values()]:
+            if task.backend in task_backends.settings and isinstance(backend := task.get_backend(), UnijobBackend):
+                del declared[task.module_path]
+                backend.declare(task)
+
+
+setting_changed.connect(_on_change)
 
 
 def discover() -> None:

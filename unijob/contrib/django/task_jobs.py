@@ -28,6 +28,8 @@ from unijob.store.limits import worker_name
 CARRIED_AS = "django.tasks"
 """Among the carried values: the backend's alias, and the priority as Django has it."""
 
+declared: dict[str, "TaskJob"] = {}
+
 
 def our_priority(theirs: int) -> int:
     """100 is 0, 0 is 5 and -100 is 9. Only 0 is 5, so that any other passes it or falls behind it."""
@@ -35,9 +37,8 @@ def our_priority(theirs: int) -> int:
 
 
 class TaskJob:
-    def __init__(self, task: Any, options: dict[str, Any], sender: type) -> None:
-        """`sender` is that of the signals."""
-        self.task, self._sender = task, sender
+    def __init__(self, task: Any, options: dict[str, Any], backend: Any) -> None:
+        self.task, self.backend, self._sender = task, backend, type(backend)
         self.job: Job[..., Any] = job(
             self._function(),
             name=task.module_path,
@@ -46,8 +47,9 @@ class TaskJob:
             **options,
         )
         self.job._declaration.keeps_call = True
-        self.job.after_enqueue(self._enqueued)
-        self.job.on_failure(self._failed)
+        declared[task.module_path] = self
+        self.job.after_enqueue(_enqueued)
+        self.job.on_failure(_failed)
 
     def result(self, envelope: Envelope, status: Any, errors: Sequence[Failure] = (), **known: Any) -> Any:
         alias, priority = context.stored(envelope).get(CARRIED_AS) or (self.task.backend, self.task.priority)
@@ -110,16 +112,24 @@ class TaskJob:
         times = {"started_at": started.started_at, "finished_at": _clock.now()}
         return self._of_run(current(), TaskResultStatus.SUCCESSFUL, value=value, **times)
 
-    def _enqueued(self, envelope: Envelope) -> None:
+    def enqueued(self, envelope: Envelope) -> None:
         signals.task_enqueued.send(self._sender, task_result=self.result(envelope, TaskResultStatus.READY))
 
-    def _failed(self, run: Run, error: BaseException) -> None:
+    def failed(self, run: Run, error: BaseException) -> None:
         result = self._of_run(run, TaskResultStatus.FAILED, errors=[Failure.of(error)], finished_at=_clock.now())
         signals.task_finished.send_robust(self._sender, task_result=result)
 
     def _of_run(self, run: Run, status: Any, **known: Any) -> Any:
         known |= {"last_attempted_at": known.get("started_at"), "worker_ids": [worker_name()] * run.attempt}
         return self.result(run.envelope, status, **known)
+
+
+def _enqueued(envelope: Envelope) -> None:
+    declared[envelope.job].enqueued(envelope)
+
+
+def _failed(run: Run, error: BaseException) -> None:
+    declared[run.name].failed(run, error)
 
 
 def _variant(task: Any, **changes: object) -> Any:

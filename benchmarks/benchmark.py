@@ -1,0 +1,150 @@
+"""Measures unijob from a URL beside each backend used directly, on private servers.
+
+A whole run rewrites the shipped results, docs/performance.md and the matrix. With set-ups named, it only prints.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from datetime import UTC, datetime
+from pathlib import Path
+
+import ceilings
+import regenerate
+import report
+from set_ups import SET_UPS
+from support.servers import RabbitMQ, Redis
+from unijob._cli.common import progress
+from unijob._config.adapters import open_url
+
+HERE = Path(__file__).resolve().parent
+RESULTS = HERE.parent / "unijob/_matrix/speed.json"
+IMPORTS = {"unijob": "unijob", "Celery": "celery.app", "RQ": "rq", "Dramatiq": "dramatiq", "Huey": "huey"}
+
+
+class Lab:
+    def __init__(self, folder, stack):
+        self.folder = folder
+        self.redis = stack.enter_context(Redis(folder / "redis"))
+        self.rabbitmq = stack.enter_context(RabbitMQ(folder / "rabbitmq"))
+        self._names = (f"bench{n}" for n in itertools.count())
+
+    def spec(self, set_up, side):
+        name = next(self._names)
+        urls = {"redis": self.redis.url, "amqp": self.rabbitmq.url, "sqlite": f"sqlite:///{self.folder}/{name}.db"}
+        journal = str(self.folder / f"{name}.txt")
+        return {"backend": set_up.host, "broker": urls[set_up.broker], "name": name, "side": side, "journal": journal}
+
+    def trial(self, set_up, side, what):
+        spec = self.spec(set_up, side)
+        printed = subprocess.check_output([sys.executable, HERE / "trial.py", what], env=environment(spec), cwd=HERE)
+        self.redis.client().flushall()
+        if set_up.broker == "amqp":
+            adapter = open_url(f"{set_up.host}+{spec['broker']}", spec["name"])
+            adapter.destroy()
+            with adapter.links.lend() as link:
+                link.channel.queue_delete(spec["name"])
+        return json.loads(printed)
+
+    def migration(self, old, new, count):
+        """Seconds and peak MiB of `unijob migrate`."""
+        spec = self.spec(old, "ours")
+        options = {"env": environment(spec), "cwd": HERE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        subprocess.run([sys.executable, "-c", f"import ours; ours.send_all({count})"], check=True, **options)
+        arguments = ["migrate", "-A", "ours", "--from", "default", "--to", f"{new.host}+{self.redis.url}"]
+        began, process = time.perf_counter(), subprocess.Popen([sys.executable, "-m", "unijob", *arguments], **options)
+        _, status, usage = os.wait4(process.pid, 0)
+        took = time.perf_counter() - began
+        assert (status, open_url(arguments[-1], spec["name"]).counts(["default"])["default"].ready) == (0, count)
+        self.redis.client().flushall()
+        return took, usage.ru_maxrss / 1024
+
+    def ceilings(self):
+        measures = {
+            "redis": lambda: ceilings.of_redis(self.redis),
+            "amqp": lambda: ceilings.of_rabbitmq(self.rabbitmq),
+            "sqlite": lambda: ceilings.of_sqlite(self.folder / "ceiling.db"),
+        }
+        return {broker: statistics.median(measure() for _ in range(5)) for broker, measure in measures.items()}
+
+
+def environment(spec):
+    return os.environ | {"BENCHMARK": json.dumps(spec)}
+
+
+def import_times():
+    def once(module):
+        code = f"import time; began = time.perf_counter(); import {module}; print(time.perf_counter() - began)"
+        return float(subprocess.check_output([sys.executable, "-c", code])) * 1000
+
+    rounds = [{name: once(module) for name, module in IMPORTS.items()} for _ in range(15)]
+    return {name: statistics.median(each[name] for each in rounds) for name in IMPORTS}
+
+
+def throughput(lab, set_ups, rounds):
+    rows = {each.title: {"broker": each.broker, "ours": [], "direct": []} for each in set_ups}
+    with progress("Throughput", 2 * rounds * len(set_ups)) as advance:
+        for number, set_up in itertools.product(range(rounds), set_ups):
+            for side in ("ours", "direct")[:: 1 if number % 2 else -1]:
+                rows[set_up.title][side].append(lab.trial(set_up, side, "throughput"))
+                advance()
+    return rows
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "only", nargs="*", metavar="SET-UP", help="such as huey+redis; then only throughput is measured"
+    )
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--scale", action="store_true", help="measure the growth with size instead, in half an hour")
+    parser.add_argument("--render", action="store_true", help="only rewrite the pages")
+    given = parser.parse_args()
+    names = {f"{each.host}+{each.broker}": each for each in SET_UPS}
+    if unknown := set(given.only) - set(names):
+        parser.error(f"no set-up is named {', '.join(unknown)}; choose from {', '.join(names)}")
+    data = json.loads(RESULTS.read_text())
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        lab = None if given.render else Lab(Path(folder), stack)
+        if given.only:
+            rows = throughput(lab, [names[name] for name in given.only], given.rounds)
+            return print(report.throughput(data | {"rows": rows}))
+        if given.scale:
+            data["scale"] = scale(lab)
+        elif lab:
+            data |= {
+                "date": f"{datetime.now(UTC):%Y-%m-%d}",
+                "machine": f"{platform.system()} ({platform.machine()}, {os.cpu_count()} cores)",
+                "python": platform.python_version(),
+                "rows": throughput(lab, SET_UPS, given.rounds),
+                "idle": {each.title: lab.trial(each, "ours", "idle") for each in SET_UPS},
+                "ceilings": lab.ceilings(),
+                "imports": import_times(),
+            }
+    RESULTS.write_text(
+        json.dumps(json.loads(json.dumps(data), parse_float=lambda text: round(float(text), 2)), indent=1) + "\n"
+    )
+    report.rewrite(data)
+    return regenerate.render()
+
+
+def scale(lab):
+    on_redis = [each for each in SET_UPS if each.broker == "redis"]
+    moves = {
+        f"{old.title} to {new.title}": [lab.migration(old, new, count) for count in (10_000, 100_000)]
+        for old, new in zip(on_redis, on_redis[1:] + on_redis[:1], strict=True)
+    }
+    rows = {each.title: lab.trial(each, "ours", "scale") for each in SET_UPS}
+    return {"rows": rows, "moves": moves} | lab.trial(SET_UPS[-1], "ours", "million")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""A backend used directly: its usual call and its stock worker, with late acks and confirms, and without results."""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+import work
+
+BIN = Path(sys.executable).parent
+backend, url, name = (work.SPEC[key] for key in ("backend", "broker", "name"))
+
+if backend == "celery":
+    from celery import Celery
+
+    app = Celery(name, broker=url, broker_transport_options={"confirm_publish": True})
+    app.conf.update(task_acks_late=True, task_ignore_result=True, task_default_queue=name)
+    send = app.task(work.small).delay
+    command = [BIN / "celery", "-A", "direct", "worker", "-c", "1", "--without-mingle"]
+elif backend == "rq":
+    from redis import Redis
+    from rq import Queue
+
+    REDIS_URL = url
+    send = partial(Queue(name, Redis.from_url(url)).enqueue, work.small, result_ttl=0)
+    command = [BIN / "rq", "worker", "--config", "direct", "--quiet", name]
+elif backend == "dramatiq":
+    import dramatiq
+    from dramatiq.brokers.rabbitmq import RabbitmqBroker
+    from dramatiq.brokers.redis import RedisBroker
+
+    dramatiq.set_broker(
+        RedisBroker(url=url) if url.startswith("redis") else RabbitmqBroker(url=url, confirm_delivery=True)
+    )
+    send = dramatiq.actor(work.small, queue_name=name).send
+    command = [BIN / "dramatiq", "direct", "--processes", "1", "--threads", "1"]
+else:
+    from huey import RedisHuey, SqliteHuey
+
+    file = url.removeprefix("sqlite:///")
+    huey = RedisHuey(name, url=url, results=False) if url == file else SqliteHuey(name, filename=file, results=False)
+    send = huey.task()(work.small)
+    command = [BIN / "huey_consumer", "direct.huey", "--workers", "1", "--quiet"]
+
+
+def send_all(count):
+    for n in range(count):
+        send(n, 1)

@@ -1,0 +1,126 @@
+"""One measurement of one side, in a process of its own. It prints its figures as JSON."""
+
+import json
+import os
+import resource
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+
+import psutil
+
+import work
+from unijob_contract.waiting import wait_for
+
+SINGLES = 4_000
+BULK = 10_000
+DRAIN_SECONDS = 2.5
+
+side = import_module(work.SPEC["side"])
+journal = Path(work.SPEC["journal"])
+
+
+def noted():
+    lines = journal.read_text().split("\n")[:-1] if journal.exists() else []
+    return [(int(number), float(at)) for number, at in map(str.split, lines)]
+
+
+@contextmanager
+def worker():
+    journal.unlink(missing_ok=True)
+    with journal.with_suffix(".log").open("w") as log:
+        process = subprocess.Popen(side.command, stdout=log, stderr=log, start_new_session=True)
+    try:
+        yield psutil.Process(process.pid)
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def rate(count, function):
+    began = time.perf_counter()
+    function(count)
+    return count / (time.perf_counter() - began)
+
+
+def drain_rate(count):
+    """From the first job's start, so the worker's own start is left out."""
+    wait_for(noted, 120, journal.with_suffix(".log").read_text)
+    while noted()[-1][0] < count - work.STRIDE and time.time() < noted()[0][1] + DRAIN_SECONDS:
+        time.sleep(0.25)
+    (first, began), *_, (last, ended) = noted()
+    return (last - first) / (ended - began)
+
+
+def throughput():
+    side.send(1, 1)  # connects and declares
+    figures = {"single": rate(SINGLES, lambda count: [side.send(n, 1) for n in range(count)])}
+    with worker():
+        figures["drain"] = drain_rate(SINGLES)
+    return figures | {"bulk": rate(BULK, side.send_all)}
+
+
+def family(process):
+    return [process, *process.children(recursive=True)]
+
+
+def idle():
+    with worker() as process:
+        side.send(0, 1)
+        wait_for(noted, 120)
+        time.sleep(1)
+        before = sum(sum(each.cpu_times()[:2]) for each in family(process))
+        time.sleep(10)
+        used = sum(sum(each.cpu_times()[:2]) for each in family(process)) - before
+        waits = []
+        for n in range(2, 23):
+            time.sleep(0.1 + n * 0.0071)  # out of step with any polling
+            sent = time.time()
+            side.send(0, 1)
+            waits.append(wait_for(lambda n=n: noted()[n - 1 :])[0][1] - sent)
+    return {"idle_cpu": used * 10, "start_ms": statistics.median(waits) * 1000}
+
+
+def scale():
+    """The drain rate before and beside 100,000 other jobs, and the worker's memory over a backlog of as many."""
+    import unijob
+    from unijob._config.settings import settings
+    from unijob.adapter import Failure, Parked
+
+    def drained(count):
+        side.send_all(count)
+        with worker() as process:
+            speed = drain_rate(count)
+            early = sum(each.memory_info().rss for each in family(process))
+            while adapter.busy(["default"]):
+                time.sleep(0.5)
+            time.sleep(0.5)  # for the last acknowledgement
+            return speed, (sum(each.memory_info().rss for each in family(process)) - early) / 2**20
+
+    adapter = settings().adapter
+    (small, _), (large, grown) = drained(10_000), drained(100_000)
+    unijob.enqueue_all(side.small.using(wait=86_400).prepare(n, 1) for n in range(100_000))
+    park_all(adapter, Parked.of(side.small.prepare(1, 1).envelope(), Failure("ValueError", "parked")), 100_000)
+    return {"backlog_ratio": large / small, "beside_ratio": drained(10_000)[0] / small, "worker_growth_mib": grown}
+
+
+def park_all(adapter, parked, count):
+    with ThreadPoolExecutor(8) as threads:  # each waits for the broker's disk
+        list(threads.map(adapter.park, [parked] * count))
+
+
+def million():
+    side.send_all(10_000)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    side.send_all(1_000_000)
+    return {"producer_growth_mib": (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024}
+
+
+if __name__ == "__main__":
+    print(json.dumps({"throughput": throughput, "idle": idle, "scale": scale, "million": million}[sys.argv[1]]()))

@@ -1,0 +1,15 @@
+"""The job that both sides run, and the settings of the current measurement."""
+
+import json
+import os
+import time
+
+SPEC = json.loads(os.environ.get("BENCHMARK", "{}"))
+STRIDE = 20
+
+
+def small(a, b):
+    """Notes the time for one job in twenty, so that noting it costs next to nothing."""
+    if a % STRIDE == 0:
+        with open(SPEC["journal"], "a") as journal:
+            journal.write(f"{a} {time.time()}\n")

@@ -1,0 +1,24 @@
+"""Reading the benchmark's results."""
+
+from statistics import median
+from typing import Any
+
+MEASURES = {"single": "Single enqueue", "bulk": "Bulk enqueue", "drain": "Draining"}
+
+
+def rate(row: dict[str, Any], side: str, measure: str) -> float:
+    return float(median(each[measure] for each in row[side]))
+
+
+def ratios(row: dict[str, Any], measure: str) -> list[float]:
+    """One for each round, in which both sides ran one after the other."""
+    return [ours[measure] / direct[measure] for ours, direct in zip(row["ours"], row["direct"], strict=True)]
+
+
+def grid(speed: dict[str, Any]) -> list[list[str]]:
+    lines = [
+        [title, view, *(f"{float(f'{rate(row, side, measure):.2g}'):,.0f}" for measure in MEASURES)]
+        for title, row in speed["rows"].items()
+        for view, side in (("alone", "direct"), ("URL", "ours"))
+    ]
+    return [["Set-up", "View", *MEASURES.values()], *lines]
