@@ -46,6 +46,7 @@ def main(task: str = "", *arguments: str) -> object:
     if sys.version_info < (3, 11):  # noqa: UP036 (nothing is installed yet to check it)
         return "unijob needs Python 3.11 or later."
     extras, commands = TASKS[task]
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # the tasks start thousands of processes
     programs = prepare(extras)
     if task in (
         "matrix",

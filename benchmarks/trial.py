@@ -18,7 +18,7 @@ import psutil
 import work
 from unijob_contract.waiting import wait_for
 
-SINGLES = 4_000
+SINGLE_SECONDS = 1.5
 BULK = 10_000
 DRAIN_SECONDS = 2.5
 
@@ -43,12 +43,6 @@ def worker():
         process.wait()
 
 
-def rate(count, function):
-    began = time.perf_counter()
-    function(count)
-    return count / (time.perf_counter() - began)
-
-
 def drain_rate(count):
     """From the first job's start, so the worker's own start is left out."""
     wait_for(noted, 120, journal.with_suffix(".log").read_text)
@@ -60,10 +54,15 @@ def drain_rate(count):
 
 def throughput():
     side.send(1, 1)  # connects and declares
-    figures = {"single": rate(SINGLES, lambda count: [side.send(n, 1) for n in range(count)])}
+    began = time.perf_counter()
+    side.send_all(BULK)
+    figures = {"bulk": BULK / (time.perf_counter() - began)}
     with worker():
-        figures["drain"] = drain_rate(SINGLES)
-    return figures | {"bulk": rate(BULK, side.send_all)}
+        figures["drain"] = drain_rate(BULK)
+    began, sent = time.perf_counter(), 0
+    while (took := time.perf_counter() - began) < SINGLE_SECONDS:
+        side.send(sent := sent + 1, 1)
+    return figures | {"single": sent / took}
 
 
 def family(process):

@@ -11,18 +11,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Protocol, Self, TypeVar
+from typing import Protocol, Self
 
-from unijob.adapter import NotSettled, Worker
+from unijob.adapter import Worker
 from unijob.errors import BrokerError
-from unijob_brokers.ticket import Ticket, foreign
+from unijob_brokers.source import Claim, Source
 
 log = logging.getLogger("unijob")
-
-T = TypeVar("T")
 
 LEASE = 15.0
 """Seconds after its last renewal at which a claimed message goes back to its queue."""
@@ -32,17 +28,6 @@ _TEND_EVERY = 0.1
 _POLL_EVERY = 0.05
 _RETRY_EVERY = 1.0
 _TRUCE = 3.0  # after an outage, live workers get time to renew the leases that ran out in it
-
-
-@dataclass(slots=True, eq=False, repr=False)
-class Claim:
-    queue: str
-    priority: int
-    token: str
-    item: bytes
-    """What stood in the backend's queue: the message, or its id."""
-    crashes: int
-    """How often a lease on it has run out."""
 
 
 def digest(item: bytes) -> str:
@@ -66,12 +51,12 @@ class Store(Protocol):
         """Put messages whose lease has ended at the front of their queues, and due ones at the back."""
 
 
-class Inbox:
+class Inbox(Source):
     """Use it as a context manager: meanwhile, a thread renews its leases and tends its queues."""
 
     def __init__(self, store: Store, worker: Worker) -> None:
         self._store = store
-        self._worker = worker
+        super().__init__(worker)
         self._queues = list(worker.queues)
         self._free = threading.Semaphore(worker.concurrency)
         self._claimed: SimpleQueue[Claim] = SimpleQueue()  # each for a thread that has just become free
@@ -100,29 +85,10 @@ class Inbox:
         self._attempt(self._keep_leases)
         self._attempt(self._tend)
 
-    def take(self, read: Callable[[Claim], T | None], seconds: float = 1.0) -> T | None:
-        """Wait for a message and a free thread. Whoever gets one must `release` its claim.
-
-        `read` turns a claim into the backend's message, or None if that is gone. One that it rejects is parked.
-        """
-        deadline = time.monotonic() + seconds
-        while claim := self._claim(deadline):
-            try:
-                message = self._read(claim, read)
-            except (BrokerError, NotSettled) as error:
-                log.warning("%s", error)
-                self.release(claim, settled=False)
-                return None
-            if message is not None:
-                return message
-            self.release(claim, settled=True)
-        return None
-
-    def ticket(self, payload: str, claim: Claim) -> Ticket:
-        return Ticket(partial(self._worker.deliver, payload, claim.queue, crashes=claim.crashes), claim)
+    def deliver(self, payload: str, claim: Claim) -> None:
+        self.worker.deliver(payload, claim.queue, crashes=claim.crashes)
 
     def release(self, claim: Claim, *, settled: bool) -> None:
-        """Acknowledge a message, or give it back."""
         following = None
         if not settled:
             self._held.discard(claim)
@@ -138,23 +104,18 @@ class Inbox:
         else:
             self._free.release()
 
-    def _read(self, claim: Claim, read: Callable[[Claim], T | None]) -> T | None:
-        try:
-            return read(claim)
-        except BrokerError:
-            raise
-        except Exception as error:
-            self._worker.park_unreadable(self._store.message(claim), claim.queue, foreign(error))
-            return None
+    def _message(self, claim: Claim) -> bytes:
+        return self._store.message(claim)
 
     def _claim(self, deadline: float) -> Claim | None:
-        while not self._worker.stopping.is_set():
+        while not self.worker.stopping.is_set():
             if self._claimed.empty() and (claim := self._poll()):
                 return claim
-            with suppress(Empty):
+            try:
                 return self._claimed.get(timeout=_POLL_EVERY)
-            if time.monotonic() >= deadline:
-                return None
+            except Empty:
+                if time.monotonic() >= deadline:
+                    return None
         with suppress(Empty):  # it also keeps callers from asking again at once
             self.release(self._claimed.get(timeout=_POLL_EVERY), settled=False)
         return None
@@ -174,7 +135,7 @@ class Inbox:
         return claim
 
     def _exchange(self, done: Claim | None) -> Claim | None:
-        queues = [] if self._worker.stopping.is_set() else self._queues
+        queues = [] if self.worker.stopping.is_set() else self._queues
         claim = self._store.exchange(done, queues)
         self._held.discard(done)
         if claim:
@@ -196,7 +157,7 @@ class Inbox:
                 self._store.renew([])  # only to learn that the broker is back
                 self._closed.wait(_TRUCE)
                 self._in_truce = False
-            self._store.tend(self._worker.queues)
+            self._store.tend(self.worker.queues)
         except BrokerError:
             self._in_truce = True
             raise

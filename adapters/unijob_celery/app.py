@@ -17,9 +17,9 @@ class App(Celery):
 
     backend_cls = "disabled"
 
-    def __init__(self, name: str, connect: Callable[..., Any]) -> None:
+    def __init__(self, name: str, for_tasks: Callable[[], Any], for_events: Callable[[], Any]) -> None:
         super().__init__(name, set_as_current=False, fixups=[], loader=_NoConfigModule)
-        self._connect = connect
+        self._for_tasks, self._for_events = for_tasks, for_events
         self.conf.update(
             accept_content=["json"],
             task_acks_late=True,
@@ -39,6 +39,9 @@ class App(Celery):
         )
 
     def connection_for_read(self, url: str | None = None, **options: Any) -> Any:
-        return self._connect(heartbeat=options.get("heartbeat") or 0)
+        return self._for_tasks()
 
-    connection_for_write = connection = connection_for_read
+    def connection_for_write(self, url: str | None = None, **options: Any) -> Any:
+        return self._for_events()
+
+    connection = connection_for_write

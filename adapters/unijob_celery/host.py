@@ -8,7 +8,7 @@ import time
 from bisect import bisect
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -32,10 +32,11 @@ from unijob.adapter import (
     Verdict,
     Waiting,
 )
+from unijob.errors import BrokerError
 from unijob_brokers.rabbitmq.address import Address
 from unijob_brokers.rabbitmq.link import Link
 from unijob_brokers.rabbitmq.queues import CONSUMER_TIMEOUT_RISK, RabbitMQQueues
-from unijob_brokers.rabbitmq.topology import HostTopology, sizes
+from unijob_brokers.rabbitmq.topology import HostTopology, show_holding, sizes
 from unijob_brokers.reach import ANSWER_TIMEOUT, CONNECT_TIMEOUT, url_of
 from unijob_brokers.redis.queues import RedisQueues
 from unijob_brokers.redis.shelf import Entry
@@ -187,6 +188,7 @@ class HostOnRabbitMQ(RabbitMQQueues):
         url = url_of("celery+amqp", address.host, address.port, address.password, address.vhost)
         super().__init__(url, addresses, HostTopology(_namespace(app), lambda q: queue_name(app, q), self._declare))
         self.name = str(url)
+        self._for_good = ExitStack()
 
     def capabilities(self, queue: str) -> Capabilities:
         declared = self._queue(queue)
@@ -201,6 +203,11 @@ class HostOnRabbitMQ(RabbitMQQueues):
 
     def render(self, envelope: Envelope) -> message.Rendered:
         return _render(self._app, envelope)
+
+    def show_stopping(self) -> None:
+        """A stopping worker cancels its consumers before its jobs end, and `status` would no longer see it."""
+        with suppress(BrokerError):
+            show_holding(self._for_good.enter_context(self.links.lend()).channel, self.topology)
 
     def content(self, message: Any) -> native.Content:
         kind, encoding = (message.properties.get(name) for name in ("content_type", "content_encoding"))

@@ -1,6 +1,7 @@
 """An envelope as a Celery task message (protocol 2)."""
 
 import os
+from base64 import b64decode
 from typing import Any
 
 import msgspec
@@ -79,6 +80,13 @@ def for_redis(rendered: Rendered, queue: str, priority: int) -> bytes:
     return msgspec.json.encode(stored | {"body": body, "headers": headers, "properties": properties})
 
 
+def body_on_redis(stored: bytes) -> bytes:
+    try:
+        return b64decode(msgspec.json.decode(stored)["body"])
+    except (ValueError, LookupError, TypeError):
+        return b""
+
+
 class _Canvas(msgspec.Struct):
     """A message that asks Celery to start further tasks is not ours."""
 
@@ -91,11 +99,10 @@ class _Canvas(msgspec.Struct):
 _decode = msgspec.json.Decoder(tuple[tuple[str], dict[str, None], _Canvas]).decode
 
 
-def payload_of(message: Any) -> str:
-    """The envelope in a kombu message. Raises for others, which Celery would log whole, and drop."""
-    (payload,), kwargs, _ = _decode(message.body)
+def require_ours(message: Any) -> None:
+    """Raise for a kombu message that holds no envelope, which Celery would log whole, and drop."""
+    _, kwargs, _ = _decode(message.body)
     headers = message.headers
     plain = not (kwargs or headers.get("eta") or headers.get("expires"))
     if not (plain and headers["task"] == TASK and headers["id"] and message.content_type == "application/json"):
         raise ValueError("not a unijob task")
-    return payload

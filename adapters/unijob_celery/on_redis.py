@@ -1,31 +1,26 @@
 """`celery+redis://`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 from kombu import Connection
-from kombu.transport.redis import Channel
+from kombu.transport.redis import Channel, Transport
 
-from unijob.adapter import BackendURL, Envelope, Waiting, Worker
+from unijob.adapter import Envelope, Waiting, Worker
 from unijob_brokers.inbox import Inbox
+from unijob_brokers.peeking import envelope_in
 from unijob_brokers.redis.adapter import RedisAdapter
 from unijob_brokers.redis.express import Command
 from unijob_brokers.redis.shelf import Entry
+from unijob_brokers.source import Claim
 from unijob_celery import message
-from unijob_celery.app import App
-from unijob_celery.native import content_on_redis
-from unijob_celery.redis_transport import LeasingTransport
 
 
 class CeleryOnRedis(RedisAdapter):
     front = "R"
     can = replace(RedisAdapter.can, supplied=RedisAdapter.can.supplied - {"priority"})
-
-    def __init__(self, url: BackendURL, prefix: str | None) -> None:
-        super().__init__(url, prefix)
-        self._app = App(self.namespace, self._connect)
-        self._inbox: Inbox | None = None
 
     def ready_key(self, queue: str, priority: int) -> str:
         # kombu's lists, with `priority_steps` of 0 to 9.
@@ -39,36 +34,32 @@ class CeleryOnRedis(RedisAdapter):
         return [[b"LPUSH", key.encode(), *stored]]
 
     def read(self, queue: str, key: str, entries: list[Entry]) -> list[Waiting]:
-        return [Waiting(queue, content_on_redis(self._app, item)) for item, _ in entries]
+        return [Waiting(queue, envelope_in(message.body_on_redis(item)) or item) for item, _ in entries]
 
     def work(self, worker: Worker) -> None:
         from unijob_celery.worker import work
 
-        with Inbox(self, worker) as self._inbox:
-            queues = [self._celery_queue(queue) for queue in worker.queues]
-            work(self._app, worker, queues, _Source(self._inbox))
+        with Inbox(self, worker) as inbox:
+            work(self.namespace, inbox, _read, self._connect)
 
     def _celery_queue(self, queue: str) -> str:
         return self.key(queue, "ready")
 
-    def _connect(self, heartbeat: int) -> Any:
-        options = {"inbox": self._inbox, "redis": self.client}
-        return Connection(self.url.host, port=self.url.port, transport=LeasingTransport, transport_options=options)
+    def _connect(self) -> Any:
+        ours = self.client.connection_pool
+
+        class OnOurServer(Channel):
+            def _get_pool(self, asynchronous: bool = False) -> Any:
+                """A pool of its own, since kombu disconnects it, but with the settings that the URL gave ours."""
+                self.keyprefix_fanout = Channel.keyprefix_fanout.format(db=ours.connection_kwargs.get("db", 0))
+                return type(ours)(ours.connection_class, ours.max_connections, **ours.connection_kwargs)
+
+        return Connection(
+            self.url.host, port=self.url.port, transport=type("Redis", (Transport,), {"Channel": OnOurServer})
+        )
 
 
-class _Source:
-    """A message's delivery tag is its claim. That holds without a connection, so losing one changes nothing."""
-
-    def __init__(self, inbox: Inbox) -> None:
-        self._inbox = inbox
-
-    def queue_of(self, delivered: Any) -> str:
-        return str(delivered.delivery_tag.queue)
-
-    def prepare(self, delivered: Any, payload: str) -> Callable[[], None]:
-        return self._inbox.ticket(payload, delivered.delivery_tag).run
-
-    def connected(self) -> None:
-        pass
-
-    connecting = disconnected = stopping = connected
+def _read(channel: Any, claim: Claim) -> Any:
+    delivered = channel.Message(msgspec.json.decode(claim.item), channel=channel)
+    delivered.delivery_tag = claim
+    return delivered

@@ -6,13 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
-from dramatiq import Message, MessageProxy
 from redis import Redis
 
 from unijob.adapter import Envelope
 from unijob_brokers.redis.express import Command
 from unijob_brokers.redis.shelf import Entry
-from unijob_brokers.ticket import Ticket
 
 
 class _Sent(msgspec.Struct):
@@ -22,7 +20,7 @@ class _Sent(msgspec.Struct):
     args: tuple[str]
 
 
-_decode = msgspec.json.Decoder(_Sent).decode
+read = msgspec.json.Decoder(_Sent).decode
 
 
 def render(envelope: Envelope, queue_name: str, options: dict[str, Any]) -> bytes:
@@ -53,14 +51,3 @@ def pushes(
 def bodies(client: Redis, key: str, entries: list[Entry]) -> list[Any]:
     """None for one that a worker has finished."""
     return list(client.hmget(f"{key}.msgs", [id for id, _ in entries])) if entries else []
-
-
-def read(data: bytes, queue: str, ticket_for: Callable[[str], Ticket]) -> MessageProxy:
-    sent = _decode(data)
-    ticket = ticket_for(sent.args[0])
-    return MessageProxy(Message(queue, sent.actor_name, (ticket,), {}, {}, sent.message_id, sent.message_timestamp))
-
-
-def ticket_of(message: MessageProxy) -> Ticket:
-    ticket: Ticket = message.args[0]
-    return ticket

@@ -4,9 +4,8 @@ from typing import Any
 
 from unijob.adapter import Envelope, Worker
 from unijob_brokers.rabbitmq.adapter import RabbitMQAdapter
-from unijob_brokers.rabbitmq.redeliveries import Redeliveries
+from unijob_brokers.rabbitmq.subscription import Subscription
 from unijob_dramatiq.message import render
-from unijob_dramatiq.rabbitmq_consumer import RabbitMQConsumer
 from unijob_dramatiq.worker import work
 
 
@@ -16,5 +15,5 @@ class DramatiqOnRabbitMQ(RabbitMQAdapter):
         return render(envelope, self.topology.ready(envelope.queue), options), {}, {}
 
     def work(self, worker: Worker) -> None:
-        with Redeliveries(self, worker) as redeliveries:
-            work(lambda: RabbitMQConsumer(self, worker, redeliveries), worker)
+        with Subscription(self, worker) as source:
+            work(source, lambda claim: claim.item)

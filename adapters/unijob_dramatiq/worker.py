@@ -1,50 +1,78 @@
-"""Dramatiq's worker, with one consumer for all its queues.
+"""Dramatiq's worker threads, fed from one of unijob's sources.
 
 Stock Dramatiq has a consumer for each queue, and each fetches ahead: urgent jobs then wait behind what it holds.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
+from queue import Empty
+from types import SimpleNamespace
 from typing import Any
 
 import dramatiq
+from dramatiq.worker import WorkerThread
 
-from unijob.adapter import Worker
-from unijob_brokers.ticket import Ticket, set_log_level
+from unijob_brokers.source import Claim, Source, Ticket, set_log_level
+from unijob_dramatiq import message
 
-_ALL_QUEUES = "unijob"
 _POLL_MS = 200
-_AS_LONG_AS_JOBS_RUN_MS = 10**11
 
 
-def work(consume: Callable[[], dramatiq.Consumer], core: Worker) -> None:
+def work(source: Source, body_of: Callable[[Claim], bytes | None]) -> None:
+    """`body_of` gives None for a message that is gone."""
+    core, broker = source.worker, _Broker()
+    feed: Any = _Feed(source, body_of)
     set_log_level(core.log_level, "dramatiq")
-    worker = dramatiq.Worker(_Broker(consume), worker_threads=core.concurrency, worker_timeout=_POLL_MS)
-    worker.consumers = _OneConsumer()
-    worker.start()
-    while worker.consumers[_ALL_QUEUES].is_alive() and not core.stopping.wait(1):
+    threads = [
+        WorkerThread(broker=broker, consumers=defaultdict(lambda: feed), work_queue=feed, worker_timeout=_POLL_MS)
+        for _ in range(core.concurrency)
+    ]
+    for thread in threads:
+        thread.start()
+    while all(thread.is_alive() for thread in threads) and not core.stopping.wait(1):
         pass
-    worker.stop(timeout=_AS_LONG_AS_JOBS_RUN_MS)
+    while alive := [thread for thread in threads if thread.is_alive()]:
+        for thread in alive:  # again and again, since one that is just starting undoes it
+            thread.stop()
+        alive[0].join(_POLL_MS / 1000)
 
 
-class _OneConsumer(dict[str, Any]):
-    def __missing__(self, queue: str) -> Any:
-        return self[_ALL_QUEUES]
+class _Feed:
+    """To a worker thread, both its queue of work and its consumer."""
+
+    def __init__(self, source: Source, body_of: Callable[[Claim], bytes | None]) -> None:
+        self._source, self._body_of = source, body_of
+
+    def get(self, timeout: float) -> object:
+        if (taken := self._source.take(self._read, timeout)) is None:
+            raise Empty
+        return SimpleNamespace(message=taken)
+
+    def post_process_message(self, done: dramatiq.MessageProxy) -> None:
+        done.args[0].release()
+
+    def task_done(self) -> None:
+        pass
+
+    def _read(self, claim: Claim) -> dramatiq.MessageProxy | None:
+        if (body := self._body_of(claim)) is None:
+            return None
+        sent = message.read(body)
+        arguments = (Ticket(self._source, claim, sent.args[0]),)
+        return dramatiq.MessageProxy(
+            dramatiq.Message(claim.queue, sent.actor_name, arguments, {}, {}, sent.message_id, sent.message_timestamp)
+        )
 
 
 class _Broker(dramatiq.Broker):
-    def __init__(self, consume: Callable[[], dramatiq.Consumer]) -> None:
+    def __init__(self) -> None:
         super().__init__(middleware=[])  # the default ones would add 20 retries and a limit of 10 minutes
-        self.queues = {_ALL_QUEUES: None}
-        self._consume = consume
         self._runner = dramatiq.Actor(
-            Ticket.run, broker=self, actor_name="unijob", queue_name=_ALL_QUEUES, priority=0, options={}
+            Ticket.run, broker=self, actor_name="unijob", queue_name="unijob", priority=0, options={}
         )
 
     def declare_queue(self, queue_name: str) -> None:
         pass
-
-    def consume(self, queue_name: str, prefetch: int = 1, timeout: int = 0) -> dramatiq.Consumer:
-        return self._consume()
 
     def get_actor(self, actor_name: str) -> dramatiq.Actor[Any, Any]:
         """Messages carry the job's real name, and the core decides what becomes of an unknown one."""

@@ -13,10 +13,11 @@ from functools import partial
 
 from unijob.adapter import BackendURL, Choose, Counts, Envelope, Move, Parked, Verdict, Waiting, Worker
 from unijob.errors import UnreadableMessage
-from unijob_brokers.inbox import LEASE, Claim, digest
+from unijob_brokers.inbox import LEASE, digest
 from unijob_brokers.owned import OwnedAdapter
 from unijob_brokers.peeking import envelope_in
 from unijob_brokers.shelves import sweep
+from unijob_brokers.source import Claim
 from unijob_huey import message
 from unijob_huey.sql_shelf import SqlShelf, put_back
 from unijob_huey.sqlite_file import SqliteFile, url_of
@@ -25,6 +26,7 @@ from unijob_huey.worker import work
 _MOVED_AT_ONCE = 500
 
 _PUSH = "insert into task (queue, data, priority) values (?, ?, ?)"
+_REUSE_LEASE = "update unijob_leases set queue = ?, expiry = ?, priority = ?, data = ? where token = ?"
 _COUNTS = """select
     (select count(*) from task where queue = :name) + (select count(*) from unijob_moving where queue = :name),
     (select count(*) from unijob_delayed where queue = :name and due <= :now),
@@ -126,16 +128,19 @@ class HueyOnSqlite(OwnedAdapter):
                     return None
         # A power cut may undo this, and the job then runs again. What it sent was synced, with all before it.
         with self._file.writing(synced=False) as db:
-            if done:
-                db.execute("delete from unijob_leases where token = ?", (done.token,))
+            found, token = self._first(db, queues), os.urandom(12).hex()
+            if done and done.crashes:
                 db.execute("delete from unijob_crashes where digest = ?", (digest(done.item),))
-            if not (found := self._first(db, queues)):
+            if not found:
+                db.execute("delete from unijob_leases where token = ?", (done and done.token,))
                 return None
             queue, (id, priority, data) = found
-            token = os.urandom(12).hex()
             db.execute("delete from task where id = ?", (id,))
-            row = (token, self._name(queue), time.time() + LEASE, priority, data)
-            db.execute("insert into unijob_leases values (?, ?, ?, ?, ?)", row)
+            lease = (self._name(queue), time.time() + LEASE, priority, data)
+            if done and db.execute(_REUSE_LEASE, (*lease, done.token)).rowcount:  # that leaves the index alone
+                token = done.token
+            else:
+                db.execute("insert into unijob_leases values (?, ?, ?, ?, ?)", (token, *lease))
             crashes = db.execute("select count from unijob_crashes where digest = ?", (digest(data),)).fetchone()
         return Claim(queue, 9 - int(priority), token, data, crashes[0] if crashes else 0)
 
@@ -166,8 +171,10 @@ class HueyOnSqlite(OwnedAdapter):
 
     def _first(self, db: sqlite3.Connection, queues: Sequence[str]) -> tuple[str, tuple[int, float, bytes]] | None:
         query = "select id, priority, cast(data as blob) from task where queue = ? order by priority desc, id limit 1"
-        rows = ((queue, db.execute(query, (self._name(queue),)).fetchone()) for queue in queues)
-        return next(((queue, row) for queue, row in rows if row), None)
+        for queue in queues:
+            if row := db.execute(query, (self._name(queue),)).fetchone():
+                return queue, row
+        return None
 
     def _recover(self, db: sqlite3.Connection, queue: str) -> None:
         query = "select token, expiry, priority, data from unijob_leases where queue = ? and expiry <= ?"

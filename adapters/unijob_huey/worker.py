@@ -8,8 +8,8 @@ from huey.consumer import Consumer
 from huey.storage import BlackHoleStorage
 
 from unijob.adapter import Worker
-from unijob_brokers.inbox import Claim, Inbox, Store
-from unijob_brokers.ticket import set_log_level
+from unijob_brokers.inbox import Inbox, Store
+from unijob_brokers.source import Claim, Ticket, set_log_level
 from unijob_huey import message
 
 
@@ -25,7 +25,7 @@ def work(name: str, store: Store, worker: Worker) -> None:
 class _Task(Task):
     def __init__(self, claim: Claim, inbox: Inbox) -> None:
         sent = message.read(claim.item)
-        self.ticket = inbox.ticket(sent.args[0], claim)
+        self.ticket = Ticket(inbox, claim, sent.args[0])
         super().__init__(id=sent.id)
         self.name = sent.name
 
@@ -50,8 +50,11 @@ class _Huey(Huey):
     def dequeue(self) -> _Task | None:
         return self._inbox.take(lambda claim: _Task(claim, self._inbox))
 
+    def is_revoked(self, task: Any, timestamp: object = None, peek: bool = True) -> bool:
+        return False
+
     def ack(self, task: Any) -> None:
-        self._inbox.release(task.ticket.receipt, settled=task.ticket.settled)
+        task.ticket.release()
 
 
 class _Consumer(Consumer):

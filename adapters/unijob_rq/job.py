@@ -10,7 +10,7 @@ from rq.results import Result
 from rq.serializers import JSONSerializer
 
 from unijob_brokers.redis.shelf import Entry
-from unijob_brokers.ticket import Ticket
+from unijob_brokers.source import Ticket
 
 ENVELOPE = "unijob"
 """The field of the job's hash. The envelope is not among the arguments, which RQ and its dashboards show."""

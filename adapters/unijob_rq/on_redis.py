@@ -15,10 +15,10 @@ from rq.serializers import JSONSerializer
 from rq.utils import utcformat
 
 from unijob.adapter import BackendURL, Envelope, Parked, Waiting, Worker
-from unijob_brokers.inbox import Claim
 from unijob_brokers.redis.adapter import RedisAdapter
 from unijob_brokers.redis.express import Command
 from unijob_brokers.redis.shelf import Entry
+from unijob_brokers.source import Claim
 from unijob_rq.job import ENVELOPE, NO_LIMIT, PARKED, describe, field_of_each, keys_of, message_id, rq_queue
 from unijob_rq.worker import work
 

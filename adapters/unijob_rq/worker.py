@@ -19,8 +19,8 @@ from rq.worker_registration import clean_worker_registry
 
 from unijob.adapter import PRIORITIES, Parked, Worker, send_again
 from unijob.errors import UnreadableMessage
-from unijob_brokers.inbox import Claim, Inbox
-from unijob_brokers.ticket import set_log_level
+from unijob_brokers.inbox import Inbox
+from unijob_brokers.source import Claim, Ticket, set_log_level
 from unijob_rq.job import ENVELOPE, PARKED, DeliveredJob
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ class _Worker(SimpleWorker):
         try:
             super().execute_job(job, queue)
         finally:
-            self._inbox.release(job.ticket.receipt, settled=job.ticket.settled)
+            job.ticket.release()
 
     def show_alive(self) -> None:
         """Keep RQ's monitoring from taking an idle worker or a long job for a dead one."""
@@ -125,7 +125,7 @@ class _Worker(SimpleWorker):
             return None
         job.restore(fields)
         job.func_name  # noqa: B018 (RQ reads it outside its error handling)
-        job.ticket = self._inbox.ticket(fields[ENVELOPE.encode()].decode(), claim)
+        job.ticket = Ticket(self._inbox, claim, fields[ENVELOPE.encode()].decode())
         return job, self._adapter.rq_queue(claim.queue, claim.priority)
 
     def register_death(self) -> None:

@@ -89,7 +89,7 @@ def current_values() -> dict[str, Any]:
 
 def fresh() -> Context:
     """A copy of this context, in which no carried variable is set."""
-    carried = {each.variable for each in _carried.values() if each.variable}
+    carried = _carried and {each.variable for each in _carried.values() if each.variable}
     if not carried:
         return copy_context()
     context = Context()

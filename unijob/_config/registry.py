@@ -1,5 +1,6 @@
 """The declared jobs and their queues. A message can name nothing else."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from functools import cache, lru_cache
@@ -21,6 +22,7 @@ class Declaration:
         self.declared = declared
         self.origin = origin
         self.codec = ArgumentCodec(name, function)
+        self.is_async = inspect.iscoroutinefunction(function)
         self.keeps_call = False
         """Whether its result also holds its arguments and context."""
         self._resolved: tuple[Settings, Options] | None = None

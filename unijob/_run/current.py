@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from datetime import datetime
+
+from msgspec import Struct
 
 from unijob._clock import Duration, duration
 from unijob._seam.base import Adapter
@@ -17,8 +18,7 @@ def never() -> bool:
     return False
 
 
-@dataclass(frozen=True, kw_only=True)
-class Run:
+class Run(Struct, frozen=True, kw_only=True):
     """One run of a job. `attempt` starts at 1 and grows with each retry."""
 
     id: str
@@ -29,8 +29,11 @@ class Run:
     enqueued_at: datetime
     inline: bool
     """Whether the job runs in its enqueuer or in a test, whose connections it then shares."""
-    envelope: Envelope = field(repr=False)
-    _stopping: Stopping = field(default=never, repr=False, compare=False)
+    envelope: Envelope
+    _stopping: Stopping = never
+
+    def __repr__(self) -> str:
+        return f"Run(id={self.id!r}, name={self.name!r}, queue={self.queue!r}, attempt={self.attempt})"
 
     @staticmethod
     def of(name: str, envelope: Envelope, adapter: Adapter, stopping: Stopping) -> "Run":

@@ -1,7 +1,8 @@
 """What becomes of a job after a delivery."""
 
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from unijob._wire.envelope import Envelope
 from unijob._wire.parked import Failure
@@ -9,8 +10,7 @@ from unijob._wire.parked import Failure
 Kind = Literal["succeeded", "retried", "postponed", "blocked", "interrupted", "discarded", "parked"]
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(Struct, frozen=True):
     """`envelope` is the one to send again or to park. `exception` and `value` are there only in the job's process."""
 
     kind: Kind

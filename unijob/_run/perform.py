@@ -43,12 +43,12 @@ def run(job: Declaration, envelope: Envelope, adapter: Adapter, stopping: Stoppi
 def _perform(job: Declaration, this: Run, seconds: Any, progress: Progress) -> object:
     """What it sets in its context stays there. The timeout is for the arguments and the function."""
     envelope, hooks = progress.delivered, hooks_for("around_perform", job.name)
-    is_async, loop = inspect.iscoroutinefunction(job.function), callers_loop.get()
+    loop = callers_loop.get()
     running.set(this)
     in_progress.set(progress)
     callers_loop.set(None)
 
-    def start() -> tuple[Deadline | None, Callable[[], Any]]:
+    def start() -> "tuple[Deadline | None, Callable[[], Any]]":  # in quotes, or each run would evaluate it
         deadline, loading = Deadline(seconds) if seconds else None, job.codec.load(envelope.arguments)
         if deadline:
             deadlines.set((*deadlines.get(), deadline))
@@ -60,10 +60,12 @@ def _perform(job: Declaration, this: Run, seconds: Any, progress: Progress) -> o
         return deadline, (lambda: deadline.call(call)) if deadline else call
 
     with context.restored(envelope):
-        if is_async or any(map(inspect.isasyncgenfunction, hooks)):
+        if job.is_async or any(map(inspect.isasyncgenfunction, hooks)):
             from unijob._run import coroutines
 
-            return coroutines.complete(coroutines.perform(this, hooks, start), loop if is_async else None)
+            return coroutines.complete(coroutines.perform(this, hooks, start), loop if job.is_async else None)
+        if not hooks:
+            return _call(*start())
         with ExitStack() as entered:
             for hook in hooks:
                 entered.enter_context(contextmanager(hook)(this))

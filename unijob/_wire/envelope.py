@@ -88,8 +88,9 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             envelope = _decode(payload)
         except (ValueError, RecursionError) as error:
             raise UnreadableMessage(f"it is not a unijob envelope ({error})") from error
-        unknown = {name: value for name, value in fields.items() if name not in _FIELDS}
-        return envelope.replace(unknown_fields=unknown) if unknown else envelope
+        if fields.keys() <= _FIELDS:
+            return envelope
+        return envelope.replace(unknown_fields={name: value for name, value in fields.items() if name not in _FIELDS})
 
 
 def new_id() -> str:

@@ -7,7 +7,6 @@ import select
 import signal
 import sys
 import threading
-from multiprocessing.connection import Connection
 
 import msgspec
 
@@ -15,12 +14,13 @@ from unijob._config import registry
 from unijob._run import rules
 from unijob._run.perform import report_failure, run
 from unijob._wire.envelope import Envelope
+from unijob._worker import channel
 from unijob._worker.app import set_up_logging
 from unijob._worker.messages import Start, encode_outcome
 
 
-def main(channel: int, lifeline: int, stop_pipe: int) -> None:
-    for descriptor in (channel, lifeline, stop_pipe):
+def main(worker: int, lifeline: int, stop_pipe: int) -> None:
+    for descriptor in (worker, lifeline, stop_pipe):
         os.set_inheritable(descriptor, False)
     _die_with_the_worker(lifeline)
     # The worker decides when to stop. A handler, unlike SIG_IGN, is not passed on to programs that a job starts.
@@ -29,20 +29,20 @@ def main(channel: int, lifeline: int, stop_pipe: int) -> None:
     os.register_at_fork(after_in_child=_restore_signals)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT, signal.SIGTERM])
 
-    worker, pid = Connection(channel), os.getpid()
-    start = msgspec.json.decode(worker.recv_bytes(), type=Start)
+    pid = os.getpid()
+    start = msgspec.json.decode(channel.receive(worker), type=Start)
     sys.path[:] = start.path
     start.app.load()
     set_up_logging(start.verbose)
     adapter = start.app.adapter
-    worker.send_bytes(b"ready")
+    channel.send(worker, b"ready")
 
     def stopping() -> bool:
         notice = select.poll()  # a new one each time, since any thread may ask
         notice.register(stop_pipe, select.POLLIN)
         return bool(notice.poll(0))
 
-    while payload := worker.recv_bytes():
+    while payload := channel.receive(worker):
         envelope = Envelope.loads(payload)
         job = registry.find(envelope.job)
         outcome = run(job, envelope, adapter, stopping) if job else rules.when_unknown(envelope, adapter)
@@ -51,7 +51,7 @@ def main(channel: int, lifeline: int, stop_pipe: int) -> None:
             sys.stdout.flush()
         if os.getpid() != pid:  # the job forked, and its child came back here too
             os._exit(0)
-        worker.send_bytes(encode_outcome(outcome))
+        channel.send(worker, encode_outcome(outcome))
 
 
 def _restore_signals() -> None:

@@ -9,7 +9,7 @@ import os
 import threading
 import time
 from contextlib import suppress
-from queue import LifoQueue
+from queue import SimpleQueue
 
 from unijob._config.registry import Declaration
 from unijob._run import rules
@@ -34,7 +34,7 @@ class Pool:
         self.broken: ConfigurationError | None = None
         self._stop_pipe, self._stop_notice = os.pipe()  # readable once the worker is stopping
         self._processes = [JobProcess(start, self._stop_pipe) for _ in range(size)]
-        self._idle: LifoQueue[int] = LifoQueue()
+        self._idle: SimpleQueue[int] = SimpleQueue()
         for slot in range(size):
             self._idle.put(slot)
 
@@ -90,6 +90,8 @@ class Pool:
             self._processes[slot] = JobProcess(self._start, self._stop_pipe)
 
     def _ready(self, slot: int) -> JobProcess:
+        if (process := self._processes[slot]).ready and process.alive and not self._stopping.is_set():
+            return process
         for _ in range(_STARTS):
             if not self._processes[slot].alive:
                 self._replace(slot)

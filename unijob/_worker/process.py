@@ -3,19 +3,19 @@
 import contextlib
 import math
 import os
-import selectors
+import select
 import signal
 import socket
 import subprocess
 import sys
 import time
-from multiprocessing.connection import Connection
 
 import msgspec
 
+from unijob._worker import channel
 from unijob._worker.messages import Start
 
-_LOOK_FOR_DEATH = 0.25
+_LOOK_FOR_DEATH_MS = 250
 
 
 class Died(Exception):
@@ -43,10 +43,10 @@ class JobProcess:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()
             os.close(watched)
-        self._channel = Connection(ours.detach())
-        self._selector = selectors.PollSelector()
-        self._selector.register(self._channel, selectors.EVENT_READ)
-        self._ready = False
+        self._socket = ours
+        self._answers = select.poll()
+        self._answers.register(ours, select.POLLIN)
+        self.ready = False
         self._send(msgspec.json.encode(start))
 
     @property
@@ -54,9 +54,9 @@ class JobProcess:
         return self._process.poll() is None
 
     def wait_until_ready(self) -> None:
-        if not self._ready:
+        if not self.ready:
             self._receive(math.inf)
-            self._ready = True
+            self.ready = True
 
     def ask(self, payload: bytes, seconds: float) -> bytes:
         """Hand over a job and wait for its outcome. Raises TimeoutError or Died."""
@@ -69,32 +69,37 @@ class JobProcess:
 
     def dismiss(self) -> None:
         """Ask an idle process to exit, which lets its `atexit` functions run."""
-        self._send(b"")
+        if self.ready:
+            self._send(b"")
+        else:  # it has not taken its turn yet
+            self.kill()
 
     def close(self, patience: float = 0) -> None:
         """Make sure that the process and all that it started are gone."""
-        if self._channel.closed:
+        if self._socket.fileno() < 0:
             return
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(patience)
         self.kill()
         self._process.wait()
-        self._channel.close()
+        self._socket.close()
         os.close(self._lifeline)
 
     def _send(self, data: bytes) -> None:
-        with contextlib.suppress(OSError):  # a dead process is found out when its answer is awaited
-            self._channel.send_bytes(data)
+        try:  # noqa: SIM105 (it runs for every job)
+            channel.send(self._socket.fileno(), data)
+        except OSError:  # a dead process is found out when its answer is awaited
+            pass
 
     def _receive(self, deadline: float) -> bytes:
         # The pipe alone doesn't tell of a death: a process that the job forked may hold it open.
-        while not self._selector.select(_LOOK_FOR_DEATH):
+        while not self._answers.poll(_LOOK_FOR_DEATH_MS):
             if not self.alive:
                 raise self._died()
             if time.monotonic() >= deadline:
                 raise TimeoutError
         try:
-            return self._channel.recv_bytes()
+            return channel.receive(self._socket.fileno())
         except (EOFError, OSError):
             raise self._died() from None
 

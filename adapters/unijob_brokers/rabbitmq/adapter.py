@@ -20,11 +20,6 @@ class RabbitMQAdapter(OwnedAdapter, RabbitMQQueues):
         RabbitMQQueues.__init__(self, url, [Address.of(url)], Topology(self.namespace))
         self._back_by = 0.0
 
-    def shares_prefetch(self) -> bool:
-        """Whether one prefetch limit can cover all of a channel's consumers."""
-        with self.links.lend() as link:
-            return link.server_version < (4,)
-
     def send_to_front(self, envelope: Envelope, wait: float, headers: dict[str, Any]) -> None:
         """Send a job that has had its turn, so that it need not queue up again."""
 

@@ -20,8 +20,9 @@ from unijob.adapter import BackendURL
 from unijob_brokers.rabbitmq.address import Address
 from unijob_brokers.reach import ANSWER_TIMEOUT, CONNECT_TIMEOUT
 
-_ERRORS = (amqp.exceptions.AMQPError, amqp.exceptions.MessageNacked, OSError)
+ERRORS = (amqp.exceptions.AMQPError, amqp.exceptions.MessageNacked, OSError)
 _LONGEST_REST = 60.0  # firewalls forget a silent connection without telling either end
+_WARM = 0.01
 _KEPT = 8
 
 
@@ -42,7 +43,7 @@ class _Connection(amqp.Connection):  # type: ignore[misc]
 class Link:
     """One connection with one channel in confirm mode, for one thread at a time."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, heartbeat: int = 0) -> None:
         host = f"[{address.host}]" if ":" in address.host else address.host
         self._connection = _Connection(
             host=f"{host}:{address.port}",
@@ -51,6 +52,7 @@ class Link:
             virtual_host=address.vhost,
             ssl=address.tls,
             connect_timeout=CONNECT_TIMEOUT,
+            heartbeat=heartbeat,
         )
         self.channel: Any = None
         self.rested_since = 0.0
@@ -83,25 +85,35 @@ class Link:
         for queue, message in messages:
             self._published += 1
             self._unconfirmed.add(self._published)
-            self.channel.basic_publish(message, routing_key=queue, mandatory=True)
+            # `basic_publish` would first look for news from the broker, for each message.
+            self.channel.send_method(amqp.spec.Basic.Publish, "Bssbb", (0, "", queue, True, False), message)
         while self._unconfirmed:
             self._connection.drain_events()
         returned, self._returned = self._returned, []
         return returned
 
-    def usable(self) -> bool:
-        if time.monotonic() - self.rested_since > _LONGEST_REST:
-            return False
+    def read(self) -> bool:
+        """Handle one thing that the broker has said, without waiting. Returns whether there was one."""
         try:
             self._connection.drain_events(timeout=0)
         except TimeoutError:
-            return True  # the broker has said nothing, not even goodbye
-        except _ERRORS:
-            pass
+            return False
+        return True
+
+    def beat(self) -> None:
+        self._connection.heartbeat_tick()
+
+    def fileno(self) -> int:
+        return int(self._connection.sock.fileno())
+
+    def usable(self) -> bool:
+        rested = time.monotonic() - self.rested_since
+        with suppress(*ERRORS):  # it is if the broker has said nothing, not even goodbye
+            return rested < _WARM or (rested < _LONGEST_REST and not self.read())
         return False
 
     def close(self, patience: float) -> None:
-        with suppress(*_ERRORS):
+        with suppress(*ERRORS):
             if self._connection.connected:
                 self._connection.sock.settimeout(patience)
                 self._connection.close()
@@ -130,7 +142,7 @@ class Links:
     @contextmanager
     def lend(self) -> Iterator[Link]:
         idle = self._idle.setdefault(os.getpid(), deque())
-        with self._url.translating(*_ERRORS):
+        with self._url.translating(*ERRORS):
             link = _first_usable(idle) or self._open()
             try:
                 yield link
@@ -153,7 +165,7 @@ class Links:
             except BaseException as error:
                 link.close(patience=0.05)
                 self._addresses.rotate(-1)
-                if not (others and isinstance(error, _ERRORS)):
+                if not (others and isinstance(error, ERRORS)):
                     raise
         return link
 

@@ -3,7 +3,7 @@
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from unijob_brokers.peeking import envelope_in
 from unijob_brokers.rabbitmq.address import Address
 from unijob_brokers.rabbitmq.handover import Handover, give_back, present_messages
 from unijob_brokers.rabbitmq.link import Link, Links
-from unijob_brokers.rabbitmq.topology import QUEUE_HEADER, Topology, show_holding, sizes
+from unijob_brokers.rabbitmq.topology import QUEUE_HEADER, Topology, sizes
 from unijob_brokers.reach import machine
 
 _PERSISTENT = 2
@@ -34,7 +34,6 @@ class RabbitMQQueues(Adapter):
         self.address = addresses[0]
         self.topology = topology
         self.links = Links(url, addresses)
-        self._holding: ExitStack | None = None
 
     @abstractmethod
     def render(self, envelope: Envelope) -> tuple[bytes, dict[str, Any], dict[str, Any]]:
@@ -111,13 +110,6 @@ class RabbitMQQueues(Adapter):
         if any(each.running is None for each in counts):
             return Verdict(None, "RabbitMQ does not show what connected workers hold. Stop them, and ask again.")
         return Verdict(True, _UNLISTED if self.topology.borrowed else None)
-
-    def show_stopping(self) -> None:
-        """Call it before a worker with running jobs cancels its consumers, so that `status` still sees it."""
-        if self._holding is None:
-            self._holding = ExitStack()  # never closed: the connection ends with the process
-            with suppress(BrokerError):
-                show_holding(self._holding.enter_context(self.links.lend()).channel, self.topology)
 
     def place(self) -> Hashable:
         with self.url.translating(OSError):

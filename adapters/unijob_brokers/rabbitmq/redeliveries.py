@@ -13,8 +13,8 @@ import logging
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Any
 
 import amqp
 
@@ -35,96 +35,92 @@ _ENDED_KEPT_MS = 24 * 3600 * 1000
 
 @dataclass(eq=False)
 class _Run:
-    name: str
+    payload: str = field(repr=False)
     orphaned: bool = False
     ended: bool = False
     settled: bool = False
 
 
 class Redeliveries:
-    """Use it as a context manager: meanwhile, a thread keeps the markers."""
+    """Between `start` and `stop`, a thread keeps the markers."""
 
     def __init__(self, adapter: RabbitMQAdapter, worker: Worker) -> None:
         self._adapter = adapter
         self._worker = worker
         self._changed = threading.Condition()
-        self._channel = 0
         self._runs: set[_Run] = set()
         self._closed = False
         self._thread = threading.Thread(target=self._keep_markers, name="unijob-markers", daemon=True)
 
-    def __enter__(self) -> Self:
+    def start(self) -> None:
         self._thread.start()
-        return self
 
-    def __exit__(self, *error: object) -> None:
+    def stop(self) -> None:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
         self._thread.join()
 
-    def prepare(self, payload: str, queue: str, headers: Mapping[str, Any], *, redelivered: bool) -> Callable[[], None]:
-        """Call it as a message arrives. The function that it returns delivers the message, as `Worker.deliver` does."""
-        channel, crashes = self._channel, headers.get(_CRASHES)
-
-        def deliver() -> None:
-            run = _Run(digest(payload.encode()))
+    def deliver(
+        self, payload: str, queue: str, headers: Mapping[str, Any], *, redelivered: bool, in_touch: Callable[[], bool]
+    ) -> None:
+        """As `Worker.deliver`. `in_touch` tells whether the message's channel is still open."""
+        run, crashes = _Run(payload), headers.get(_CRASHES)
+        with self._changed:
+            if not in_touch():
+                return  # RabbitMQ has it back
+            self._runs.add(run)
+        try:
+            self._deliver(run, payload, queue, crashes if isinstance(crashes, int) else 0, redelivered)
+        finally:
             with self._changed:
-                if channel != self._channel:
-                    return  # it waited for a thread until its channel was lost, and RabbitMQ has it back
-                self._runs.add(run)
-            try:
-                self._deliver(run, payload, queue, crashes if isinstance(crashes, int) else 0, redelivered)
-            finally:
-                with self._changed:
-                    run.ended = True
-                    if not run.orphaned:
-                        self._runs.remove(run)
+                run.ended = True
+                if run.orphaned:
                     self._changed.notify_all()
-
-        return deliver
+                else:
+                    self._runs.remove(run)
 
     def lost_touch(self) -> None:
         """The consumer's channel is gone, and every message that it held will be delivered again."""
         with self._changed:
-            self._channel += 1
             for run in self._runs:
                 run.orphaned = True
             self._changed.notify_all()
 
-    def wait_for_a_thread(self) -> None:
-        """Before consuming again: a message that waits behind a long job would time out in turn."""
-        with self._changed:
-            while sum(not run.ended for run in self._runs) >= self._worker.concurrency:
-                self._changed.wait()
-
     def _deliver(self, run: _Run, payload: str, queue: str, crashes: int, redelivered: bool) -> None:
-        try:
-            envelope = Envelope.loads(payload)
-        except UnreadableMessage:
-            return self._worker.deliver(payload, queue)
-        if redelivered:
-            return self._adapter.send_to_front(envelope, _SUSPECT_WAIT, {_CRASHES: crashes + 1})
+        if redelivered and self._send_to_front(payload, _SUSPECT_WAIT, crashes + 1):
+            return
         if crashes and (found := self._look_up(run)):
             if found == "running":
-                self._adapter.send_to_front(envelope, _SUSPECT_WAIT, {_CRASHES: crashes})
-            return None
+                self._send_to_front(payload, _SUSPECT_WAIT, crashes)
+            return
         try:
             self._worker.deliver(payload, queue, crashes=crashes)
         except JobFailed:
             run.settled = True
             raise
         except NotSettled:
-            if run.orphaned:
-                raise
             # Rejected, it would come back as redelivered, and a clean stop would count as a crash.
-            return self._adapter.send_to_front(envelope, 0, {_CRASHES: crashes})
-        run.settled = True
-        return None
+            if run.orphaned or not self._send_to_front(payload, 0, crashes):
+                raise
+        else:
+            run.settled = True
+
+    def _send_to_front(self, payload: str, wait: float, crashes: int) -> bool:
+        """Returns whether it is an envelope."""
+        try:
+            envelope = Envelope.loads(payload)
+        except UnreadableMessage:
+            return False
+        self._adapter.send_to_front(envelope, wait, {_CRASHES: crashes})
+        return True
+
+    def _markers(self, run: _Run) -> list[str]:
+        return [self._adapter.topology.marker(kind, digest(run.payload.encode())) for kind in ("running", "ended")]
 
     def _look_up(self, run: _Run) -> str | None:
         """In this order, since a run is marked as ended before it is unmarked as running."""
-        running, ended = (self._adapter.topology.marker(kind, run.name) for kind in ("running", "ended"))
+        running, ended = self._markers(run)
         with self._adapter.links.lend() as link, link.side_channel() as channel:
             with suppress(amqp.exceptions.NotFound):
                 with suppress(amqp.exceptions.ResourceLocked):
@@ -150,7 +146,7 @@ class Redeliveries:
                 self._pause()
 
     def _mark(self, link: Link, run: _Run) -> None:
-        running, ended = (self._adapter.topology.marker(kind, run.name) for kind in ("running", "ended"))
+        running, ended = self._markers(run)
         with link.side_channel() as channel, suppress(amqp.exceptions.ResourceLocked):
             if not run.ended:
                 channel.queue_declare(running, exclusive=True)

@@ -14,7 +14,7 @@ from redis.exceptions import NoScriptError
 
 from unijob.adapter import PRIORITIES, BackendURL, Envelope, Waiting
 from unijob.errors import BrokerError
-from unijob_brokers.inbox import Claim, digest
+from unijob_brokers.inbox import digest
 from unijob_brokers.owned import OwnedAdapter
 from unijob_brokers.peeking import envelope_in
 from unijob_brokers.redis import scripts
@@ -22,6 +22,7 @@ from unijob_brokers.redis.client import connect
 from unijob_brokers.redis.express import Command, Express, pack
 from unijob_brokers.redis.queues import RedisQueues
 from unijob_brokers.redis.shelf import PUT_BACK, Entry
+from unijob_brokers.source import Claim
 
 
 class RedisAdapter(OwnedAdapter, RedisQueues):

@@ -1,6 +1,5 @@
 """What Django does around a request, done around a job."""
 
-import inspect
 from asyncio import AbstractEventLoop
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
@@ -75,7 +74,7 @@ def _with_fresh_connections(run: Run) -> Iterator[None]:
 def _close_stale(run: Run) -> None:
     _close_on_this_thread()
     job = registry.find(run.name)
-    if job and inspect.iscoroutinefunction(job.function):
+    if job and job.is_async:
         # The async ORM works on asgiref's one thread, which has connections of its own.
         SyncToAsync.single_thread_executor.submit(_close_on_this_thread).result()
 
