@@ -93,8 +93,9 @@ def throughput(lab, set_ups, rounds):
     rows = {each.title: {"broker": each.broker, "ours": [], "direct": []} for each in set_ups}
     with progress("Throughput", 2 * rounds * len(set_ups)) as advance:
         for number, set_up in itertools.product(range(rounds), set_ups):
+            singles = lab.trial(set_up, "ours", "singles")
             for side in ("ours", "direct")[:: 1 if number % 2 else -1]:
-                rows[set_up.title][side].append(lab.trial(set_up, side, "throughput"))
+                rows[set_up.title][side].append(lab.trial(set_up, side, "throughput") | {"single": singles[side]})
                 advance()
     return rows
 

@@ -37,7 +37,9 @@ else:
     from huey import RedisHuey, SqliteHuey
 
     file = url.removeprefix("sqlite:///")
-    huey = RedisHuey(name, url=url, results=False) if url == file else SqliteHuey(name, filename=file, results=False)
+    huey = (
+        RedisHuey(name, url=url, results=False) if url == file else SqliteHuey(name, filename=f"{file}2", results=False)
+    )
     send = huey.task()(work.small)
     command = [BIN / "huey_consumer", "direct.huey", "--workers", "1", "--quiet"]
 

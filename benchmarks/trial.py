@@ -18,7 +18,7 @@ import psutil
 import work
 from unijob_contract.waiting import wait_for
 
-SINGLE_SECONDS = 1.5
+SLICES, SLICE_SECONDS = 12, 0.1
 BULK = 10_000
 DRAIN_SECONDS = 2.5
 
@@ -59,10 +59,22 @@ def throughput():
     figures = {"bulk": BULK / (time.perf_counter() - began)}
     with worker():
         figures["drain"] = drain_rate(BULK)
-    began, sent = time.perf_counter(), 0
-    while (took := time.perf_counter() - began) < SINGLE_SECONDS:
-        side.send(sent := sent + 1, 1)
-    return figures | {"single": sent / took}
+    return figures
+
+
+def singles():
+    """Both sides in turn, in short slices, since a disk's speed changes from one second to the next."""
+    sends = {name: import_module(name).send for name in ("ours", "direct")}
+    counts, seconds = dict.fromkeys(sends, 0), dict.fromkeys(sends, 0.0)
+    for turn in range(SLICES + 1):
+        for name, send in sends.items():
+            began, sent = time.perf_counter(), 0
+            while (took := time.perf_counter() - began) < SLICE_SECONDS:
+                send(sent := sent + 1, 1)
+            if turn:  # the first connects
+                counts[name] += sent
+                seconds[name] += took
+    return {name: counts[name] / seconds[name] for name in sends}
 
 
 def family(process):
@@ -122,4 +134,4 @@ def million():
 
 
 if __name__ == "__main__":
-    print(json.dumps({"throughput": throughput, "idle": idle, "scale": scale, "million": million}[sys.argv[1]]()))
+    print(json.dumps({each.__name__: each for each in (throughput, singles, idle, scale, million)}[sys.argv[1]]()))

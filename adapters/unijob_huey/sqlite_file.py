@@ -38,6 +38,7 @@ _SCHEMA = [
 class SqliteFile:
     def __init__(self, url: BackendURL) -> None:
         self._url = url
+        self._translating = url.translating(sqlite3.Error, OSError)
         self.path = _path(url)
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
@@ -54,7 +55,7 @@ class SqliteFile:
     @contextmanager
     def _transaction(self, begin: str, synced: bool) -> Iterator[sqlite3.Connection]:
         deadline = time.monotonic() + _PATIENCE
-        with self._url.translating(sqlite3.Error, OSError):
+        with self._translating:
             if not self._lock.acquire(timeout=_PATIENCE):
                 raise sqlite3.OperationalError("database is locked")
             try:

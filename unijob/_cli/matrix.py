@@ -26,7 +26,7 @@ def matrix(app: App, as_json: bool) -> None:
     if as_json:
         print_json(data)
         return
-    _print(data["rows"], data["chaos"])
+    _print(data)
     click.echo(f"Measured on {data['date']} with {', '.join(map(' '.join, data['versions'].items()))}.")
 
 
@@ -76,15 +76,15 @@ def probe(app: App, only: Sequence[str], as_json: bool) -> None:
     if as_json:
         print_json(row | {"results": results, "disagreements": problems})
     else:
-        _print([row | {"results": results}])
+        _print({"rows": [row | {"results": results}]})
     if problems:
         raise click.ClickException(f"{adapter.name} does not do what it declares: {'; '.join(problems)}.")
 
 
-def _print(rows: list[dict[str, Any]], chaos: dict[str, Any] | None = None) -> None:
+def _print(data: dict[str, Any]) -> None:
     from unijob._matrix.tables import drawn
 
-    for title, (headings, *lines), method in drawn(rows, chaos):
+    for title, (headings, *lines), method in drawn(data):
         click.secho(title, bold=True)
         print_table(headings, lines, whole=0)
         click.echo(f"\n{click.wrap_text(method, 100)}\n")

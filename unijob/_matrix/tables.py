@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
 
-from unijob._matrix import cells
+from unijob._matrix import cells, speed
 from unijob._matrix.actions import STALL, STALLS, TICK, WORK
 from unijob._matrix.cells import Reading, Row
 from unijob._matrix.probes import BACKLOG, DELAYS, LIMIT, LIMITED, LONG_DELAY, TICKS, WINDOW
@@ -117,30 +117,36 @@ TABLES = [
 
 
 def shipped() -> dict[str, Any]:
-    results, chaos = (
-        json.loads(files("unijob._matrix").joinpath(f"{n}.json").read_text()) for n in ("results", "chaos")
+    results, chaos, measured = (
+        json.loads(files("unijob._matrix").joinpath(f"{n}.json").read_text()) for n in ("results", "chaos", "speed")
     )
-    return {**results, "chaos": chaos}
+    return {**results, "chaos": chaos, "speed": measured}
 
 
-def drawn(rows: list[Row], chaos: dict[str, Any] | None = None) -> Iterator[tuple[str, list[list[str]], str]]:
+def drawn(data: dict[str, Any]) -> Iterator[tuple[str, list[list[str]], str]]:
     """Each table that has rows: its title, its cells under their headings, and its method."""
     for table in TABLES:
-        if lines := list(table.lines(rows)):
+        if lines := list(table.lines(data["rows"])):
             yield table.title, [table.headings, *lines], table.method
-    if chaos:
+    if chaos := data.get("chaos"):
         columns = {"Lost": "lost", "Stranded": "stranded", "Duplicated": "duplicated", "Runs cut off": "cut_off"}
         lines = [
             [row["set_up"], row["view"], *(str(row[key]) for key in columns.values()), _recovery(row["recovery"])]
             for row in chaos["rows"]
         ]
         yield "Chaos", [["Set-up", "View", *columns, "Slowest recovery"], *lines], _CHAOS.format(**chaos)
+    if data.get("speed"):
+        yield "Throughput", speed.grid(data["speed"]), _THROUGHPUT
 
 
 def _recovery(seconds: float | None) -> str:
     return "None came back" if seconds is None else f"{seconds:.0f} s"
 
 
+_THROUGHPUT = (
+    "Jobs a second, to two digits, from one producer and on a worker that runs one job at a time. Alone, bulk is a "
+    "loop. docs/performance.md has the ratios, their spread and the method."
+)
 _CHAOS = (
     "{jobs:,} jobs, a fifth of them delayed and a fifth retried, on two workers, under {kills} kill -9s (of a job's "
     "process, a worker's main process, or all of a worker) and {restarts} broker restarts, clean and by kill -9 in "
@@ -160,14 +166,11 @@ def markdown_table(grid: list[list[str]]) -> str:
 
 
 def first_table(data: dict[str, Any]) -> str:
-    return markdown_table(next(drawn(data["rows"]))[1])
+    return markdown_table(next(drawn(data))[1])
 
 
 def markdown(data: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in data["versions"].items())
-    sections = "\n".join(
-        f"## {title}\n\n{markdown_table(grid)}\n{method}\n"
-        for title, grid, method in drawn(data["rows"], data["chaos"])
-    )
+    sections = "\n".join(f"## {title}\n\n{markdown_table(grid)}\n{method}\n" for title, grid, method in drawn(data))
     page = files("unijob._matrix").joinpath("page.md").read_text()
     return page.format(tables=sections, versions=versions, date=data["date"], machine=data["machine"])
