@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parent
 TASKS = {
     "example": ("all", [["python", str(ROOT / "examples" / "demo.py")]]),
     # Most tests wait for workers, so more of them run at once than there are cores on a small machine.
-    "test": ("test", [["pytest", "-n", "5", "--dist", "worksteal"]]),
+    "test": ("test", [["pytest", "-n", "7", "--dist", "worksteal"]]),
     "matrix": ("test", [["python", str(ROOT / "matrix" / "regenerate.py")]]),
     "chaos": ("test", [["python", str(ROOT / "matrix" / "chaos.py")]]),
     "bench": ("test", [["python", str(ROOT / "benchmarks" / "benchmark.py")]]),

@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 
+import dramatiq
 import pytest
 from celery import Celery
 from celery.worker.request import Request
@@ -207,3 +208,15 @@ def test_the_command_that_check_prints_names_the_hosts_variable(make_site):
         "import huey, unijob, unijob_huey\napp = huey.MemoryHuey()\nunijob.configure(unijob_huey.HueyAdapter(app))"
     )
     assert unijob_json(site, "check", "-A", "mine.py")["worker"].startswith("huey_consumer mine.app ")
+
+
+@pytest.mark.parametrize("name", ["attached-dramatiq+redis", "attached-dramatiq+amqp"])
+def test_a_dramatiq_hosts_middleware_sees_a_job_being_sent(make_site, name):
+    class Tracing(dramatiq.Middleware):
+        def before_enqueue(self, broker, message, delay):
+            seen.append(message.args)
+
+    site, seen = make_site(name), []
+    site.host.broker.add_middleware(Tracing())
+    jobs.note.enqueue("traced")
+    assert seen == [("unijob_contract.jobs.note",)]

@@ -4,11 +4,12 @@ import threading
 
 import pytest
 import rq
-from celery import Celery
+from celery import Celery, signals
 from huey.consumer import Consumer
 from kombu.transport.redis import Channel
 from rq.serializers import JSONSerializer
 
+import unijob
 from unijob_contract import jobs
 
 
@@ -90,3 +91,24 @@ def test_rq_imports_nothing_that_a_message_names(make_site):
 )
 def test_the_private_methods_that_adapters_replace_are_still_there(owner, name):
     assert callable(getattr(owner, name))
+
+
+@pytest.mark.parametrize("name", ["celery+redis", "celery+amqp"])
+def test_celerys_signals_see_each_job_with_the_headers_that_tracing_adds(make_site, name):
+    site = make_site(name)
+    (site.folder / "tracing.py").write_text("""
+from celery import signals
+from unijob_contract import journal
+signals.task_prerun.connect(lambda task, **more: journal.write_outside(task.request.trace), weak=False)
+""")
+
+    def add_a_header(headers, **more):
+        headers["trace"] = "traced"
+
+    signals.before_task_publish.connect(add_a_header)
+    try:
+        unijob.enqueue_all([jobs.note.prepare("job")])
+    finally:
+        signals.before_task_publish.disconnect(add_a_header)
+    site.drain(UNIJOB_APP=f"{site.environment()['UNIJOB_APP']},tracing")
+    assert site.marks() == ["traced", "job"]

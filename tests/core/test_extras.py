@@ -26,6 +26,11 @@ def test_an_extra_is_enough(extra):
         if not installed & set(map(canonicalize_name, names)) and module not in sys.stdlib_module_names
     ]
     ours = [entry.module for entry in entry_points(group="unijob.adapters") if entry.name.startswith(f"{extra}+")]
-    modules = ["unijob._cli.main", "unijob._matrix.tables", *ours, *([f"unijob_{extra}.worker"] if extra else [])]
+    modules = [
+        "unijob._cli.main",
+        "unijob._matrix.tables",
+        *ours,
+        *([f"unijob_{extra}.worker", f"unijob_{extra}.attached"] if extra else []),
+    ]
     code = f"import sys; sys.modules.update(dict.fromkeys({absent!r})); import {', '.join(modules)}"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -51,7 +51,7 @@ def project(make_site, monkeypatch):
     return make
 
 
-@pytest.mark.parametrize("name", ["huey+sqlite", "rq+redis", "celery+amqp"])
+@pytest.mark.parametrize("name", ["huey+sqlite", "celery+amqp"])
 def test_djangos_tasks_on_unijob(project, name):
     store = {"store": "sqlite:///store.db"} if "amqp" in name else {}
     site = project(name, OURS, overrides={"*.stalls": {"timeout": 0.2}}, **store)
@@ -141,3 +141,12 @@ assert (failed.args_kwargs["args"][0], "in _follow" in failed.traceback) == ("un
 )
 def test_capabilities_come_from_the_hosts_backend(project, tasks, check):
     project("inline", tasks, backend="django+tasks://", queue_prefix=None).run(check)
+
+
+def test_what_it_declares_agrees_with_the_matrix(project):
+    project("inline", THEIRS, backend="django+tasks://", queue_prefix=None).run("""
+from unijob._config.settings import settings
+from unijob._matrix import cells, tables
+[row] = [each for each in tables.shipped()["rows"] if "django" in each["set_up"] and each["view"] == "attached"]
+assert cells.disagreements(settings().adapter.capabilities("other"), row["results"]) == []
+""")

@@ -34,7 +34,7 @@ for n in itertools.count():
         shop.work.using(wait=wait).enqueue(n)
     else:
         shop.app.send_task("shop.work", [n], countdown=wait)
-    time.sleep(0.02)
+    time.sleep(0.04)
 print(n)
 """
 
@@ -82,4 +82,5 @@ def test_every_job_runs(make_site):
     (site.folder / "stop").touch()
     assert producer.wait() == 0, producer.log
     site.until(lambda: set(site.marks()) == set(range(int(producer.log))))
-    assert len(site.marks()) == int(producer.log)
+    # A stock Celery worker can lose the acknowledgements of its last moment, and the two each hold up to 8 messages.
+    assert len(site.marks()) - int(producer.log) <= 16

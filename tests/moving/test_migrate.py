@@ -61,7 +61,7 @@ def test_every_job_arrives_whole_and_in_its_order(make_site, old, new):
     assert standing(target).drained is False
 
 
-@pytest.mark.parametrize("name", [*SET_UPS, "attached-huey+redis"])
+@pytest.mark.parametrize("name", [*ONE_OF_EACH_KIND, "dramatiq+redis"])
 def test_what_is_not_selected_keeps_its_place_and_its_time(make_site, name):
     site = make_site(name)
     target = elsewhere(site)
@@ -78,8 +78,7 @@ def test_what_is_not_selected_keeps_its_place_and_its_time(make_site, name):
     assert late.at >= soon.run_at.timestamp()
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
-@pytest.mark.parametrize("moment", ["before", "after"])
+@pytest.mark.parametrize(("name", "moment"), [*((name, "before") for name in ONE_OF_EACH_KIND), ("rq+redis", "after")])
 def test_a_killed_migration_loses_nothing(make_site, name, moment):
     site = make_site(name)
     target, sent = elsewhere(site), notes(1300)

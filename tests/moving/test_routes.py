@@ -78,7 +78,7 @@ def test_a_tests_queue_holds_the_jobs_of_every_backend(site):
 def test_status_shows_the_backends_that_answer(site):
     site.configure(backends={"down": f"rq+redis://127.0.0.1:{free_port()}"})
     done = site.command("status", code=1)
-    assert ("\nDrained.\n" in done.stdout, "Cannot tell" in done.stdout, "did not answer: down" in done.stderr) == (
+    assert ("\nDrained." in done.stdout, "Cannot tell" in done.stdout, "did not answer: down" in done.stderr) == (
         True,
     ) * 3
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import unijob
 from unijob import Retry
 from unijob_contract import journal
-from unijob_contract.samples import Access, Colour, Customer, Line
+from unijob_contract.samples import Access, Colour, Line
 from unijob_contract.waiting import wait_for
 
 
@@ -39,8 +39,15 @@ def renamed(mark):
     journal.write(mark)
 
 
+def _customer():
+    """Only when it is needed, since every process of every test would import Pydantic."""
+    from unijob_contract.values import Customer
+
+    return Customer
+
+
 @unijob.job
-def echo(value: Colour | Access | Line | Customer | object):
+def echo(value: "Colour | Access | Line | _customer() | object"):
     journal.write("echo", value=ascii(value))
 
 

@@ -5,7 +5,7 @@ from datetime import datetime
 
 import unijob
 from unijob_contract import jobs, journal
-from unijob_contract.samples import VALUES
+from unijob_contract.values import VALUES
 
 
 def test_a_job_runs_once_and_knows_its_run(site):

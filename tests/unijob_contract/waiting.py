@@ -4,8 +4,10 @@ import time
 def wait_for(condition, seconds=30, what=None):
     """Return the condition's first true value."""
     deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        if time.monotonic() > deadline:
+    while True:
+        began = time.monotonic()
+        if value := condition():
+            return value
+        if began > deadline:
             raise TimeoutError(f"waited {seconds} s for {what() if callable(what) else what or condition}")
-        time.sleep(0.02)
-    return value
+        time.sleep(min(0.02 + 5 * (time.monotonic() - began), 0.3))  # a costly look must leave the workers a core

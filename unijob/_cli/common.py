@@ -1,6 +1,7 @@
 """What the commands share: finding the application and its backend, and printing."""
 
 import functools
+import gc
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -31,6 +32,7 @@ def with_app(command: Callable[..., None]) -> Callable[..., None]:
     def load(modules: Sequence[str], url: str | None, backend: str | None, **options: Any) -> None:
         app = App((*always_loaded, *(split(modules) or modules_in_environment())), url, backend)
         app.load()
+        gc.freeze()  # so that no collection goes through all that the application has imported
         if backend is not None:
             settings().require_backend(backend)
         command(app, **options)

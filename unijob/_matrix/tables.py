@@ -166,7 +166,12 @@ def markdown_table(grid: list[list[str]]) -> str:
 
 
 def first_table(data: dict[str, Any]) -> str:
-    return markdown_table(next(drawn(data))[1])
+    """For the README: without the other pools, and with one row for all that a URL gives."""
+    headings, *lines = next(drawn(data))[1]
+    plain = [[cell.replace(" (unijob)", "") for cell in line] for line in lines]
+    from_a_url = dict.fromkeys(("Any of the seven", *line[1:]) for line in plain if line[1] == "URL" and "," in line[0])
+    kept = [*map(list, from_a_url), *(line for line in plain if line[1] in ("alone", "attached"))]
+    return markdown_table([[cell for place, cell in enumerate(line) if place != 2] for line in [headings, *kept]])
 
 
 def markdown(data: dict[str, Any]) -> str:

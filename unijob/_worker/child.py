@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import gc
 import os
 import select
 import signal
@@ -33,6 +34,7 @@ def main(worker: int, lifeline: int, stop_pipe: int) -> None:
     start = msgspec.json.decode(channel.receive(worker), type=Start)
     sys.path[:] = start.path
     start.app.load()
+    gc.freeze()  # so that no collection goes through all that the application has imported
     set_up_logging(start.verbose)
     adapter = start.app.adapter
     channel.send(worker, b"ready")

@@ -2,7 +2,7 @@
 
 import logging
 import os
-import socket
+import platform
 import threading
 import time
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ _held_by_callers: ContextVar[tuple[str, ...]] = ContextVar("unijob.slots", defau
 
 
 def worker_name() -> str:
-    return f"{socket.gethostname()}:{os.getpid()}"
+    return f"{platform.node()}:{os.getpid()}"
 
 
 class Key:

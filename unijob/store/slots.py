@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from hashlib import sha256
 from typing import TypeVar
 
 import msgspec
@@ -23,6 +22,8 @@ def now() -> float:
 
 
 def digest(text: str) -> str:
+    from hashlib import sha256
+
     return sha256(text.encode(errors="replace")).hexdigest()[:32]
 
 
