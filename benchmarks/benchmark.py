@@ -17,6 +17,8 @@ from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
 
+import psutil
+
 import ceilings
 import regenerate
 import report
@@ -61,16 +63,24 @@ class Lab:
         subprocess.run([sys.executable, "-c", f"import ours; ours.send_all({count})"], check=True, **options)
         arguments = ["migrate", "-A", "ours", "--from", "default", "--to", f"{new.host}+{self.redis.url}"]
         began, process = time.perf_counter(), subprocess.Popen([sys.executable, "-m", "unijob", *arguments], **options)
-        _, status, usage = os.wait4(process.pid, 0)
+        watched, peak = psutil.Process(process.pid), 0  # its own figure for that would start at this process's
+        while process.poll() is None:
+            peak = max(peak, watched.memory_info().rss)
+            time.sleep(0.02)
         took = time.perf_counter() - began
-        assert (status, open_url(arguments[-1], spec["name"]).counts(["default"])["default"].ready) == (0, count)
+        assert (process.returncode, open_url(arguments[-1], spec["name"]).counts(["default"])["default"].ready) == (
+            0,
+            count,
+        )
         self.redis.client().flushall()
-        return took, usage.ru_maxrss / 1024
+        return took, peak / 2**20
 
     def ceilings(self):
         measures = {
             "redis": lambda: ceilings.of_redis(self.redis),
             "amqp": lambda: ceilings.of_rabbitmq(self.rabbitmq),
+            "holding one": lambda: ceilings.of_consuming(self.rabbitmq, 1),
+            "holding two": lambda: ceilings.of_consuming(self.rabbitmq, 2),
             "sqlite": lambda: ceilings.of_sqlite(self.folder / "ceiling.db"),
         }
         return {broker: statistics.median(measure() for _ in range(5)) for broker, measure in measures.items()}
@@ -106,7 +116,7 @@ def main():
         "only", nargs="*", metavar="SET-UP", help="such as huey+redis; then only throughput is measured"
     )
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--scale", action="store_true", help="measure the growth with size instead, in half an hour")
+    parser.add_argument("--scale", action="store_true", help="measure the growth with size instead, in ten minutes")
     parser.add_argument("--render", action="store_true", help="only rewrite the pages")
     given = parser.parse_args()
     names = {f"{each.host}+{each.broker}": each for each in SET_UPS}
@@ -137,14 +147,17 @@ def main():
     return regenerate.render()
 
 
-def scale(lab):
+def moves(lab):
     on_redis = [each for each in SET_UPS if each.broker == "redis"]
-    moves = {
+    return {
         f"{old.title} to {new.title}": [lab.migration(old, new, count) for count in (10_000, 100_000)]
         for old, new in zip(on_redis, on_redis[1:] + on_redis[:1], strict=True)
     }
+
+
+def scale(lab):
     rows = {each.title: lab.trial(each, "ours", "scale") for each in SET_UPS}
-    return {"rows": rows, "moves": moves} | lab.trial(SET_UPS[-1], "ours", "million")
+    return {"rows": rows, "moves": moves(lab)} | lab.trial(SET_UPS[-1], "ours", "million")
 
 
 if __name__ == "__main__":

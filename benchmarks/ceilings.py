@@ -42,3 +42,24 @@ def of_sqlite(file):
         with db:
             db.executemany("insert into ceiling (data) values (?)", [(MESSAGE,)] * COUNT)
         return COUNT / (time.perf_counter() - began)
+
+
+def of_consuming(server, held):
+    """A consumer that only acknowledges, with so many messages in hand at the most."""
+    with amqp.Connection(f"127.0.0.1:{server.port}", "tests", PASSWORD) as connection:
+        channel, taken = connection.channel(), []
+        channel.queue_declare("ceiling", durable=True, auto_delete=False, arguments={"x-max-priority": 10})
+        channel.tx_select()
+        for _ in range(COUNT):
+            channel.basic_publish(amqp.Message(MESSAGE, delivery_mode=2, priority=4), routing_key="ceiling")
+        channel.tx_commit()
+        consuming = connection.channel()
+        consuming.basic_qos(0, held, True)
+        began = time.perf_counter()
+        consuming.basic_consume("ceiling", callback=lambda each: taken.append(consuming.basic_ack(each.delivery_tag)))
+        while len(taken) < COUNT:
+            connection.drain_events()
+        took = time.perf_counter() - began
+        consuming.close()
+        channel.queue_delete("ceiling")
+    return COUNT / took

@@ -34,6 +34,19 @@ def bulk_and_idle(data):
     return markdown_table([headings, *(line(*each) for each in data["rows"].items())])
 
 
+def rabbitmq(data):
+    row = data["rows"]["Dramatiq, RabbitMQ"]
+    rates = {
+        "A bare consumer that only acknowledges, holding two": data["ceilings"]["holding two"],
+        "Dramatiq directly, holding two": rate(row, "direct", "drain"),
+        "The bare consumer, holding one": data["ceilings"]["holding one"],
+        "unijob on Dramatiq, holding one": rate(row, "ours", "drain"),
+    }
+    return markdown_table(
+        [["Consumer", "µs a message"], *([name, f"{1e6 / each:.0f}"] for name, each in rates.items())]
+    )
+
+
 def imports(data):
     return markdown_table([list(data["imports"]), [f"{each:.0f} ms" for each in data["imports"].values()]])
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import signal
 import statistics
 import subprocess
@@ -127,10 +126,17 @@ def park_all(adapter, parked, count):
 
 
 def million():
-    side.send_all(10_000)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    side.send_all(1_000_000)
-    return {"producer_growth_mib": (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024}
+    import unijob
+
+    def jobs():
+        for n in range(1_000_000):
+            if n % 10_000 == 9_999:
+                sizes.append(psutil.Process().memory_info().rss)
+            yield side.small.prepare(n, 1)
+
+    sizes = []
+    unijob.enqueue_all(jobs())
+    return {"producer_growth_mib": (max(sizes) - sizes[0]) / 2**20}
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Measures every set-up on private servers, and rewrites the results, compat_matrix.md and the README's table.
 
-With words as arguments, only the rows whose set-up and view contain them all are measured again. With `--render`,
-nothing is.
+With words as arguments, only the rows whose set-up and view contain them all are measured again; a word that
+names a probe picks that. With `--render`, nothing is.
 """
 
 import itertools
@@ -95,31 +95,35 @@ def plan(lab):
         yield (title, "URL", None), {probe: Trial(probe, {"url": url}) for probe in PROBES}, {}
 
 
+def only(probes, by_probe):
+    return {probe: each for probe, each in by_probe.items() if probe in probes}
+
+
 def measure(words):
-    earlier = {(row["set_up"], row["view"], row["pool"]): row for row in tables.shipped()["rows"]} if words else {}
+    rows = {(row["set_up"], row["view"], row["pool"]): row for row in tables.shipped()["rows"]} if words else {}
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         lab = Lab(Path(folder), stack)
-        planned = list(plan(lab))
+        probes, words = PROBES.keys() & words or PROBES.keys(), set(words) - PROBES.keys()
+        planned = [(heading, only(probes, stock), only(probes, mended)) for heading, stock, mended in plan(lab)]
         chosen = [each for each in planned if all(word.lower() in str(each[0]).lower() for word in words)]
         trials = [trial for _, stock, mended in chosen for trial in [*stock.values(), *(t for _, t in mended.values())]]
         trials.sort(key=lambda trial: list(PROBES).index(trial.probe))  # the slow ones first
         with progress("Measuring", len(trials)) as advance:
             run_all(trials, lanes=14, on_done=advance)
         versions = lab.versions()
-    measured = {
-        heading: {
-            **dict(zip(("set_up", "view", "pool"), heading, strict=True)),
-            "supplied": stock["timeout"].supplied,
-            "results": {probe: trial.result for probe, trial in stock.items()},
-            "mended": {probe: {"setting": name, "result": trial.result} for probe, (name, trial) in mended.items()},
-        }
-        for heading, stock, mended in chosen
-    }
+    for heading, stock, mended in chosen:
+        row = rows.setdefault(heading, dict(zip(("set_up", "view", "pool"), heading, strict=True)))
+        if "timeout" in stock:
+            row["supplied"] = stock["timeout"].supplied
+        row.setdefault("results", {}).update({probe: trial.result for probe, trial in stock.items()})
+        row.setdefault("mended", {}).update(
+            {probe: {"setting": name, "result": trial.result} for probe, (name, trial) in mended.items()}
+        )
     data = {
         "date": f"{datetime.now(UTC):%Y-%m-%d}",
         "machine": f"{platform.system()} ({platform.machine()}, {os.cpu_count()} cores)",
         "versions": versions,
-        "rows": [(earlier | measured)[heading] for heading, _, _ in planned],
+        "rows": [rows[heading] for heading, _, _ in planned],
     }
     # A refusal names the private server that it came from, which means nothing later.
     RESULTS.write_text(re.sub(r"\w+\+\w+://[^\s\"]*(?= cannot)", "its broker", json.dumps(data, indent=1)) + "\n")

@@ -55,7 +55,7 @@ SET_UPS = [
         "rq",
         "redis",
         {"delay": _SCHEDULER, "long_delay": _SCHEDULER},
-        attached_mends={"priority": ("`priorities=True`", {"adapter": {"priorities": True}})},
+        attached_mends={"limit": _SCHEDULER, "priority": ("`priorities=True`", {"adapter": {"priorities": True}})},
         pools={"SimpleWorker": {"flags": ["-w", "rq.SimpleWorker"]}},
     ),
     SetUp("Dramatiq, Redis", "dramatiq", "redis", alone_mends={"coroutine": _ASYNCIO}),

@@ -11,7 +11,9 @@ from celery import Celery, bootsteps, signals
 from unijob.adapter import Adapter, InlineAdapter
 from unijob.errors import ConfigurationError
 from unijob_brokers.attached import AttachedAdapter, Mover
-from unijob_celery.host import HostOnRabbitMQ, HostOnRedis, hosts_queues, queue_name
+from unijob_celery.host import hosts_queues, queue_name
+from unijob_celery.host_on_rabbitmq import HostOnRabbitMQ
+from unijob_celery.host_on_redis import HostOnRedis
 from unijob_celery.task import Tasks
 
 

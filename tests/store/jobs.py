@@ -41,6 +41,11 @@ def single(mark, plan=()):
     jobs._follow(mark, plan)
 
 
+@unijob.job(limit=Limit(on_conflict="discard"))
+def lonely(mark):
+    _work(mark, None)
+
+
 @unijob.job(limit=Limit())
 def again(times):
     if times:

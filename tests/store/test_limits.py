@@ -1,6 +1,6 @@
 import signal
 import time
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from itertools import accumulate
 from zoneinfo import ZoneInfo
@@ -10,6 +10,8 @@ import pytest
 import unijob
 from conftest import ATTACHED, SET_UPS
 from store import jobs
+from unijob import _clock
+from unijob.store.slots import LEASE
 from unijob.testing import JobQueue
 from unijob_contract import jobs as plain
 from unijob_contract import journal
@@ -173,3 +175,18 @@ def test_equal_keys_are_one_key():
     keys = [1, 1.0, Decimal("1.00"), "1", (instant, 0.5), [instant.astimezone(ZoneInfo("Asia/Tokyo")), Decimal("0.50")]]
     hashes = [jobs.alone.prepare("", account=key).limit_key for key in keys]
     assert [hashes.index(each) for each in hashes] == [0, 0, 0, 3, 4, 4]
+
+
+def test_a_job_that_ends_while_the_store_is_down_does_not_have_later_ones_dropped(make_site, server, monkeypatch):
+    site, store = make_site("huey+sqlite", app="store.jobs"), server("redis")
+    site.configure(store=store.url)
+    jobs.lonely.enqueue("first")
+    site.start()
+    site.wait("first")
+    assert jobs.lonely.enqueue("dropped") is None
+    with store.stopped():
+        journal.open_gate()
+        plain.note.enqueue("it has ended")
+        site.wait("it has ended")
+    monkeypatch.setattr(_clock, "ahead", timedelta(seconds=LEASE))
+    assert jobs.lonely.enqueue("next")

@@ -1,24 +1,20 @@
 """`unijob check`."""
 
-import time
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
 import click
 
-from unijob import _clock
 from unijob._cli.common import json_option, name_or_url, print_json, with_app
+from unijob._cli.live import unanswered
 from unijob._config import registry
 from unijob._config.options import DEFAULT_BACKEND
 from unijob._config.settings import is_glob, settings
 from unijob._moving.comparison import changes
-from unijob._run import chores
 from unijob._seam.base import Adapter
 from unijob._send.refusal import refusals
 from unijob._send.routing import refused_on_its_routes
-from unijob._wire.envelope import Envelope
-from unijob._wire.parked import Parked
 from unijob._worker.app import App
 from unijob.errors import BrokerError, ConfigurationError, UnijobError
 from unijob.store import choosing, schedules
@@ -81,7 +77,7 @@ def _examine(adapter: Adapter, queues: Sequence[str], patience: timedelta | None
     try:
         if adapter.has("counts"):
             adapter.counts(queues)
-        return _unanswered(adapter, queues, patience) if patience else [], adapter.risks(queues)
+        return unanswered(adapter, queues, patience) if patience else [], adapter.risks(queues)
     except BrokerError as error:
         return [str(error)], []
 
@@ -116,38 +112,3 @@ def _worker_command(app: App, name: str, adapter: Adapter, queues: Sequence[str]
     which = [] if name == DEFAULT_BACKEND else ["--url URL" if "://" in name else f"--backend {name}"]
     words = ["unijob worker", *(f"-A {module}" for module in app.modules), *which]
     return " ".join(words) if adapter.has("work") else None
-
-
-def _unanswered(adapter: Adapter, queues: Sequence[str], patience: timedelta) -> list[str]:
-    if not adapter.has("sweep_parked"):
-        raise adapter._lacks("has no workers to ask")
-    asked: dict[str, dict[str, Envelope]] = {}
-    for queue in queues:
-        waits = {"now": 0.0} | ({"later": 0.5} if adapter.capabilities(queue).delay else {})
-        asked[queue] = {
-            when: chores.message(chores.PING, adapter, queue, timedelta(seconds=wait)).replace(timeout=patience)
-            for when, wait in waits.items()
-        }
-    waiting = {envelope.id: envelope for pings in asked.values() for envelope in pings.values()}
-    adapter.send(list(waiting.values()))
-
-    def collect(parked: Parked) -> bool:
-        abandoned = parked.job == chores.PING and _clock.now() - parked.failed_at > patience  # by an interrupted check
-        return waiting.pop(parked.id, None) is not None or abandoned
-
-    deadline = time.monotonic() + patience.total_seconds() + 1  # so that no answer comes after the last look
-    while waiting and time.monotonic() < deadline:
-        time.sleep(0.25)
-        adapter.sweep_parked(collect)
-
-    problems, seconds = [], f"{patience.total_seconds():g} s"
-    for queue, pings in asked.items():
-        if pings["now"].id in waiting:
-            problems.append(
-                f"No worker answered on the queue {queue} within {seconds}: none reads it, or all are busy."
-            )
-        elif "later" in pings and pings["later"].id in waiting:
-            problems.append(
-                f"A delayed job on the queue {queue} did not run within {seconds}: no scheduler is running."
-            )
-    return problems

@@ -107,7 +107,9 @@ def stall(name: str) -> Callable[[Result], str]:
         took = result["took"][name]
         if not _stopped(result, name):
             return "No"
-        return "Yes" if took < LIMIT + 1 else f"Killed after {took:.0f} s"
+        if took < LIMIT + 1:
+            return "Yes"
+        return f"{'Killed' if name == 'catches everything' else 'Yes,'} after {took:.0f} s"
 
     return read
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from unijob._matrix.actions import STALL, STALLS, TICK, WORK
 from unijob._matrix.bench import Bench, NotApplicable
-from unijob._matrix.subject import ThroughUnijob
+from unijob._matrix.subject import Refused, ThroughUnijob
 
 Result = dict[str, Any]
 
@@ -136,8 +136,12 @@ def coroutine(bench: Bench) -> Result:
 def limit(bench: Bench) -> Result:
     """Jobs with a limit of one on two workers. Then the holder's worker is killed, with another job waiting."""
     _needs_store(bench)
-    bench.start()
-    bench.send("gate", "holder", limited=True)
+    try:  # on a queue of its own, or its worker would fetch the others ahead and die with them
+        bench.send("gate", "holder", limited=True, queue="other")
+        bench.start("other")
+    except Refused:
+        bench.send("gate", "holder", limited=True)
+        bench.start()
     holder = bench.expect("holder")
     bench.start()
     bench.start()

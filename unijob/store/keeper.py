@@ -107,6 +107,9 @@ def running(job: Declaration, envelope: Envelope, adapter: Adapter, run: Callabl
         except NotSettled:  # its worker has cut it off, and gives it back
             ended(job, Outcome("interrupted", envelope), adapter)
             raise
+        if outcome.runs_again and (discarding := _discarding(store, job, envelope)):
+            with _logging_failure("noted as waiting"):  # before its slot is free, so that no new job slips in
+                discarding.count()
     return replace(outcome, envelope=outcome.envelope.replace(limit_key=envelope.limit_key))
 
 

@@ -43,7 +43,8 @@ class Key:
 
     def admit(self) -> bool:
         def admit(state: Slots) -> bool:
-            others = {*state.admitted, *(each.job for each in state.running.values())} - {self._envelope.id}
+            running = {each.job for each in state.running.values() if not each.doubted}
+            others = {*state.admitted, *running} - {self._envelope.id}
             if room := len(others) < self._limit.to:
                 state.admitted[self._envelope.id] = now() + _SENDING
             return room
@@ -96,10 +97,13 @@ class Key:
         kept = state.woken.pop(self._envelope.id, None)
         if kept:  # its waker does this too, but perhaps too late to keep another from waking it again
             self._store.leave(*kept.what.split())
-        self._count(state)
         free = len(state.running) + (0 if kept else len(state.woken)) < self._limit.to
         if free:
             self._renew(state)
+            # Its lease counts for it now. That runs out by itself, should the store be down when the job ends.
+            state.admitted.pop(self._envelope.id, None)
+        else:
+            self._count(state)
         return free
 
     def _renew(self, state: Slots) -> None:

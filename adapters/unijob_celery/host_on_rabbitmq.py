@@ -1,0 +1,104 @@
+"""A host's Celery on RabbitMQ: its queues as it declares them, and their risks."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from celery import Celery
+from kombu.transport.base import to_rabbitmq_queue_arguments
+from kombu.transport.native_delayed_delivery import MAX_NUMBER_OF_BITS_TO_USE, level_name
+
+from unijob.adapter import (
+    PRIORITIES,
+    Capabilities,
+    Envelope,
+    Verdict,
+)
+from unijob.errors import BrokerError
+from unijob_brokers.rabbitmq.address import Address
+from unijob_brokers.rabbitmq.link import Link
+from unijob_brokers.rabbitmq.queues import CONSUMER_TIMEOUT_RISK, RabbitMQQueues
+from unijob_brokers.rabbitmq.topology import HostTopology, show_holding, sizes
+from unijob_brokers.reach import url_of
+from unijob_celery import message, native
+from unijob_celery.host import capabilities_of, hosts_queues, namespace, nodes, our_name, queue_name, render_for
+
+
+class HostOnRabbitMQ(RabbitMQQueues):
+    def __init__(self, app: Celery, connection: Any) -> None:
+        self._app = app
+        addresses = [
+            Address(at["hostname"], at["port"], at["userid"], at["password"], at["virtual_host"], 0, at["ssl"])
+            for at in (each.info() for each in nodes(app, connection))
+        ]
+        address = addresses[0]
+        url = url_of("celery+amqp", address.host, address.port, address.password, address.vhost)
+        super().__init__(url, addresses, HostTopology(namespace(app), lambda q: queue_name(app, q), self._declare))
+        self.name = str(url)
+        self._for_good = ExitStack()
+
+    def capabilities(self, queue: str) -> Capabilities:
+        declared = self._queue(queue)
+        arguments = (declared and declared.queue_arguments) or {}
+        levels = arguments.get("x-max-priority") or (declared and declared.max_priority) or 0
+        fix = (
+            "Set task_queue_max_priority=9, or give this classic queue x-max-priority=9. "
+            "RabbitMQ cannot add that to a queue that exists: drain and delete it, or use a new name."
+        )
+        has_ten = levels >= max(PRIORITIES) and arguments.get("x-queue-type") != "quorum"
+        return capabilities_of(self._app, queue, priority=has_ten, fix=fix)
+
+    def render(self, envelope: Envelope) -> message.Rendered:
+        return render_for(self._app, envelope)
+
+    def show_stopping(self) -> None:
+        """A stopping worker cancels its consumers before its jobs end, and `status` would no longer see it."""
+        with suppress(BrokerError):
+            show_holding(self._for_good.enter_context(self.links.lend()).channel, self.topology)
+
+    def content(self, message: Any) -> native.Content:
+        kind, encoding = (message.properties.get(name) for name in ("content_type", "content_encoding"))
+        return native.content_of(self._app, bytes(message.body), message.headers or {}, kind, encoding)
+
+    def queues(self) -> list[str]:
+        return [*super().queues(), *(our_name(self._app, name) for name in hosts_queues(self._app))]
+
+    def verdict(self, queues: Sequence[str]) -> Verdict:
+        with self.links.lend() as link:
+            if any(sizes(link, map(level_name, range(MAX_NUMBER_OF_BITS_TO_USE))).values()):
+                return Verdict(False, "Tasks wait in Celery's own celery_delayed queues. Let them come due.")
+        return super().verdict(queues)
+
+    def risks(self, queues: Sequence[str]) -> list[str]:
+        declared = [each for each in map(self._queue, queues) if each is not None]
+        return [CONSUMER_TIMEOUT_RISK, *(risk for each in declared for risk in _queue_risks(each))]
+
+    def _queue(self, queue: str) -> Any:
+        """The host's description of it. Looking a missing one up would add it to those that the worker consumes."""
+        queues, name = self._app.amqp.queues, queue_name(self._app, queue)
+        if name in queues:
+            return queues[name]
+        return self._app.amqp.Queues([queues.new_missing(name)])[name] if queues.create_missing else None
+
+    def _declare(self, link: Link, queue: str) -> None:
+        declared = self._queue(queue)
+        if declared is not None and not declared.no_declare:
+            arguments = to_rabbitmq_queue_arguments(
+                declared.queue_arguments or {},
+                **{name: getattr(declared, name) for name in _QUEUE_OPTIONS},
+            )
+            link.channel.queue_declare(
+                declared.name, durable=declared.durable, auto_delete=declared.auto_delete, arguments=arguments
+            )
+
+
+_QUEUE_OPTIONS = ("expires", "message_ttl", "max_length", "max_length_bytes", "max_priority")
+
+
+def _queue_risks(queue: Any) -> list[str]:
+    limits = {"x-expires", "x-message-ttl", "x-max-length", "x-max-length-bytes"} & set(queue.queue_arguments or ())
+    limits |= {name for name in _QUEUE_OPTIONS[:-1] if getattr(queue, name)}
+    risks = [f"The queue {queue.name} drops messages by its {name}. Remove that." for name in sorted(limits)]
+    if not queue.durable or queue.auto_delete:
+        risks.append(f"The queue {queue.name} goes with a restart or its last worker. Make it durable.")
+    return risks

@@ -1,0 +1,116 @@
+"""A host's Celery on Redis: its keys, what its workers hold, and its risks."""
+
+import time
+from bisect import bisect
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import msgspec
+import redis
+from celery import Celery
+from kombu.transport.redis import Channel
+from redis.client import Pipeline
+
+from unijob.adapter import (
+    DEFAULT_QUEUE,
+    PRIORITIES,
+    Capabilities,
+    Counts,
+    Envelope,
+    Verdict,
+    Waiting,
+)
+from unijob_brokers.reach import ANSWER_TIMEOUT, CONNECT_TIMEOUT, url_of
+from unijob_brokers.redis.queues import RedisQueues
+from unijob_brokers.redis.shelf import Entry
+from unijob_celery import message, native
+from unijob_celery.host import capabilities_of, hosts_queues, namespace, nodes, our_name, queue_name, render_for
+
+
+class HostOnRedis(RedisQueues):
+    front = "R"
+
+    def __init__(self, app: Celery, connection: Any) -> None:
+        self._app = app
+        options = connection.transport_options
+        self._prefix: str = options.get("global_keyprefix", "")
+        self._separator = options.get("sep", Channel.sep)
+        self._steps = list(options.get("priority_steps", Channel.priority_steps))
+        self._unacked = self._prefix + options.get("unacked_key", Channel.unacked_key)
+        self._visibility = options.get("visibility_timeout", Channel.visibility_timeout)
+        self.url = url_of("celery+redis", connection.hostname or "localhost", connection.port, connection.password, "")
+        self.name = str(self.url)
+        self.namespace = self._prefix + namespace(app)
+
+    @cached_property
+    def client(self) -> redis.Redis:  # type: ignore[override]
+        """By way of kombu, which knows the host's TLS and Sentinel settings."""
+        patience = {"socket_timeout": ANSWER_TIMEOUT, "socket_connect_timeout": CONNECT_TIMEOUT}
+        options = patience | {"max_connections": 2**31, "retry_on_timeout": False, "max_retries": 0}
+        *first, last = nodes(self._app, self._app.connection_for_write(), transport_options=options)
+        for node in first:
+            with suppress(*node.connection_errors):
+                return redis.Redis(connection_pool=node.transport.create_channel(node.transport).pool)
+        with self.url.translating(*last.connection_errors):
+            return redis.Redis(connection_pool=last.transport.create_channel(last.transport).pool)
+
+    def capabilities(self, queue: str) -> Capabilities:
+        fix = "Set broker_transport_options={'priority_steps': list(range(10))}, on producers and workers alike."
+        return capabilities_of(self._app, queue, priority=set(PRIORITIES) <= set(self._steps), fix=fix)
+
+    def ready_key(self, queue: str, priority: int) -> str:
+        step = self._steps[bisect(self._steps, priority) - 1]
+        return self._prefix + queue_name(self._app, queue) + (f"{self._separator}{step}" if step else "")
+
+    def push(self, pipe: Pipeline, envelope: Envelope) -> None:
+        # Without priorities, jobs queue up among the host's tasks, and not behind them all.
+        honoured = self.capabilities(envelope.queue).priority
+        priority = envelope.priority if honoured else self._app.conf.task_default_priority or 0
+        stored = message.for_redis(render_for(self._app, envelope), queue_name(self._app, envelope.queue), priority)
+        pipe.lpush(self.ready_key(envelope.queue, priority), stored)
+
+    def read(self, queue: str, key: str, entries: list[Entry]) -> list[Waiting]:
+        return [Waiting(queue, native.content_on_redis(self._app, item)) for item, _ in entries]
+
+    def queues(self) -> list[str]:
+        with self.talking() as client:
+            bindings = client.scan_iter(self._prefix + Channel.keyprefix_queue % "*", count=10_000)
+            bound = [each.decode().rpartition(self._separator)[2] for key in bindings for each in client.smembers(key)]
+        theirs = [name for name in bound if name and not name.endswith(".pidbox") and not name.startswith("celeryev.")]
+        return [*super().queues(), *(our_name(self._app, name) for name in (*hosts_queues(self._app), *theirs))]
+
+    def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
+        """With what workers hold: tasks with an ETA, those that they fetched ahead, and running jobs."""
+        counts, known, held = super().counts(queues), {*queues, *self.queues()}, Counter[tuple[str, bool]]()
+        with self.talking() as client:
+            for _, entry in client.hscan_iter(self._unacked, count=1000):
+                stored, _, key = msgspec.json.decode(entry)
+                queue, due = our_name(self._app, key), native.due(self._app, stored["headers"])
+                held[queue if queue in known else DEFAULT_QUEUE, bool(due and due.timestamp() > time.time())] += 1
+        return {
+            queue: replace(each, delayed=(each.delayed or 0) + held[queue, True], running=held[queue, False])
+            for queue, each in counts.items()
+        }
+
+    def verdict(self, queues: Sequence[str]) -> Verdict:
+        """A task that is acknowledged as it starts is known only to its worker."""
+        if not self._app.conf.worker_enable_remote_control:
+            return Verdict(
+                False, "Workers tell what they run only by remote control. Stop them, and rely on the counts."
+            )
+        with self.url.translating(Exception):
+            running = sum(map(len, (self._app.control.inspect().active() or {}).values()))
+        return Verdict(False, f"Its workers are running {running} of the host's tasks.") if running else Verdict(True)
+
+    def risks(self, queues: Sequence[str]) -> list[str]:
+        return [
+            *super().risks(queues),
+            "Celery pops a message from Redis and records it in two steps, so a worker killed between them loses it. "
+            "No setting mends this; a celery+redis:// URL does.",
+            f"A killed worker's job comes back only after visibility_timeout ({self._visibility:g} s), and a job that "
+            "runs for longer starts twice. Set it, in broker_transport_options, just above your longest job.",
+        ]
