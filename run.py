@@ -33,7 +33,7 @@ def prepare(extras: str) -> Path:
     stamp, project = home / f"installed-{extras}", (ROOT / "pyproject.toml").read_text()
     if not (stamp.exists() and stamp.read_text() == project):
         print(f"Installing unijob[{extras}] into {home.name} ...", flush=True)
-        venv.create(home, with_pip=True)
+        venv.create(home, with_pip=True, symlinks=os.name != "nt")  # as `python -m venv` does
         install = [programs / "python", "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
         subprocess.run([*install, "--editable", f".[{extras}]"], cwd=ROOT, check=True)
         stamp.write_text(project)
