@@ -16,7 +16,7 @@ from unijob.adapter import (
 )
 from unijob.errors import BrokerError
 from unijob_brokers.rabbitmq.address import Address
-from unijob_brokers.rabbitmq.link import Link
+from unijob_brokers.rabbitmq.link import Link, body_of
 from unijob_brokers.rabbitmq.queues import CONSUMER_TIMEOUT_RISK, RabbitMQQueues
 from unijob_brokers.rabbitmq.topology import HostTopology, show_holding, sizes
 from unijob_brokers.reach import url_of
@@ -58,7 +58,7 @@ class HostOnRabbitMQ(RabbitMQQueues):
 
     def content(self, message: Any) -> native.Content:
         kind, encoding = (message.properties.get(name) for name in ("content_type", "content_encoding"))
-        return native.content_of(self._app, bytes(message.body), message.headers or {}, kind, encoding)
+        return native.content_of(self._app, body_of(message), message.headers or {}, kind, encoding)
 
     def queues(self) -> list[str]:
         return [*super().queues(), *(our_name(self._app, name) for name in hosts_queues(self._app))]

@@ -66,6 +66,9 @@ def work(name: str, source: Source, read: Read, connect: Callable[[], Any]) -> N
                 # In batches, as Celery sends them on some brokers: one by one, they cost more than a job.
                 events.buffer_group, events.buffer_limit = {"task"}, _EVENTS_AT_ONCE
                 events.flush(errors=False)
+                if events._outbound_buffer:  # what it could not send, and would keep without limit
+                    events._outbound_buffer.clear()
+                    source.losses += events.connection.transport.driver_type == "amqp"  # redis-py reconnects by itself
             if core.stopping.is_set() and not state.reserved_requests:
                 state.should_stop = os.EX_OK
 

@@ -17,7 +17,7 @@ from redis.client import Pipeline
 
 from unijob.adapter import PRIORITIES, Capabilities, Counts, Envelope, Native, TimeoutLevel, Waiting
 from unijob_brokers.rabbitmq.address import Address
-from unijob_brokers.rabbitmq.link import Link
+from unijob_brokers.rabbitmq.link import Link, body_of
 from unijob_brokers.rabbitmq.queues import CONSUMER_TIMEOUT_RISK, RabbitMQQueues
 from unijob_brokers.rabbitmq.topology import HostTopology
 from unijob_brokers.reach import url_of
@@ -132,7 +132,7 @@ class HostOnRabbitMQ(RabbitMQQueues):
         return encode(self._broker, envelope, {}), {}, {}
 
     def content(self, message: Any) -> str | Callable[[], Native | str]:
-        return content_of(self._broker, bytes(message.body))
+        return content_of(self._broker, body_of(message))
 
     def own_delays(self, queue: str) -> list[str]:
         return [dq_name(queue)]

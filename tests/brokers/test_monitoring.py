@@ -112,3 +112,7 @@ signals.task_prerun.connect(lambda task, **more: journal.write_outside(task.requ
         signals.before_task_publish.disconnect(add_a_header)
     site.drain(UNIJOB_APP=f"{site.environment()['UNIJOB_APP']},tracing")
     assert site.marks() == ["traced", "job"]
+
+
+def test_so_is_the_buffer_of_celerys_unsent_events():
+    assert len(Celery(set_as_current=False).events.Dispatcher(enabled=False)._outbound_buffer) == 0

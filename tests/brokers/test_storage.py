@@ -136,3 +136,14 @@ def test_a_locked_sqlite_file_refuses_and_then_works(make_site):
             jobs.note.enqueue("refused")
     jobs.note.enqueue("after")
     assert site.counts().ready == 2
+
+
+@pytest.mark.parametrize("name", ["celery+amqp", "dramatiq+amqp", "huey+redis", "huey+sqlite"])
+def test_an_empty_message_is_counted_and_parked(make_site, name):
+    site = make_site(name)
+    raw.put(site, b"")
+    jobs.note.enqueue("behind")
+    left = site.command("migrate", "--from", "default", "--to", "huey+sqlite:///other.db", "--dry-run", code=1)
+    assert "Would move 1, and left 1." in left.stdout
+    site.drain()
+    assert (site.marks(), [each.payload for each in site.parked()]) == (["behind"], [b""])

@@ -7,6 +7,8 @@ import textwrap
 
 import pytest
 
+from unijob_contract import jobs
+
 
 @pytest.fixture
 def app(make_site):
@@ -92,3 +94,11 @@ def test_a_worker_whose_application_no_longer_loads_exits_and_keeps_the_job(app)
     assert worker.wait() == 1
     assert "keep dying while they load the application" in worker.log
     assert site.counts().ready == 1
+
+
+def test_an_application_may_set_a_default_socket_timeout(make_site):
+    site = make_site("huey+sqlite")
+    (site.folder / "impatient.py").write_text("import socket\nsocket.setdefaulttimeout(5)")
+    jobs.note.enqueue("large", secret="x" * 900_000)
+    site.drain(UNIJOB_APP=f"impatient,{site.environment()['UNIJOB_APP']}")
+    assert site.marks() == ["large"]

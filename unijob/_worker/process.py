@@ -27,6 +27,8 @@ class JobProcess:
 
     def __init__(self, start: Start, stop_pipe: int) -> None:
         ours, theirs = socket.socketpair()
+        for end in (ours, theirs):
+            end.setblocking(True)  # the application may have set a default timeout
         watched, self._lifeline = os.pipe()
         descriptors = [theirs.fileno(), watched, stop_pipe]
         # Blocked until the new process has its handlers, so that a stop signal for all processes spares it.

@@ -6,7 +6,9 @@ or leak a connection for each thread.
 
 import os
 import re
+import select
 import ssl
+import sys
 import time
 import weakref
 from collections import deque
@@ -22,6 +24,7 @@ from unijob_brokers.reach import ANSWER_TIMEOUT, CONNECT_TIMEOUT
 
 ERRORS = (amqp.exceptions.AMQPError, amqp.exceptions.MessageNacked, OSError)
 _LONGEST_REST = 60.0  # firewalls forget a silent connection without telling either end
+_MOMENT = 0.02
 _WARM = 0.01
 _KEPT = 8
 
@@ -94,8 +97,11 @@ class Link:
 
     def read(self) -> bool:
         """Handle one thing that the broker has said, without waiting. Returns whether there was one."""
+        sock = self._connection.sock
+        if not (readable(sock.fileno(), 0) or (isinstance(sock, ssl.SSLSocket) and sock.pending())):
+            return False
         try:
-            self._connection.drain_events(timeout=0)
+            self._connection.drain_events(timeout=_MOMENT)  # with none, py-amqp spins on half a frame
         except TimeoutError:
             return False
         return True
@@ -168,6 +174,19 @@ class Links:
                 if not (others and isinstance(error, ERRORS)):
                     raise
         return link
+
+
+def readable(descriptor: int, seconds: float) -> bool:
+    if sys.platform == "win32":  # elsewhere, select refuses high descriptors
+        return bool(select.select([descriptor], [], [], seconds)[0])
+    poll = select.poll()
+    poll.register(descriptor, select.POLLIN)
+    return bool(poll.poll(seconds * 1000))
+
+
+def body_of(message: Any) -> bytes:
+    """py-amqp leaves an empty one as text."""
+    return bytes(message.body or b"")
 
 
 def _first_usable(idle: deque[Link]) -> Link | None:

@@ -14,7 +14,7 @@ from unijob.errors import BrokerError
 from unijob_brokers.peeking import envelope_in
 from unijob_brokers.rabbitmq.address import Address
 from unijob_brokers.rabbitmq.handover import Handover, give_back, present_messages
-from unijob_brokers.rabbitmq.link import Link, Links
+from unijob_brokers.rabbitmq.link import Link, Links, body_of
 from unijob_brokers.rabbitmq.topology import QUEUE_HEADER, Topology, sizes
 from unijob_brokers.reach import machine
 
@@ -41,7 +41,7 @@ class RabbitMQQueues(Adapter):
 
     def content(self, message: Any) -> str | bytes | Callable[[], Native | str]:
         """What `Waiting` is to hold for it."""
-        return envelope_in(bytes(message.body)) or bytes(message.body)
+        return envelope_in(body_of(message)) or body_of(message)
 
     def own_delays(self, queue: str) -> list[str]:
         """The queues in which the backend keeps its own delayed tasks of that queue."""
@@ -200,6 +200,6 @@ def _browse(link: Link, queue: str, visit: Callable[[bytes], bool]) -> None:
     with link.side_channel() as channel:
         channel.auto_decode = False
         for message in present_messages(channel, queue):
-            if visit(bytes(message.body)):
+            if visit(body_of(message)):
                 channel.basic_ack(message.delivery_tag)
         give_back(channel, queue)

@@ -6,7 +6,6 @@ thread that is free reads the socket, and another only keeps the connection aliv
 """
 
 import logging
-import select
 import threading
 import time
 from collections import deque
@@ -20,7 +19,7 @@ import amqp
 from unijob.adapter import Worker
 from unijob.errors import BrokerError
 from unijob_brokers.rabbitmq.adapter import RabbitMQAdapter
-from unijob_brokers.rabbitmq.link import ERRORS, Link
+from unijob_brokers.rabbitmq.link import ERRORS, Link, body_of, readable
 from unijob_brokers.rabbitmq.redeliveries import Redeliveries
 from unijob_brokers.rabbitmq.topology import FRONT, show_holding
 from unijob_brokers.source import Claim, Source
@@ -93,9 +92,8 @@ class Subscription(Source):
                         link.read()
                     if self._arrived:
                         return self._arrived.popleft()
-                    socket = select.poll()
-                    socket.register(link.fileno(), select.POLLIN)
-                socket.poll(_LOOK_EVERY * 1000) if self._link else stopping.wait(_RETRY_EVERY)
+                    descriptor = link.fileno()
+                readable(descriptor, _LOOK_EVERY) if self._link else stopping.wait(_RETRY_EVERY)
         self._free.release()
         if stopping.is_set():
             time.sleep(_LOOK_EVERY / 4)  # callers ask again at once
@@ -116,7 +114,7 @@ class Subscription(Source):
         return link
 
     def _on_message(self, queue: str, message: Any) -> None:
-        self._arrived.append(Claim(queue, 0, message, bytes(message.body), 0))
+        self._arrived.append(Claim(queue, 0, message, body_of(message), 0))
 
     def _came_by_this_link(self, claim: Claim) -> bool:
         return (link := self._link) is not None and claim.token.channel is link.channel
