@@ -11,7 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from typing import Protocol, Self
 
 from unijob.adapter import Worker
@@ -59,7 +59,9 @@ class Inbox(Source):
         super().__init__(worker)
         self._queues = list(worker.queues)
         self._free = threading.Semaphore(worker.concurrency)
-        self._claimed: SimpleQueue[Claim] = SimpleQueue()  # each for a thread that has just become free
+        # Each is for a thread that has just become free. A SimpleQueue's timed `get` can wait for ever, when another
+        # thread takes the item that woke it.
+        self._claimed: Queue[Claim] = Queue()
         self._next_poll = 0.0  # one thread polls for all that are idle
         self._held: set[Claim] = set()
         self._unfinished: deque[Claim] = deque()  # done, but the broker has not heard so
