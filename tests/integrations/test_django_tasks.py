@@ -85,6 +85,8 @@ assert [each.exception_class for each in failed.errors] == [ValueError] * 2
 assert "attempt 2" in failed.errors[1].traceback
 assert sorted(signals(failed)) == ["FAILED", "READY", "RUNNING", "RUNNING"]
 assert finished(tasks.stalls.enqueue()).errors[0].exception_class is unijob.JobTimeout
+unkept = finished(tasks.returns_a_socket.enqueue())
+assert (unkept.status, sorted(signals(unkept))) == ("FAILED", ["FAILED", "READY", "RUNNING"])
 with pytest.raises(TaskResultDoesNotExist):
     backend.get_result("never-seen")
 """)
@@ -105,14 +107,22 @@ assert [each.mark for each in journal.read() if each.mark != "signal"] == ["now"
 
 
 def test_jobs_on_the_hosts_tasks_backend(project):
-    site = project("inline", THEIRS, backend="django+tasks://", queue_prefix=None)
+    site = project("inline", THEIRS, backend="django+tasks://", queue_prefix=None, store="sqlite:///store.db")
     assert site.manage("migrate").wait() == 0
     site.run("""
 jobs.note.using(priority=9).enqueue("last")
 jobs.mail.enqueue("first")
 jobs.ruled.enqueue("retried", ["OSError"])
 jobs.fails.enqueue("parked")
-jobs.stalls.enqueue("cpu")
+
+@unijob.job(after_commit=False, keep_result=60, limit=unijob.Limit(on_conflict="discard"))
+def at_once(): ...
+
+with transaction.atomic():
+    jobs.stalls.enqueue("cpu")
+    for _ in range(2):  # the first has left nothing in the store that would drop the second
+        with pytest.raises(unijob.UnsupportedOption, match="after_commit=False inside atomic"):
+            at_once.enqueue()
 """)
     site.manage("db_worker", "--queue-name", "*", "--no-startup-delay", "--no-reload", "--interval", "0.1")
     site.run("""

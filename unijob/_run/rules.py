@@ -30,7 +30,7 @@ def after_run(
     if progress.interrupted and not isinstance(error, Exception):
         return _after_interruption(job, progress.envelope())
     if error is None:
-        return Outcome("succeeded", progress.delivered, value=value, result=_result(job, value))
+        return Outcome("succeeded", progress.delivered, value=value, result=kept_value(job, value))
     if isinstance(error, KeyboardInterrupt):  # how Huey's worker cuts a job off
         if adapter.in_caller or adapter.shares_callers_state:
             raise error
@@ -40,7 +40,7 @@ def after_run(
     return after_error(job, progress.envelope(), error, adapter)
 
 
-def _result(job: Declaration, value: object) -> str | Failure | None:
+def kept_value(job: Declaration, value: object) -> str | Failure | None:
     try:
         return job.codec.encode_result(value, settings().max_size) if job.options.keep_result else None
     except Exception as error:  # the job has finished, and must not run again for this

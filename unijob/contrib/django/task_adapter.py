@@ -5,7 +5,9 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+from django.apps import apps
 from django.conf import settings
+from django.db import connections, router
 from django.tasks import DEFAULT_TASK_BACKEND_ALIAS, Task, task_backends
 from django.tasks.backends.immediate import ImmediateBackend
 from django.tasks.exceptions import InvalidTask
@@ -25,6 +27,7 @@ from unijob.adapter import (
 )
 from unijob.contrib.django.task_backend import UnijobBackend
 from unijob.contrib.django.task_jobs import local_time
+from unijob.contrib.django.transactions import in_a_real_transaction
 from unijob.errors import ConfigurationError, UnsupportedOption, suggestion
 
 log = logging.getLogger("unijob")
@@ -81,6 +84,11 @@ class DjangoTasksAdapter(Adapter):
             return self._inline.send(envelopes)
         backend = self._backend
         for envelope in envelopes:
+            if _shares_an_open_transaction(backend):
+                raise UnsupportedOption(
+                    f"{envelope.job}: {self.name} cannot honour after_commit=False inside atomic(): it keeps tasks in "
+                    "that database, so a rollback would take the job. Enqueue it outside, or leave after_commit on."
+                )
             try:
                 task = backend.task_class(
                     func=run.func,
@@ -114,6 +122,13 @@ class DjangoTasksAdapter(Adapter):
         if isinstance(backend := task_backends[self._alias], UnijobBackend):
             raise ConfigurationError(f"{self.name} hands its tasks to unijob, so give unijob a broker's URL.")
         return backend
+
+
+def _shares_an_open_transaction(backend: Any) -> bool:
+    """Django has no flag for a backend that is in the database. One that is comes in an app with tables."""
+    homes = filter(None, (apps.get_containing_app_config(each.__module__) for each in type(backend).__mro__))
+    tables = [model for app in homes for model in app.get_models() if model._meta.managed]
+    return any(in_a_real_transaction(connections[router.db_for_write(model)]) for model in tables)
 
 
 class _Unchecked(Task):

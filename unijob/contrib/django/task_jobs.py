@@ -20,6 +20,7 @@ from unijob import _clock
 from unijob._around import context
 from unijob._declare.job import Job, job
 from unijob._run.current import Run, current
+from unijob._run.rules import kept_value
 from unijob._wire.annotated import signature_of
 from unijob._wire.envelope import DEFAULT_PRIORITY, Envelope
 from unijob._wire.parked import Failure
@@ -86,13 +87,13 @@ class TaskJob:
         def run(*args: Any, **kwargs: Any) -> Any:
             signals.task_started.send_robust(self._sender, task_result=(started := self._started()))
             value = _as_django_would(function(*self._context(started), *args, **kwargs))
-            signals.task_finished.send_robust(self._sender, task_result=self._succeeded(started, value))
+            signals.task_finished.send_robust(self._sender, task_result=self._returned(started, value))
             return value
 
         async def arun(*args: Any, **kwargs: Any) -> Any:
             await signals.task_started.asend_robust(self._sender, task_result=(started := self._started()))
             value = _as_django_would(await function(*self._context(started), *args, **kwargs))
-            await signals.task_finished.asend_robust(self._sender, task_result=self._succeeded(started, value))
+            await signals.task_finished.asend_robust(self._sender, task_result=self._returned(started, value))
             return value
 
         wrapper: Any = functools.wraps(function)(arun if inspect.iscoroutinefunction(function) else run)
@@ -108,8 +109,10 @@ class TaskJob:
     def _started(self) -> Any:
         return self._of_run(current(), TaskResultStatus.RUNNING, started_at=_clock.now())
 
-    def _succeeded(self, started: Any, value: object) -> Any:
+    def _returned(self, started: Any, value: object) -> Any:
         times = {"started_at": started.started_at, "finished_at": _clock.now()}
+        if isinstance(unkept := kept_value(self.job._declaration, value), Failure):
+            return self._of_run(current(), TaskResultStatus.FAILED, errors=[unkept], **times)
         return self._of_run(current(), TaskResultStatus.SUCCESSFUL, value=value, **times)
 
     def enqueued(self, envelope: Envelope) -> None:

@@ -43,11 +43,11 @@ class _Waiting:
 
 def _open_transactions() -> Iterator[commit.Transaction]:
     for connection in connections.all(initialized_only=True):
-        if _in_a_real_transaction(connection):
+        if in_a_real_transaction(connection):
             yield partial(_hold, connection)
 
 
-def _in_a_real_transaction(connection: Any) -> bool:
+def in_a_real_transaction(connection: Any) -> bool:
     """A TestCase's own never commits, and doesn't count."""
     return connection.in_atomic_block and not all(block._from_testcase for block in connection.atomic_blocks)
 
@@ -100,7 +100,7 @@ class _Watch:
     def savepoint_commit(self, own: Callable[[str], None], sid: str) -> None:
         own(sid)
         # In a test, that was the commit.
-        if self._connection.atomic_blocks and not _in_a_real_transaction(self._connection):
+        if self._connection.atomic_blocks and not in_a_real_transaction(self._connection):
             commit.release(self._take())
 
     def savepoint_rollback(self, own: Callable[[str], None], sid: str | None) -> None:

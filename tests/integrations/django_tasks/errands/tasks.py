@@ -1,3 +1,4 @@
+import socket
 import time
 
 from django.dispatch import receiver
@@ -23,6 +24,11 @@ async def introspect(context, mark):
 @task(takes_context=True, retry=unijob.Retry(attempts=2, wait=0))
 def fails(context):
     raise ValueError(f"attempt {context.attempt}")
+
+
+@task(retry=unijob.Retry(wait=0))
+def returns_a_socket():
+    return socket.socket()
 
 
 @task
