@@ -72,6 +72,12 @@ class AttachedAdapter(Adapter):
         return self.behind.risks(queues)
 
 
+def dead_letters(count: int, where: str) -> Verdict | None:
+    """A host's own failed tasks are in no count, since `unijob failed` and `migrate` cannot reach them."""
+    note = f"{count:,} of the host's own tasks have failed, and lie in {where}. Send them again, or delete them."
+    return Verdict(False, note) if count else None
+
+
 class Mover:
     """A thread in the host's worker that moves due jobs to their queues, where unijob holds them."""
 

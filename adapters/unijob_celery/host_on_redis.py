@@ -100,7 +100,7 @@ class HostOnRedis(RedisQueues):
         """A task that is acknowledged as it starts is known only to its worker."""
         if not self._app.conf.worker_enable_remote_control:
             return Verdict(
-                False, "Workers tell what they run only by remote control. Stop them, and rely on the counts."
+                None, "Workers tell what they run only by remote control. Stop them, and rely on the counts."
             )
         with self.url.translating(Exception):
             running = sum(map(len, (self._app.control.inspect().active() or {}).values()))

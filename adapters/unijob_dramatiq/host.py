@@ -12,14 +12,15 @@ from typing import Any
 
 from dramatiq.brokers.rabbitmq import RabbitmqBroker
 from dramatiq.brokers.redis import RedisBroker
-from dramatiq.common import dq_name, q_name
+from dramatiq.common import dq_name, q_name, xq_name
 from redis.client import Pipeline
 
-from unijob.adapter import PRIORITIES, Capabilities, Counts, Envelope, Native, TimeoutLevel, Waiting
+from unijob.adapter import PRIORITIES, Capabilities, Counts, Envelope, Native, TimeoutLevel, Verdict, Waiting
+from unijob_brokers.attached import dead_letters
 from unijob_brokers.rabbitmq.address import Address
 from unijob_brokers.rabbitmq.link import Link, body_of
 from unijob_brokers.rabbitmq.queues import CONSUMER_TIMEOUT_RISK, RabbitMQQueues
-from unijob_brokers.rabbitmq.topology import HostTopology
+from unijob_brokers.rabbitmq.topology import HostTopology, sizes
 from unijob_brokers.reach import url_of
 from unijob_brokers.redis.client import borrow
 from unijob_brokers.redis.queues import RedisQueues
@@ -28,6 +29,7 @@ from unijob_dramatiq.message import bodies, pushes
 from unijob_dramatiq.native import content_of, encode
 
 _RESERVED = (".DQ", ".XQ", ".msgs")
+_DEAD = "Dramatiq's .XQ queues"
 _ENDLESS = (
     "Dramatiq counts no deliveries, so a job that kills its process stops the worker and comes back without end. "
     "No setting mends this; a dramatiq+redis:// or dramatiq+amqp:// URL does."
@@ -101,6 +103,11 @@ class HostOnRedis(RedisQueues):
                 counts[queue] = replace(each, delayed=each.delayed + delayed, running=running)
         return counts
 
+    def verdict(self, queues: Sequence[str]) -> Verdict:
+        with self.talking() as client:
+            dead = sum(client.zcard(self.ready_key(xq_name(queue), 0)) for queue in queues)
+        return dead_letters(dead, _DEAD) or Verdict(True)
+
     def _delays(self, queue: str) -> str:
         return self.ready_key(dq_name(queue), 0)
 
@@ -139,6 +146,11 @@ class HostOnRabbitMQ(RabbitMQQueues):
 
     def queues(self) -> list[str]:
         return [*super().queues(), *self._broker.get_declared_queues()]
+
+    def verdict(self, queues: Sequence[str]) -> Verdict:
+        with self.links.lend() as link:
+            dead = sum(filter(None, sizes(link, map(xq_name, queues)).values()))
+        return dead_letters(dead, _DEAD) or super().verdict(queues)
 
     def risks(self, queues: Sequence[str]) -> list[str]:
         return [_ENDLESS, CONSUMER_TIMEOUT_RISK]

@@ -24,18 +24,20 @@ from unijob.adapter import (
     Envelope,
     Native,
     TimeoutLevel,
+    Verdict,
     Waiting,
     deliver,
     load_application,
 )
 from unijob.errors import ConfigurationError
+from unijob_brokers.attached import dead_letters
 from unijob_brokers.peeking import envelope_in
 from unijob_brokers.redis.client import borrow
 from unijob_brokers.redis.queues import RedisQueues
 from unijob_brokers.redis.shelf import Entry, RedisShelf
 from unijob_rq.job import ENVELOPE, NO_LIMIT, field_of_each, keys_of, message_id, rq_queue
 from unijob_rq.native import adopt_functions, call_in
-from unijob_rq.stock import in_a_stock_worker
+from unijob_rq.stock import FAILURE_KEPT, in_a_stock_worker
 
 RUN = "unijob_rq.run"
 _FIX = "Use RQAdapter(connection, priorities=True), and have workers serve the queues that `unijob check` lists."
@@ -133,6 +135,12 @@ class RQAdapter(RedisQueues):
                     ),
                 )
         return counts
+
+    def verdict(self, queues: Sequence[str]) -> Verdict:
+        keys = [rq.failed_job_registry.key for queue in queues for rq in self._rq_queues(queue)]
+        with self.talking() as client:  # a score is the time of expiry, or -1 for none
+            kept = sum(client.zcard(key) - client.zcount(key, 0, time.time() + FAILURE_KEPT + 1) for key in keys)
+        return dead_letters(kept, "RQ's failed registry") or Verdict(True)
 
     def worker_command(self, queues: Sequence[str]) -> str:
         names = [rq.name for queue in queues for rq in self._rq_queues(queue)]

@@ -13,6 +13,7 @@ from unijob.adapter import JobFailed
 from unijob_brokers.attached import surviving_sigterm
 from unijob_brokers.redis.client import borrow
 
+FAILURE_KEPT = 1
 _LOOK_EVERY = 0.25
 
 
@@ -25,7 +26,7 @@ def in_a_stock_worker(job: Job) -> Iterator[Callable[[], bool]]:
             yield lambda: signalled() or asked()
     except JobFailed:
         # The core has seen to it. RQ is to log and count the failure, but neither retry the job nor keep it.
-        job.retries_left, job.failure_ttl = 0, 1
+        job.retries_left, job.failure_ttl = 0, FAILURE_KEPT
         raise
 
 

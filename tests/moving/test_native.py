@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import sys
 import time
 from pathlib import Path
 
@@ -133,6 +134,47 @@ def test_a_running_celery_task_that_is_acknowledged_already_is_not_drained(make_
     site.wait("native")
     site.until(lambda: site.counts().running == 0)
     assert standing(site.adapter).note == "Its workers are running 1 of the host's tasks."
+
+
+@pytest.mark.parametrize("name", ["attached-rq+redis", "attached-dramatiq+redis", "attached-dramatiq+amqp"])
+def test_the_hosts_own_dead_letters_keep_it_from_being_drained_and_ours_do_not(make_site, name):
+    site = make_site(name, app="moving.jobs")
+    jobs.heir.enqueue("fail", "ours")
+    site.host.send(Order("fail", "theirs", timeout=60))  # for which the host turns Dramatiq's retries off
+    worker = site.start()
+    site.wait("theirs")
+    site.until(site.parked)
+    worker.stop()
+    site.adapter.sweep_parked(lambda parked: True)
+    found = standing(site.adapter)
+    assert (found.drained, found.note.partition(",")[0]) == (False, "1 of the host's own tasks have failed")
+
+
+def test_celery_beats_messages_are_adopted(make_site):
+    tick = {"task": "hosts.celery_host.perform", "schedule": 0.5, "args": ["note", "tick", None]}
+    site = make_site(
+        "attached-celery+redis",
+        app="moving.jobs",
+        tuning={"adapter": {"adopt": True}, "conf": {"beat_schedule": {"tick": tick}}},
+    )
+    site.start()
+    site.launch([sys.executable, "-m", "celery", "-A", site.module, "beat"])
+    assert {run.name for run in site.wait("tick", 2)} == {"moving.jobs.heir"}
+
+
+def test_hueys_periodic_task_keeps_its_schedule_and_is_adopted(make_site):
+    site = adopting(make_site, "attached-huey+sqlite")
+    (site.folder / "periodic.py").write_text("""
+import unijob
+from hosts.huey_host import huey
+from unijob_contract import journal
+
+huey.periodic_task(lambda now: True, name="tick")(lambda: journal.write_outside("native"))
+unijob.job(lambda: journal.write("adopted"), name="periodic.tick")
+""")
+    site.launch([sys.executable, "-m", "huey.bin.huey_consumer", "periodic.huey"])
+    site.until(site.marks)
+    assert site.marks()[0] == "adopted"
 
 
 class Planted:
