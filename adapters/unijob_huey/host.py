@@ -31,7 +31,7 @@ from unijob_brokers.reach import url_of
 from unijob_brokers.redis.client import borrow, durability_risks, place_of, url_for
 from unijob_brokers.redis.shelf import Entry, RedisShelf
 from unijob_brokers.shelves import Shelf, sweep
-from unijob_huey import leasing, sqlite_file
+from unijob_huey import leased, sqlite_file
 from unijob_huey.native import content_of
 from unijob_huey.sql_shelf import SqlShelf, aside
 
@@ -108,8 +108,8 @@ class HostStorage(Adapter):
         with self._storage() as storage:
             risks = durability_risks(storage.conn) if isinstance(storage, RedisStorage) else []
         if type(storage).reserve is BaseStorage.reserve:
-            leased = f"Leased{type(storage).__name__.removesuffix('Storage')}Huey"
-            mend = f"Use unijob_huey.{leased}." if hasattr(leasing, leased) else "Use a storage that acknowledges."
+            name = f"Leased{type(storage).__name__.removesuffix('Storage')}Huey"
+            mend = f"Use unijob_huey.{name}." if hasattr(leased, name) else "Use a storage that acknowledges."
             risks.append(
                 "Huey deletes a task as it hands it out, so the job is lost when its worker is killed, or its thread "
                 f"is dropped at SIGTERM. {mend}"

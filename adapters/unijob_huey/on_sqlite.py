@@ -18,14 +18,13 @@ from unijob_brokers.owned import OwnedAdapter
 from unijob_brokers.peeking import envelope_in
 from unijob_brokers.shelves import sweep
 from unijob_brokers.source import Claim
-from unijob_huey import message
+from unijob_huey import message, task_table
 from unijob_huey.sql_shelf import SqlShelf, put_back
 from unijob_huey.sqlite_file import SqliteFile, url_of
 from unijob_huey.worker import work
 
 _MOVED_AT_ONCE = 500
 
-_PUSH = "insert into task (queue, data, priority) values (?, ?, ?)"
 _REUSE_LEASE = "update unijob_leases set queue = ?, expiry = ?, priority = ?, data = ? where token = ?"
 _COUNTS = """select
     (select count(*) from task where queue = :name) + (select count(*) from unijob_moving where queue = :name),
@@ -46,7 +45,6 @@ class HueyOnSqlite(OwnedAdapter):
     def __init__(self, url: BackendURL, prefix: str | None) -> None:
         super().__init__(url, prefix)
         self._file = SqliteFile(url)
-        self._is_new = not self._file.path.exists()
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
         ready, delayed = [], []
@@ -56,7 +54,7 @@ class HueyOnSqlite(OwnedAdapter):
             else:
                 ready.append(self._task(envelope))
         with self._file.writing() as db:
-            db.executemany(_PUSH, ready)
+            db.executemany(task_table.PUSH, ready)
             if delayed:
                 db.executemany("insert into unijob_delayed (queue, due, envelope) values (?, ?, ?)", delayed)
 
@@ -68,19 +66,19 @@ class HueyOnSqlite(OwnedAdapter):
         work(self.namespace, self, worker)
 
     def queues(self) -> list[str]:
-        with self._file.reading() as db:
+        with self._file.looking() as db:
             return [queue for (name,) in db.execute(_QUEUES) if (queue := self._queue(name))]
 
     def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
         counts = {}
-        with self._file.reading() as db:
+        with self._file.looking() as db:
             for queue in queues:
                 ready, due, *others = db.execute(_COUNTS, {"name": self._name(queue), "now": time.time()}).fetchone()
                 counts[queue] = Counts(ready + due, *others)
         return counts
 
     def sweep_parked(self, visit: Callable[[Parked], bool]) -> None:
-        with self._file.reading() as db:
+        with self._file.looking() as db:
             rows = db.execute("select id, queue from unijob_failed order by id").fetchall()
         for id, queue in [(id, queue) for id, name in rows if (queue := self._queue(name))]:
             with self._file.reading() as db:
@@ -96,7 +94,7 @@ class HueyOnSqlite(OwnedAdapter):
         def delayed(queue: str, payload: bytes, due: float) -> Waiting:
             return Waiting(queue, payload, delayed=due > time.time())
 
-        for queue in queues:
+        for queue in queues if self._file.path.exists() else ():
             tables = {"task": partial(ready, queue), "unijob_delayed": partial(delayed, queue)}
             sweep(
                 [SqlShelf(self._file.writing, name, self._name(queue), read) for name, read in tables.items()],
@@ -105,7 +103,8 @@ class HueyOnSqlite(OwnedAdapter):
             )
 
     def verdict(self, queues: Sequence[str]) -> Verdict:
-        return Verdict(True, f"There was no file {self._file.path}; check the path." if self._is_new else None)
+        path = self._file.path
+        return Verdict(True, None if path.exists() else f"There is no file {path} yet; check the path.")
 
     def store(self) -> str:
         return url_of(self._file.path)
@@ -135,7 +134,7 @@ class HueyOnSqlite(OwnedAdapter):
                 db.execute("delete from unijob_leases where token = ?", (done and done.token,))
                 return None
             queue, (id, priority, data) = found
-            db.execute("delete from task where id = ?", (id,))
+            db.execute(task_table.DELETE, (id,))
             lease = (self._name(queue), time.time() + LEASE, priority, data)
             if done and db.execute(_REUSE_LEASE, (*lease, done.token)).rowcount:  # that leaves the index alone
                 token = done.token
@@ -170,9 +169,8 @@ class HueyOnSqlite(OwnedAdapter):
                     self._promote(db, queue)
 
     def _first(self, db: sqlite3.Connection, queues: Sequence[str]) -> tuple[str, tuple[int, float, bytes]] | None:
-        query = "select id, priority, cast(data as blob) from task where queue = ? order by priority desc, id limit 1"
         for queue in queues:
-            if row := db.execute(query, (self._name(queue),)).fetchone():
+            if row := db.execute(task_table.FIRST, (self._name(queue),)).fetchone():
                 return queue, row
         return None
 
@@ -180,7 +178,7 @@ class HueyOnSqlite(OwnedAdapter):
         query = "select token, expiry, priority, data from unijob_leases where queue = ? and expiry <= ?"
         name = self._name(queue)
         for token, expiry, priority, data in db.execute(f"{query} order by rowid desc", (name, time.time())).fetchall():
-            db.execute("insert into task values ((select min(id) - 1 from task), ?, ?, ?)", (name, data, priority))
+            db.execute(task_table.PUSH_TO_FRONT, (name, data, priority))
             db.execute("delete from unijob_leases where token = ?", (token,))
             if expiry:  # its worker died, and did not give it back
                 count = (
@@ -192,7 +190,7 @@ class HueyOnSqlite(OwnedAdapter):
         query = "select id, envelope from unijob_delayed where queue = ? and due <= ? order by due, id limit ?"
         for id, payload in db.execute(query, (self._name(queue), time.time(), _MOVED_AT_ONCE)).fetchall():
             try:
-                db.execute(_PUSH, self._task(Envelope.loads(payload)))
+                db.execute(task_table.PUSH, self._task(Envelope.loads(payload)))
             except UnreadableMessage as error:
                 self._park(db, Parked.unreadable(payload, queue, str(error)))
             db.execute("delete from unijob_delayed where id = ?", (id,))

@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
@@ -44,6 +44,14 @@ class SqliteFile:
         self._connection: sqlite3.Connection | None = None
         self._synced = True
         _files.add(self)
+
+    def looking(self) -> AbstractContextManager[sqlite3.Connection]:
+        """Makes no file, or a mistyped path would pass for a drained queue. One that cannot be made still fails."""
+        if self._connection or not os.access(self.path.parent, os.W_OK | os.X_OK) or self.path.exists():
+            return self.reading()
+        empty = sqlite3.connect(":memory:")
+        empty.executescript(";".join(_SCHEMA))
+        return closing(empty)
 
     def reading(self) -> AbstractContextManager[sqlite3.Connection]:
         return self._transaction("begin; select 1 from task limit 0", self._synced)

@@ -35,6 +35,14 @@ def test_a_mistake_is_one_message(site, arguments, environment, message):
     assert message in line
 
 
+def test_looking_at_a_mistyped_path_makes_no_file(site):
+    typo = "huey+sqlite:///jbos.db"
+    site.command("failed", "list", "--url", typo)
+    site.command("migrate", "--from", typo, "--to", "default")
+    assert "There is no file" in site.command("status", "--url", typo).stdout
+    assert not list(site.folder.glob("jbos*"))
+
+
 def test_discarding_needs_a_selection(site):
     assert "--all" in site.command("failed", "discard", code=2).stderr
 

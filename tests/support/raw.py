@@ -28,7 +28,7 @@ def put(site, message):
     """Put bytes where the backend keeps a message of the default queue."""
     adapter = site.adapter
     if broker(site) == "sqlite":
-        site.counts()
+        adapter.send([])  # makes the file
         with database(site) as db:
             db.execute(
                 "insert into task (queue, data, priority) values (?, ?, 9)", (f"{adapter.namespace}:default", message)
