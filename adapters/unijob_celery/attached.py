@@ -14,6 +14,7 @@ from unijob_brokers.attached import AttachedAdapter, Mover
 from unijob_celery.host import hosts_queues, queue_name
 from unijob_celery.host_on_rabbitmq import HostOnRabbitMQ
 from unijob_celery.host_on_redis import HostOnRedis
+from unijob_celery.spawning import include_the_apps_modules
 from unijob_celery.task import Tasks
 
 
@@ -41,6 +42,7 @@ class CeleryAdapter(AttachedAdapter):
             if isinstance(behind := self.behind, HostOnRabbitMQ):  # in a thread, since this is a signal handler
                 threading.Thread(target=behind.show_stopping, daemon=True).start()
 
+        signals.worker_init.connect(lambda **details: include_the_apps_modules(app), weak=False)
         if adopt:  # both come after the worker has imported its modules
             signals.worker_init.connect(tasks.adopt, weak=False)
             signals.worker_process_init.connect(tasks.adopt, weak=False)

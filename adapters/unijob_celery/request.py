@@ -1,7 +1,7 @@
 """Celery's handle on a running job, in the main process of a host's worker.
 
-Celery acknowledges a task that its hard limit kills, runs one that kills its process again without end, and applies
-the host's time limits to every task.
+Celery acknowledges a task that its hard limit kills or that a spawned child does not know, runs one that kills its
+process again without end, and applies the host's time limits to every task.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import signal
 from typing import Any
 
 from billiard.exceptions import TimeLimitExceeded, WorkerLostError
+from celery.exceptions import NotRegistered
 from celery.worker import request
 
 from unijob.adapter import DEFAULT_QUEUE, JobFailed, report_death
@@ -24,7 +25,7 @@ class Request(request.Request):
 
     def on_failure(self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False) -> None:
         error = getattr(exc_info.exception, "exc", exc_info.exception)
-        if isinstance(error, TimeLimitExceeded | WorkerLostError) and not self.acknowledged:
+        if isinstance(error, TimeLimitExceeded | WorkerLostError | NotRegistered) and not self.acknowledged:
             self._settle(timed_out=isinstance(error, TimeLimitExceeded))
         super().on_failure(exc_info, send_failed_event, return_ok)
 

@@ -14,6 +14,7 @@ from unijob_brokers.attached import surviving_sigterm
 from unijob_celery import native
 from unijob_celery.answer import answering
 from unijob_celery.message import TASK
+from unijob_celery.spawning import running_app
 
 # Set last of all, since a host's `task_annotations` would override a decorator's options.
 _FLAGS = {
@@ -51,11 +52,12 @@ class Tasks:
             with answering():
                 return self._deliver(partial(deliver_native, self.adapter, call, message))
 
+        app = running_app(self._app)
         for name in job_names():
-            if not hasattr(self._app.tasks.get(name), "unijob_tasks"):
-                self._app.tasks.pop(name, None)
-                task = self._register(name, run, _FLAGS)
-                task.__trace__ = build_tracer(name, task, self._app.loader, app=self._app)  # for a spawned child
+            if not hasattr(app.tasks.get(name), "unijob_tasks"):
+                app.tasks.pop(name, None)
+                self._register(name, run, _FLAGS)
+                app.tasks[name].__trace__ = build_tracer(name, app.tasks[name], app.loader, app=app)
 
     def payload(self, request: Any) -> str | None:
         """The envelope behind a worker's request. None for one that stays the backend's own."""
@@ -74,7 +76,7 @@ class Tasks:
         data = serialization.dumps(call, self._app.conf.task_serializer)[2]
         return data.encode() if isinstance(data, str) else bytes(data)
 
-    def _register(self, name: str, function: Callable[..., object], flags: dict[str, Any]) -> Any:
+    def _register(self, name: str, function: Callable[..., object], flags: dict[str, Any]) -> None:
         class Base(self._app.Task):  # type: ignore[name-defined]
             unijob_tasks = self
             autoretry_for = ()  # a host's base class may have set it
@@ -84,7 +86,7 @@ class Tasks:
                 for flag, value in flags.items():
                     setattr(cls, flag, value)
 
-        return self._app.task(name=name, base=Base, bind=True, shared=False, typing=False)(function)
+        self._app.task(name=name, base=Base, bind=True, shared=False, typing=False)(function)
 
 
 def _native(name: str, id: str | None, args: Any, kwargs: Any, fields: dict[str, Any]) -> Native:
