@@ -105,8 +105,9 @@ class Subscription(Source):
         link = self._link = Link(self._adapter.address, heartbeat=self._adapter.address.heartbeat)
         link.open()
         link.channel.auto_decode = False
-        # One limit for all queues. RabbitMQ 4 is retiring that, so there each queue has the limit.
-        link.channel.basic_qos(0, self.worker.concurrency, link.server_version < (4,))
+        # One limit for all queues. It is slower than one for each, and RabbitMQ 4 is retiring it.
+        shared = len(self.worker.queues) > 1 and link.server_version < (4,)
+        link.channel.basic_qos(0, self.worker.concurrency, shared)
         self._consumers = [
             link.channel.basic_consume(self._adapter.topology.ready(queue), callback=partial(self._on_message, queue))
             for queue in self.worker.queues
