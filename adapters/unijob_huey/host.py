@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from huey import Huey
+from huey.constants import EmptyData
 from huey.storage import BaseSqlStorage, BaseStorage, RedisStorage, SqliteStorage
 
 from unijob.adapter import (
@@ -26,9 +27,9 @@ from unijob.adapter import (
     Waiting,
 )
 from unijob.errors import ConfigurationError
-from unijob_brokers.parking import key_of
+from unijob_brokers.parking import key_of, oldest_first
 from unijob_brokers.reach import url_of
-from unijob_brokers.redis.client import borrow, durability_risks, place_of, url_for
+from unijob_brokers.redis.client import borrow, durability_risks, fields_of, place_of, url_for
 from unijob_brokers.redis.shelf import Entry, RedisShelf
 from unijob_brokers.shelves import Shelf, sweep
 from unijob_huey import leased, sqlite_file
@@ -74,12 +75,15 @@ class HostStorage(Adapter):
     def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
         with self._storage() as storage:
             running = storage.running() if hasattr(storage, "running") else None
-            ours = Counts(storage.queue_size() + self._aside(), storage.schedule_size(), running, len(self._failed()))
+            ready, delayed = storage.queue_size() + self._aside(), storage.schedule_size()
+        ours = Counts(ready, delayed, running, sum(1 for _ in self._failed()))
         return {queue: ours if queue == DEFAULT_QUEUE else Counts(0, 0, 0, 0) for queue in queues}
 
     def sweep_parked(self, visit: Callable[[Parked], bool]) -> None:
-        for key, record in sorted(self._failed().items()):
-            if visit(Parked.loads(bytes(record), DEFAULT_QUEUE)):
+        for key in oldest_first(self._failed):
+            with self._storage() as storage:
+                record = storage.peek_data(key)
+            if record is not EmptyData and visit(Parked.loads(bytes(record), DEFAULT_QUEUE)):
                 with self._storage() as storage:
                     storage.delete_data(key)
 
@@ -116,9 +120,17 @@ class HostStorage(Adapter):
             )
         return [*risks, "Parked jobs are kept among Huey's results, so flush_results() and flush() delete them."]
 
-    def _failed(self) -> dict[str, bytes]:
+    def _failed(self) -> Iterator[str]:
+        """The keys of parked jobs. Huey's own way to list them loads every result that the host has."""
         with self._storage() as storage:
-            return {key: record for key, record in storage.result_items().items() if key.startswith(_FAILED)}
+            if isinstance(storage, RedisStorage) and isinstance(storage.result_key, str):  # results share one hash
+                yield from fields_of(storage.conn, storage.result_key, f"{_FAILED}*")
+            elif isinstance(storage, SqliteStorage):
+                with storage.db() as db:
+                    query = "select key from kv where queue = ? and key glob ?"
+                    yield from (key for (key,) in db.execute(query, (storage.name, f"{_FAILED}*")))
+            else:
+                yield from (key for key in storage.result_items() if key.startswith(_FAILED))
 
     def _shelves(self) -> Sequence[Shelf]:
         storage = self._huey.storage

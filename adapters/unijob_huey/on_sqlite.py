@@ -35,6 +35,7 @@ _COUNTS = """select
 _NEEDS_TENDING = """select 1 from unijob_leases where queue = :name and expiry <= :now
     union all select 1 from unijob_moving where queue = :name and expiry <= :now
     union all select 1 from unijob_delayed where queue = :name and due <= :now limit 1"""
+_NEXT_PARKED = "select id, queue, cast(record as blob) from unijob_failed where id > ? and id <= ? order by id limit 1"
 _TABLES = ("task", "unijob_delayed", "unijob_leases", "unijob_crashes", "unijob_failed", "unijob_moving")
 _QUEUES = " union ".join(f"select queue from {table}" for table in _TABLES)
 
@@ -79,11 +80,13 @@ class HueyOnSqlite(OwnedAdapter):
 
     def sweep_parked(self, visit: Callable[[Parked], bool]) -> None:
         with self._file.looking() as db:
-            rows = db.execute("select id, queue from unijob_failed order by id").fetchall()
-        for id, queue in [(id, queue) for id, name in rows if (queue := self._queue(name))]:
+            id, [last] = 0, db.execute("select max(id) from unijob_failed").fetchone()
+        while last:
             with self._file.reading() as db:
-                row = db.execute("select cast(record as blob) from unijob_failed where id = ?", (id,)).fetchone()
-            if row and visit(Parked.loads(row[0], queue)):
+                if not (row := db.execute(_NEXT_PARKED, (id, last)).fetchone()):
+                    return
+            id, name, record = row
+            if (queue := self._queue(name)) and visit(Parked.loads(record, queue)):
                 with self._file.writing() as db:
                     db.execute("delete from unijob_failed where id = ?", (id,))
 

@@ -1,7 +1,7 @@
 """A Redis client that gives up in time and never sends twice."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 from urllib.parse import urlencode
 
@@ -21,6 +21,11 @@ _OURS_TO_SET = {
     "retry_on_error",
     "retry_on_timeout",
 }
+_FIELDS = """
+local cursor, pairs = unpack(redis.call('HSCAN', KEYS[1], ARGV[1], 'MATCH', ARGV[2], 'COUNT', 1000))
+local reply = {cursor}
+for n = 1, #pairs, 2 do reply[#reply + 1] = pairs[n] end
+return reply"""
 
 
 def connect(url: BackendURL) -> redis.Redis:
@@ -91,3 +96,11 @@ def durability_risks(client: Any) -> list[str]:
             f"Redis evicts queues when it is full ({info['maxmemory_policy']}). Set maxmemory-policy noeviction."
         )
     return risks
+
+
+def fields_of(client: Any, key: str, pattern: str = "*") -> Iterator[str]:
+    """A hash's, in pages and without their values. HSCAN itself can leave those out only from Redis 7.4."""
+    cursor = None
+    while cursor != b"0":
+        cursor, *fields = client.eval(_FIELDS, 1, key, cursor or 0, pattern)
+        yield from map(bytes.decode, fields)

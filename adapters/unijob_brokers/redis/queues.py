@@ -16,8 +16,8 @@ from redis.client import Pipeline
 
 from unijob.adapter import PRIORITIES, Adapter, BackendURL, Choose, Counts, Envelope, Move, Parked, Waiting
 from unijob.errors import ConfigurationError, UnreadableMessage
-from unijob_brokers.parking import key_of
-from unijob_brokers.redis.client import durability_risks, place_of
+from unijob_brokers.parking import key_of, oldest_first
+from unijob_brokers.redis.client import durability_risks, fields_of, place_of
 from unijob_brokers.redis.shelf import PUT_BACK, Entry, RedisShelf
 from unijob_brokers.shelves import sweep
 
@@ -122,12 +122,13 @@ class RedisQueues(Adapter):
         return RedisShelf(self.talking, key, kind, self.key(queue, ""), read, forget)
 
     def sweep_parked(self, visit: Callable[[Parked], bool]) -> None:
-        with self.talking() as client:
-            # The fields are listed first, so that a job which is retried and fails again is not met twice.
-            listed = [(queue, sorted(client.hkeys(self.key(queue, "failed")))) for queue in self._sent_to()]
-        for queue, fields in listed:
-            for field in fields:
-                self.visit_parked(queue, field.decode(), visit)
+        def scan() -> Iterator[tuple[str, str]]:
+            with self.talking() as client:
+                for queue in self._sent_to():
+                    yield from ((field, queue) for field in fields_of(client, self.key(queue, "failed")))
+
+        for field, queue in oldest_first(scan):
+            self.visit_parked(queue, field, visit)
 
     def visit_parked(self, queue: str, field: str, visit: Callable[[Parked], bool]) -> None:
         with self.talking() as client:
