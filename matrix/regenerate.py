@@ -18,7 +18,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from set_ups import DJANGO, LOCAL, OWN_STORE, POOL_PROBES, SET_UPS
-from support.servers import RabbitMQ, Redis
+from support.servers import HastyRabbitMQ, RabbitMQ, Redis
 from unijob._cli.common import progress
 from unijob._config.adapters import open_url
 from unijob._matrix import tables
@@ -27,15 +27,12 @@ from unijob._matrix.runner import Trial, run_all
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "unijob/_matrix/results.json"
+MACHINE = f"{platform.system()} ({platform.machine()}, {os.cpu_count()} cores)"
 README_TABLE = re.compile(r"^\| Set-up \| View .*\n(?:\|.*\n)*", re.MULTILINE)
 
 
 class RoomyRedis(Redis):
     extra = ("--databases", "2000")
-
-
-class HastyRabbitMQ(RabbitMQ):
-    extra = "{consumer_timeout, 3000}, {channel_tick_interval, 500}"
 
 
 class Lab:
@@ -121,7 +118,7 @@ def measure(words):
         )
     data = {
         "date": f"{datetime.now(UTC):%Y-%m-%d}",
-        "machine": f"{platform.system()} ({platform.machine()}, {os.cpu_count()} cores)",
+        "machine": MACHINE,
         "versions": versions,
         "rows": [rows[heading] for heading, _, _ in planned],
     }

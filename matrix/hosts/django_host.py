@@ -45,7 +45,7 @@ def send(order):
     ).enqueue(order.action, order.mark)
 
 
-def command(queues, concurrency=1):
+def command(queues):
     manage = f"import {__name__}, django.core.management as m; m.execute_from_command_line()"
     return [sys.executable, "-c", manage, "db_worker", "--queue-name", ",".join(queues)]
 

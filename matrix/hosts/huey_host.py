@@ -38,11 +38,11 @@ def send(order):
         raise Refused(str(error)) from None
 
 
-def command(queues, concurrency=1):
+def command(queues):
     if len(queues) > 1:
         raise NotApplicable
     name = "huey" if queues == ["default"] else "other"
-    return [BIN / "huey_consumer", f"{__name__}.{name}", "-w", str(concurrency), *given.get("flags", [])]
+    return [BIN / "huey_consumer", f"{__name__}.{name}", *given.get("flags", [])]
 
 
 def remains():

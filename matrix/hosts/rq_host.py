@@ -25,7 +25,7 @@ def send(order):
         queue.enqueue(*call, **options)
 
 
-def command(queues, concurrency=1):
+def command(queues):
     if given.get("adapter", {}).get("priorities"):
         queues = unijob_settings().adapter.worker_command(queues).partition("--with-scheduler ")[2].split()
     return [BIN / "rq", "worker", "--config", __name__, *given.get("flags", []), *queues]

@@ -1,16 +1,14 @@
 """What attaching adds to the contract: the host's own tasks, its real settings, and `unijob check`."""
 
-import json
 import os
 import signal
+import subprocess
 import sys
 import time
 
 import dramatiq
 import pytest
 from celery import Celery
-from celery.worker.request import Request
-from dramatiq.brokers.rabbitmq import RabbitmqBroker
 from dramatiq.brokers.stub import StubBroker
 from huey import MemoryHuey
 
@@ -18,7 +16,7 @@ import unijob
 from conftest import ATTACHED
 from support.examples import install
 from support.hosted import TUNED
-from support.servers import free_port
+from support.servers import PASSWORD, Redis, free_port
 from unijob._matrix.subject import Order
 from unijob_celery import CeleryAdapter
 from unijob_contract import jobs, journal
@@ -156,7 +154,7 @@ def test_a_pool_that_cannot_stop_a_job_parks_it_unless_the_timeout_is_a_wish(mak
 
 def test_check_lists_refusals_risks_and_the_workers_command(make_site):
     site = make_site("attached-rq+redis", tuning={})
-    report = unijob_json(site, "check")
+    report = site.report("check", code=1)
 
     refused = {problem.partition(":")[0].rpartition(".")[2] for problem in report["problems"]}
     assert refused == {"mail", "per_tenant", "moves"}
@@ -174,19 +172,10 @@ def test_check_live_finds_an_unread_queue_and_a_missing_scheduler(make_site):
     site.start("default")
     site.until(lambda: "Listening" in site.workers[0].log)
 
-    delayed, unread = unijob_json(site, "check", "--live", "--wait", "4")["problems"][1:]
+    delayed, unread = site.report("check", "--live", "--wait", "4", code=1)["problems"][1:]
     assert "queue default did not run within 4 s: no scheduler" in delayed
     assert "No worker answered on the queue spare" in unread
     assert site.parked() == []
-
-
-def unijob_json(site, *arguments):
-    return json.loads(site.command(*arguments, "--json", code=1).stdout)
-
-
-def test_the_private_names_that_attaching_uses_are_still_there():
-    assert hasattr(Request, "_apply_result")
-    assert callable(RabbitmqBroker._build_queue_arguments)
 
 
 @pytest.mark.parametrize("name", ["celery+redis", "celery+amqp", "dramatiq+amqp"])
@@ -202,12 +191,58 @@ def test_a_hosts_failover_brokers_are_used(make_site, name):
         site.url = alive
 
 
+@pytest.mark.parametrize("name", [name for name in ATTACHED if "sqlite" not in name])
+def test_a_hosts_tls_settings_are_used(make_site, server, monkeypatch, name):
+    monkeypatch.setenv("SSL_CERT_FILE", str(server(name.partition("+")[2]).certificates / "ca.pem"))
+    site = make_site(name, tls=True)
+    jobs.note.enqueue("secure")
+    assert site.counts().ready == 1
+
+
+@pytest.mark.parametrize("child_attaches", [True, False])
+def test_a_spawned_celery_child_of_an_app_without_tasks_loses_no_job(make_site, child_attaches):
+    site = make_site("attached-celery+redis", tuning={})
+    (site.folder / "bare.py").write_text(f"""
+import os, celery, unijob, unijob_celery, unijob_contract.jobs
+app = celery.Celery(broker={site.url!r}, worker_pool_start_method="spawn")
+if {child_attaches} or "FORKED_BY_MULTIPROCESSING" not in os.environ:
+    unijob.configure(unijob_celery.CeleryAdapter(app))
+""")
+    jobs.note.enqueue("spawned")
+    site.launch([sys.executable, "-m", "celery", "-A", "bare", "worker", "-c", "1", "--without-mingle"], UNIJOB_APP="")
+    assert site.until(site.marks if child_attaches else site.parked)
+
+
+def test_a_hosts_sentinel_is_used(server, make_site, tmp_path):
+    master = server("redis")
+
+    class Sentinel(Redis):
+        def launch(self, **options):
+            (settings := self.folder / "sentinel.conf").write_text(
+                f"bind 127.0.0.1\nport {self.port}\ndir {self.folder}\nrequirepass {PASSWORD}\n"
+                f"sentinel monitor jobs 127.0.0.1 {master.port} 1\nsentinel auth-pass jobs {PASSWORD}\n"
+            )
+            return subprocess.Popen([self.program, settings, "--sentinel"], **options)
+
+    options = {"master_name": "jobs", "sentinel_kwargs": {"password": PASSWORD}}
+    site = make_site("attached-celery+redis", tuning={"conf": {"broker_transport_options": options}})
+    with Sentinel(tmp_path / "sentinel") as sentinel:
+        direct, site.url = site.url, sentinel.url.replace("redis", "sentinel", 1).removesuffix("0") + "1"
+        try:
+            site.configure()
+            jobs.note.using(wait=0.2).enqueue("found")
+            site.start()
+            assert site.wait("found")
+        finally:
+            site.url = direct
+
+
 def test_the_command_that_check_prints_names_the_hosts_variable(make_site):
     site = make_site("huey+sqlite")
     (site.folder / "mine.py").write_text(
         "import huey, unijob, unijob_huey\napp = huey.MemoryHuey()\nunijob.configure(unijob_huey.HueyAdapter(app))"
     )
-    assert unijob_json(site, "check", "-A", "mine.py")["worker"].startswith("huey_consumer mine.app ")
+    assert site.report("check", "-A", "mine.py", code=1)["worker"].startswith("huey_consumer mine.app ")
 
 
 @pytest.mark.parametrize("name", ["attached-dramatiq+redis", "attached-dramatiq+amqp"])

@@ -1,4 +1,3 @@
-import json
 import os
 import signal
 
@@ -26,7 +25,7 @@ def test_a_job_in_a_pools_child_outlives_a_signal_to_every_process(make_site, na
 @pytest.mark.parametrize(("broker", "leased"), LEASED)
 def test_check_names_a_leased_huey_and_that_survives_a_kill(make_site, broker, leased):
     def risks(site):
-        return " ".join(json.loads(site.command("check", "--json", code=1).stdout)["risks"])
+        return " ".join(site.report("check", code=1)["risks"])
 
     stock = make_site(f"attached-huey+{broker}", tuning={"class": leased.removeprefix("Leased")})
     assert f"Use unijob_huey.{leased}." in risks(stock)

@@ -7,7 +7,7 @@ import pytest
 
 import unijob
 from conftest import ON_RABBITMQ, ON_REDIS, SET_UPS
-from support.servers import RabbitMQ
+from support.servers import HastyRabbitMQ
 from unijob.adapter import MAX_CRASHES
 from unijob_brokers.rabbitmq.topology import ready_arguments
 from unijob_contract import jobs, journal
@@ -61,11 +61,8 @@ def test_dropped_redis_connections_repeat_and_strand_nothing(make_site, name):
 
 @pytest.fixture(scope="module")
 def hasty(server, tmp_path_factory):
-    class Hasty(RabbitMQ):
-        extra = "{consumer_timeout, 2000}, {channel_tick_interval, 250}"
-
     server("amqp")  # skips without the program
-    with Hasty(tmp_path_factory.mktemp("hasty")) as running:
+    with HastyRabbitMQ(tmp_path_factory.mktemp("hasty")) as running:
         yield running
 
 
@@ -76,7 +73,7 @@ def test_a_job_that_outlasts_the_consumer_timeout_runs_once(hasty, tmp_path, nam
         workers = [site.start_idle(), site.start_idle()]
         jobs.held.enqueue("long")
         [run] = site.wait("long")
-        site.until(lambda: time.time() > run.at + 12)  # the other worker has been offered it twice by now
+        site.until(lambda: time.time() > run.at + 13)  # the other worker has been offered it twice by now
         assert any(":running-" in each for each in hasty.list_names())
         journal.open_gate()
         site.wait("long done")

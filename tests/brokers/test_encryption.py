@@ -4,6 +4,7 @@ import pytest
 from cryptography.fernet import Fernet
 
 import unijob
+from moving.looking import waiting
 from support import raw
 from unijob_contract import jobs
 
@@ -26,8 +27,9 @@ def test_nothing_private_is_readable_and_keys_rotate(remote):
     assert remote.marks() == ["from before the keys", "fails"]
     assert "run 1 went wrong" in log
     assert (parked.job, str(parked.error), parked.error.traceback) == (jobs.fails.name, "ValueError: (encrypted)", "")
-    stored = parked.payload + (b"" if raw.broker(remote) == "amqp" else raw.everything(remote))
-    assert b"hunter2" not in stored
+    [distant] = waiting(remote.adapter)
+    stored = parked.dumps() + distant.dumps().encode()  # RabbitMQ shows no more than its messages
+    assert b"hunter2" not in stored + (b"" if raw.broker(remote) == "amqp" else raw.everything(remote))
 
     remote.configure(keys=[NEW])  # what was stored again has the newest key
     shown = remote.report("failed", "show", parked.id)

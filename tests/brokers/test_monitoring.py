@@ -1,34 +1,39 @@
 """What the backends' own tools see."""
 
 import threading
+from contextlib import contextmanager
 
 import pytest
 import rq
 from celery import Celery, signals
-from huey.consumer import Consumer
-from kombu.transport.redis import Channel
 from rq.serializers import JSONSerializer
 
 import unijob
 from unijob_contract import jobs
 
 
-@pytest.mark.parametrize("name", ["celery+redis", "celery+amqp"])
-def test_celerys_events_have_real_names_and_failures_but_no_arguments(make_site, name):
-    site, events = make_site(name), []
-    monitor = Celery(broker=site.server.url, set_as_current=False)
-    with monitor.connection() as connection:
+@contextmanager
+def celerys_events(site):
+    events = []
+    with Celery(broker=site.server.url, set_as_current=False) as monitor, monitor.connection() as connection:
         receiver = monitor.events.Receiver(connection, handlers={"*": events.append})
         thread = threading.Thread(target=receiver.capture, kwargs={"wakeup": False})
         thread.start()
         try:
-            site.start()
-            site.until(lambda: events)
-            good, bad = jobs.note.enqueue("good", secret="hunter2"), jobs.fails.enqueue("bad", secret="hunter2")
-            site.until(lambda: any(event["type"] == "task-failed" for event in events))
+            yield events
         finally:
             receiver.should_stop = True
             thread.join()
+
+
+@pytest.mark.parametrize("name", ["celery+redis", "celery+amqp"])
+def test_celerys_events_have_real_names_and_failures_but_no_arguments(make_site, name):
+    site = make_site(name)
+    with celerys_events(site) as events:
+        site.start()
+        site.until(lambda: events)
+        good, bad = jobs.note.enqueue("good", secret="hunter2"), jobs.fails.enqueue("bad", secret="hunter2")
+        site.until(lambda: any(event["type"] == "task-failed" for event in events))
 
     seen = {(event["type"], event.get("uuid"), event.get("name")) for event in events}
     assert seen >= {
@@ -38,6 +43,18 @@ def test_celerys_events_have_real_names_and_failures_but_no_arguments(make_site,
         ("task-failed", bad.id, None),
     }
     assert "hunter2" not in str(events)
+
+
+@pytest.mark.parametrize("name", ["celery+redis", "celery+amqp"])
+def test_celerys_events_go_on_after_the_broker_restarts(make_site, name):
+    site = make_site(name)
+    site.start_idle()
+    site.server.stop()
+    site.server.start()
+    with celerys_events(site) as events:
+        site.until(lambda: events)
+        sent = jobs.note.enqueue("after")
+        site.until(lambda: ("task-succeeded", sent.id) in {(each["type"], each.get("uuid")) for each in events})
 
 
 def test_a_hosts_celery_settings_in_the_environment_are_not_ours(make_site, monkeypatch):
@@ -80,19 +97,6 @@ def test_rq_imports_nothing_that_a_message_names(make_site):
     assert (site.marks(), (site.folder / "imported").exists()) == (["runs"], False)
 
 
-@pytest.mark.parametrize(
-    ("owner", "name"),
-    [
-        (Consumer, "_set_signal_handlers"),
-        (rq.SimpleWorker, "_install_signal_handlers"),
-        (rq.SimpleWorker, "_set_connection"),
-        (Channel, "_get_pool"),
-    ],
-)
-def test_the_private_methods_that_adapters_replace_are_still_there(owner, name):
-    assert callable(getattr(owner, name))
-
-
 @pytest.mark.parametrize("name", ["celery+redis", "celery+amqp"])
 def test_celerys_signals_see_each_job_with_the_headers_that_tracing_adds(make_site, name):
     site = make_site(name)
@@ -112,7 +116,3 @@ signals.task_prerun.connect(lambda task, **more: journal.write_outside(task.requ
         signals.before_task_publish.disconnect(add_a_header)
     site.drain(UNIJOB_APP=f"{site.environment()['UNIJOB_APP']},tracing")
     assert site.marks() == ["traced", "job"]
-
-
-def test_so_is_the_buffer_of_celerys_unsent_events():
-    assert len(Celery(set_as_current=False).events.Dispatcher(enabled=False)._outbound_buffer) == 0

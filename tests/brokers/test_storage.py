@@ -1,4 +1,5 @@
 import pickle
+import socket
 
 import pytest
 
@@ -147,3 +148,18 @@ def test_an_empty_message_is_counted_and_parked(make_site, name):
     assert "Would move 1, and left 1." in left.stdout
     site.drain()
     assert (site.marks(), [each.payload for each in site.parked()]) == (["behind"], [b""])
+
+
+def test_half_a_frame_from_rabbitmq_holds_up_no_reader_and_is_not_lost(make_site):
+    with make_site("dramatiq+amqp").adapter.links.lend() as link:
+        ours, theirs = socket.socketpair()
+        transport, heartbeat = link._connection.transport, b"\x08" + bytes(6) + b"\xce"
+        with ours, theirs, pytest.MonkeyPatch.context() as patch:  # a real server cannot be stopped in mid-frame
+            patch.setattr(transport, "sock", ours)
+            patch.setattr(transport, "_quick_recv", ours.recv)
+            theirs.send(heartbeat[:4])
+            before = link._connection.bytes_recv
+            assert (link.read(), link._connection.bytes_recv) == (False, before)
+            theirs.send(heartbeat[4:])
+            link.read()
+            assert link._connection.bytes_recv == before + 1  # py-amqp counts frames there

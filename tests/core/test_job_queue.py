@@ -9,11 +9,8 @@ import unijob
 from unijob import _clock
 from unijob._config.settings import settings
 from unijob.testing import JobQueue
-from unijob_contract import jobs, journal
-
-
-def marks():
-    return [entry.mark for entry in journal.read()]
+from unijob_contract import jobs
+from unijob_contract.journal import marks
 
 
 def test_assertions_match_calls_however_they_are_spelt(job_queue):

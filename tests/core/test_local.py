@@ -9,11 +9,8 @@ import pytest
 
 import unijob
 from unijob_contract import jobs, journal
+from unijob_contract.journal import marks
 from unijob_contract.waiting import wait_for
-
-
-def marks():
-    return [entry.mark for entry in journal.read()]
 
 
 def python(code):

@@ -117,8 +117,11 @@ def test_an_interruption_passes_except_exception_and_counts_even_if_swallowed(ru
     def swallow(step):
         for item in range(step.cursor, 2):
             seen.append(item)
-            with suppress(BaseException), suppress(Exception):
-                step.advance()
+            with suppress(BaseException):
+                try:
+                    step.advance()
+                except Exception:
+                    seen.append("caught")
             break
 
     def careless():

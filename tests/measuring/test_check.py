@@ -1,6 +1,3 @@
-import json
-
-
 def test_a_sound_set_up_passes_live_and_leaves_nothing(remote):
     remote.start_idle()
     report = remote.report("check", "--live", "--strict")
@@ -14,7 +11,7 @@ def test_a_redis_that_evicts_or_forgets_is_reported(make_site):
     client = site.server.client()
     client.config_set("maxmemory", "1gb", "maxmemory-policy", "allkeys-lru", "appendonly", "no")
     try:
-        report = json.loads(site.command("check", "--strict", "--json", code=1).stdout)
+        report = site.report("check", "--strict", code=1)
     finally:
         client.config_set("maxmemory", "0", "maxmemory-policy", "noeviction", "appendonly", "yes")
         site.until(lambda: not any(map(client.info().get, ["aof_rewrite_in_progress", "aof_rewrite_scheduled"])))
@@ -24,5 +21,5 @@ def test_a_redis_that_evicts_or_forgets_is_reported(make_site):
 def test_an_override_that_matches_no_job_is_a_problem(make_site):
     site = make_site("huey+sqlite")
     site.configure(overrides={"jbos.*": {"timeout": 3}})
-    report = json.loads(site.command("check", "--json", code=1).stdout)
+    report = site.report("check", code=1)
     assert report["problems"] == ["The override 'jbos.*' matches no job that is loaded."]

@@ -1,6 +1,11 @@
+from unijob._config.adapters import open_url
 from unijob._moving.draining import every_queue
 from unijob._moving.migration import Migration
 from unijob.adapter import Envelope
+
+
+def elsewhere(site):
+    return open_url(f"huey+sqlite:///{site.folder / 'other.db'}", site.options.get("queue_prefix"))
 
 
 def waiting(adapter):

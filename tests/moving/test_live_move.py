@@ -64,7 +64,7 @@ def test_every_job_runs(make_site):
     adopting = serving("adopting", celery)
     native.stop()
     (site.folder / "converted").touch()
-    assert "shop.work: using(priority" not in unijob("check --against new")
+    assert "shop.work: No change." in unijob("check --against new")
 
     route("new")
     serving("first try", "unijob worker --backend new").stop()

@@ -10,7 +10,7 @@ from msgspec import Raw
 
 import unijob
 from conftest import ATTACHED, SET_UPS
-from moving.looking import migrate, waiting
+from moving.looking import elsewhere, migrate, waiting
 from support.servers import free_port
 from unijob._config.adapters import open_url
 from unijob._moving.draining import standing
@@ -21,10 +21,6 @@ from unijob_contract.waiting import wait_for
 
 EVERY = [*SET_UPS, *ATTACHED]
 ONE_OF_EACH_KIND = ["huey+sqlite", "rq+redis", "celery+amqp", "attached-huey+redis"]
-
-
-def elsewhere(site):
-    return open_url(f"huey+sqlite:///{site.folder / 'other.db'}", site.options.get("queue_prefix"))
 
 
 def notes(count, **changes):
@@ -57,7 +53,7 @@ def test_every_job_arrives_whole_and_in_its_order(make_site, old, new):
     found = []
     target.sweep_parked(found.append)
     assert found == [parked]
-    assert standing(source).drained is (None if old.startswith("attached-huey") else True)
+    assert standing(source).drained is (None if source.counts(["default"])["default"].running is None else True)
     assert standing(target).drained is False
 
 
@@ -149,6 +145,23 @@ def test_when_the_target_is_down_everything_stays(make_site, name):
     with pytest.raises(BrokerError):
         migrate(source, open_url(f"rq+redis://127.0.0.1:{free_port()}", None))
     wait_for(lambda: waiting(source) == sent)
+
+
+@pytest.mark.parametrize("name", ["huey+sqlite", "rq+redis", "attached-huey+redis", "attached-huey+sqlite"])
+def test_parked_jobs_are_met_in_pages_oldest_first_and_once(make_site, name, monkeypatch):
+    monkeypatch.setattr("unijob_brokers.parking._HELD", 70)
+    adapter, met = make_site(name).adapter, []
+    parked = [Parked.of(each, Failure("ValueError", "no")) for each in notes(200)]
+    for each in parked:
+        adapter.park(each)
+
+    def fail_again(each):
+        met.append(each)
+        adapter.park(each)
+        return len(met) % 2 == 0
+
+    adapter.sweep_parked(fail_again)
+    assert (met, adapter.counts(["default"])["default"].failed) == (parked, 300)
 
 
 def test_a_job_that_the_target_cannot_honour_stays_and_is_reported(make_site):

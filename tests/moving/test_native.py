@@ -16,8 +16,7 @@ from rq import Queue
 import unijob
 from conftest import ATTACHED
 from moving import jobs
-from moving.looking import migrate, waiting
-from moving.test_migrate import elsewhere
+from moving.looking import elsewhere, migrate, waiting
 from support.hosted import TUNED
 from unijob._matrix import actions
 from unijob._matrix.subject import Order
@@ -75,6 +74,14 @@ def test_a_job_adopts_queued_and_new_messages_under_its_own_rules(make_site, nam
     assert [(run.attempt, run.id) for run in site.entries("fails")] == [(1, parked.id), (2, parked.id)]
     assert {run.name for run in site.entries()} == {"moving.jobs.heir"}
     assert sorted(site.marks()) == ["delayed", "fails", "fails", "first link", "on_failure", "queued", "second link"]
+
+
+def test_a_celery_pool_that_spawns_its_children_adopts_too(make_site):
+    tuning = {"adapter": {"adopt": True}, "conf": {"worker_pool_start_method": "spawn"}}
+    site = make_site("attached-celery+redis", app="moving.jobs", tuning=tuning)
+    site.host.send(Order("note", "native"))
+    site.start()
+    assert site.wait("native")[0].name == "moving.jobs.heir"
 
 
 def test_a_native_call_that_does_not_fit_the_job_is_parked(make_site):

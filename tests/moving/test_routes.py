@@ -4,8 +4,7 @@ import pytest
 
 import unijob
 from conftest import ON_RABBITMQ
-from moving.looking import waiting
-from moving.test_migrate import elsewhere
+from moving.looking import elsewhere, waiting
 from support.servers import free_port
 from unijob._config.settings import settings
 from unijob._moving.draining import standing

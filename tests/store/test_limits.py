@@ -35,7 +35,7 @@ def test_a_limit_holds_across_workers_on_every_backend(make_site, name):
     site.start()
     site.wait("first")
     site.start()
-    if "dramatiq" not in name and name not in ("attached-celery+redis", "attached-celery+amqp"):  # those fetch ahead
+    if not site.fetches_ahead:
         site.wait("other key done")
     journal.open_gate()
 

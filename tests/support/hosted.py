@@ -32,6 +32,7 @@ class Hosted(Site):
     def __init__(self, backend, folder, server, tuning, monkeypatch, tls=False, app="unijob_contract.jobs"):
         self.backend = backend
         self.tuning = tuning
+        self.fetches_ahead = backend in ("celery", "dramatiq")
         self.monkeypatch = monkeypatch
         self.used = set()
         broker = server.tls_url.partition("?")[0] if tls else server.url if server else "sqlite"

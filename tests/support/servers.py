@@ -190,6 +190,10 @@ class RabbitMQ(Server):
         return sorted(re.findall(r'"(unijob[^"]*)"', listed))
 
 
+class HastyRabbitMQ(RabbitMQ):
+    extra = "{consumer_timeout, 3000}, {channel_tick_interval, 500}"
+
+
 class PostgreSQL(Server):
     program = shutil.which("initdb", path=_POSTGRESQL_PATH)
     package = "postgresql"

@@ -37,3 +37,7 @@ def open_gate(name="gate"):
 
 def pass_gate(name="gate"):
     wait_for(_path().with_name(name).exists, 140)
+
+
+def marks():
+    return [entry.mark for entry in read()]

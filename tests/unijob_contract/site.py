@@ -22,6 +22,9 @@ class Site:
     lateness = 2
     """How late a delayed job may be, in seconds."""
 
+    fetches_ahead = False
+    """Whether a busy worker holds jobs that an idle one could run."""
+
     def __init__(self, url, folder, server=None, app="unijob_contract.jobs"):
         self.url = url
         self.folder = folder
@@ -71,8 +74,8 @@ class Site:
         assert done.returncode == code, done.stdout + done.stderr
         return done
 
-    def report(self, *arguments):
-        return json.loads(self.command(*arguments, "--json").stdout)
+    def report(self, *arguments, code=0):
+        return json.loads(self.command(*arguments, "--json", code=code).stdout)
 
     def start(self, *arguments, **more):
         """Start a worker. The adapters that need none are always at work."""
@@ -103,7 +106,7 @@ class Site:
         return [entry for entry in journal.read() if mark in (None, entry.mark)]
 
     def marks(self):
-        return [entry.mark for entry in self.entries()]
+        return journal.marks()
 
     def wait(self, mark, count=1, seconds=40):
         """Wait until the journal has that mark so many times, and return those entries."""
