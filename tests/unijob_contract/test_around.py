@@ -14,6 +14,7 @@ def as_tenant(name, *args, **kwargs):
 
 
 def test_context_hooks_and_events(site):
+    site.needs("retry")
     retried = as_tenant("acme", "retried", ["OSError"], child=True)
     as_tenant("globex", "parked", ["ValueError"])
     jobs.for_tenant.enqueue("nobody's")

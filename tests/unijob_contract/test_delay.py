@@ -38,6 +38,7 @@ def test_a_delay_is_never_early_and_at_most_2_s_late_in_any_zones(waiting, produ
 
 
 def test_5000_distant_jobs_stay_on_the_broker_and_hold_up_nothing(remote):
+    remote.needs("delay", "priority", "queue")
     worker = remote.start_idle("-v")
     unijob.enqueue_all(jobs.mail.using(wait=timedelta(days=30)).prepare("distant") for _ in range(5000))
     near = jobs.mail.using(wait=1).enqueue("near")
@@ -50,7 +51,7 @@ def test_5000_distant_jobs_stay_on_the_broker_and_hold_up_nothing(remote):
 
 
 def test_delayed_jobs_keep_their_priority_and_run_once_under_several_workers(remote):
-    remote.needs("priority")
+    remote.needs("delay", "priority")
     for level in (7, 3, 9, 0):
         jobs.note.using(wait=0.5, priority=level).enqueue(level)
     remote.until(lambda: remote.counts().ready == 4)
@@ -72,6 +73,7 @@ def test_a_time_in_the_past_means_now(site):
 
 
 def test_a_message_that_arrives_early_waits_for_the_rest(remote, monkeypatch):
+    remote.needs("delay")
     remote.start_idle()
     envelope = jobs.note.using(wait=1.5).prepare("early").envelope()
     with monkeypatch.context() as patch:  # a producer whose clock is ahead

@@ -10,6 +10,7 @@ def attempts(site, mark):
 
 
 def test_retries_and_discards_make_exactly_the_stated_runs(site):
+    site.needs("retry")
     sent = jobs.ruled.enqueue("recovers", ["OSError", "KeyError", "OSError"])  # each rule counts its own
     jobs.ruled.enqueue("discarded at once", ["ValueError"])
     jobs.ruled.enqueue("discarded at last", ["KeyError"] * 9)
@@ -32,6 +33,7 @@ def test_retries_and_discards_make_exactly_the_stated_runs(site):
 
 
 def test_with_no_rule_left_a_job_is_parked_with_its_traceback(waiting):
+    waiting.needs("retry")
     errors = ["ValueError", "SystemExit", "Unprintable"]
     sent = {error: jobs.fails.enqueue(error, [error] * 9).id for error in errors}
     sent["OSError"] = jobs.ruled.enqueue("OSError", ["OSError"] * 9).id
@@ -44,6 +46,7 @@ def test_with_no_rule_left_a_job_is_parked_with_its_traceback(waiting):
 
 
 def test_retries_wait_and_later_uses_no_attempt(waiting):
+    waiting.needs("retry")
     waiting.start_idle()
     jobs.backs_off.enqueue("waits", ["Later", "OSError", "Later", "OSError"])
     runs = waiting.wait("waits", 5)
@@ -54,13 +57,14 @@ def test_retries_wait_and_later_uses_no_attempt(waiting):
 
 
 def test_a_rule_moves_its_retries(site):
-    site.needs("queue", "priority")
+    site.needs("priority", "queue", "retry")
     jobs.moves.enqueue("moves", ["OSError"])
     site.start()
     assert [(run.queue, run.priority) for run in site.wait("moves", 2)] == [("default", 5), ("second-tries", 8)]
 
 
 def test_an_unknown_job_waits_for_a_worker_that_knows_it(remote):
+    remote.needs("delay")
     remote.adapter.send([jobs.note.prepare("new").envelope().replace(job="shop.new")])
     jobs.note.enqueue("behind")
     old = remote.drain()
@@ -80,6 +84,7 @@ def test_a_job_that_stays_unknown_for_half_an_hour_is_parked(remote):
 
 
 def test_fields_of_a_later_release_survive_retries_and_parking(remote):
+    remote.needs("retry")
     text = jobs.ruled.prepare("future", ["OSError"] * 3).envelope().dumps()
     remote.adapter.send([unijob.Envelope.loads(text[:-1] + ',"colour":{"r":1.50}}')])
     remote.start()

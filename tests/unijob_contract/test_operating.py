@@ -8,6 +8,7 @@ from unijob_contract import jobs, journal
 
 
 def test_status_and_the_failed_commands(remote):
+    remote.needs("priority", "queue", "retry")
     first, second = (jobs.fails.enqueue(mark) for mark in ("first", "second"))
     third = jobs.ruled.using(queue="tenant-9").enqueue("third", ["SystemExit"])
     remote.drain("-q", "default", "-q", "tenant-9")
@@ -34,6 +35,7 @@ def test_status_and_the_failed_commands(remote):
 
 
 def test_retrying_resets_the_counts_and_meets_each_job_once(remote):
+    remote.needs("retry")
     jobs.ruled.enqueue("fails", ["OSError"] * 9)
     remote.start()
     remote.until(remote.parked)
@@ -44,6 +46,7 @@ def test_retrying_resets_the_counts_and_meets_each_job_once(remote):
 
 
 def test_status_counts_running_and_delayed_jobs_where_it_can(remote):
+    remote.needs("delay")
     jobs.held.enqueue("held")
     jobs.note.using(wait=600).enqueue("distant")
     remote.start()

@@ -7,6 +7,7 @@ from unijob_contract import jobs, journal
 
 
 def test_a_worker_runs_only_the_queues_it_was_given(remote):
+    remote.needs("priority", "queue")
     jobs.note.enqueue("default")
     jobs.mail.enqueue("mail")
     jobs.per_tenant.enqueue("tenant 1", tenant=1)
@@ -23,12 +24,14 @@ def test_a_worker_runs_only_the_queues_it_was_given(remote):
 
 
 def test_a_job_does_not_make_its_worker_serve_the_queue_it_sends_to(remote):
+    remote.needs("queue")
     jobs.parent.using(queue="mail").enqueue("child")
     remote.drain("-q", "mail")
     assert (remote.marks(), remote.counts().ready) == ([], 1)
 
 
 def test_similar_queue_names_stay_apart(remote):
+    remote.needs("delay", "queue")
     names = ["a-b.c", "abc", "b.c", "c", "c:5", "c:ready", "c.DQ", "c.XQ", "c.msgs", "c:delayed"]
     remote.configure(queues=names)
     sent = [jobs.note.using(queue=name, wait=wait).enqueue(name) for name in names for wait in (0, 0.3)]
@@ -41,6 +44,8 @@ def test_similar_queue_names_stay_apart(remote):
 
 
 def test_two_prefixes_never_see_each_others_jobs(remote):
+    remote.needs("delay", "queue")
+
     def send(mark, prefix, queue):
         remote.configure(queue_prefix=prefix, queues=["b.c", "c"])
         jobs.fails.using(queue=queue, wait=0.1).enqueue(mark)
@@ -79,6 +84,7 @@ def test_a_late_urgent_job_passes_500_waiting_ones(remote):
 
 
 def test_a_full_queue_does_not_starve_another(remote):
+    remote.needs("priority", "queue")
     if remote.can.queue_order != "fair":
         pytest.skip("its queues don't take turns")
     unijob.enqueue_all(jobs.note.prepare("many") for _ in range(200))
@@ -88,6 +94,7 @@ def test_a_full_queue_does_not_starve_another(remote):
 
 
 def test_a_busy_worker_holds_back_nothing_from_an_idle_one(remote):
+    remote.needs("priority", "queue")
     remote.start_idle()
     jobs.held.enqueue("held")
     remote.wait("held")

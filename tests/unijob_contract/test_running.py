@@ -66,6 +66,7 @@ def test_overrides_beat_the_decorator_and_using_beats_both(site):
 
 
 def test_concurrency_is_what_c_says(remote):
+    remote.needs("queue")
     unijob.enqueue_all(jobs.held.using(queue=queue).prepare("held") for queue in ["default", "mail"] * 3)
     worker = remote.start("-c", "3", "--burst")
     remote.wait("held", 3)
@@ -80,6 +81,7 @@ def test_concurrency_is_what_c_says(remote):
 
 
 def test_burst_runs_what_is_due_and_leaves_the_rest(remote):
+    remote.needs("delay")
     jobs.parent.enqueue("child")
     jobs.note.using(wait=600).enqueue("distant")
     remote.drain()

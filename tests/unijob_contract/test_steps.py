@@ -8,6 +8,7 @@ from unijob_contract import jobs
 
 
 def test_steps_keep_values_and_cursors_through_retries_and_isolation(site):
+    site.needs("retry")
     jobs.stepped.enqueue()
     site.start()
     site.wait("index")

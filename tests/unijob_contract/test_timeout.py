@@ -5,6 +5,7 @@ from unijob_contract import jobs
 
 
 def test_a_fractional_timeout_is_raised_in_the_job(site):
+    site.needs("timeout")
     stalls = ["cpu", "sleep", "socket", "regex"] if site.can.timeout >= TimeoutLevel.INTERRUPTS else ["cpu"]
     site.start_idle()
     for how in stalls:
@@ -16,6 +17,7 @@ def test_a_fractional_timeout_is_raised_in_the_job(site):
 
 
 def test_an_async_job_is_told_too_and_may_clean_up(site):
+    site.needs("timeout")
     site.start_idle()
     for how in ("await", "block"):
         jobs.stalls_async.enqueue(how)
@@ -23,6 +25,7 @@ def test_an_async_job_is_told_too_and_may_clean_up(site):
 
 
 def test_a_job_that_runs_on_is_killed_before_its_retry_starts(site):
+    site.needs("retry")
     if site.can.timeout < TimeoutLevel.KILLS:
         pytest.skip("its timeouts don't kill")
     jobs.runs_on.enqueue()
