@@ -12,7 +12,7 @@ from unijob._seam.capabilities import Capabilities, TimeoutLevel
 from unijob._seam.url import BackendURL
 from unijob._seam.waiting import Choose, Move, Native, Waiting
 from unijob._send.routing import send_again
-from unijob._wire.envelope import DEFAULT_PRIORITY, DEFAULT_QUEUE, PRIORITIES, Envelope
+from unijob._wire.envelope import DEFAULT_PRIORITY, DEFAULT_QUEUE, JOB_ID, PRIORITIES, Envelope
 from unijob._wire.parked import Failure, Parked
 from unijob._worker.app import load_application
 from unijob._worker.worker import Worker
@@ -21,6 +21,7 @@ __all__ = [
     "CLEAN_UP_TIME",
     "DEFAULT_PRIORITY",
     "DEFAULT_QUEUE",
+    "JOB_ID",
     "MAX_CRASHES",
     "PRIORITIES",
     "Adapter",

@@ -35,6 +35,10 @@ class AttachedAdapter(Adapter):
     def in_process(self) -> bool:  # type: ignore[override]
         return self.behind.in_process
 
+    @property
+    def store_scope(self) -> str:  # type: ignore[override]
+        return self.behind.store_scope
+
     def has(self, method: str) -> bool:
         return self.behind.has(method)
 
@@ -43,6 +47,12 @@ class AttachedAdapter(Adapter):
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
         self.behind.send(envelopes)
+
+    def resend(self, envelopes: Sequence[Envelope], *, front: bool = False) -> None:
+        self.behind.resend(envelopes, front=front)
+
+    def find_parked(self, id: str, visit: Callable[[Parked], bool]) -> None:
+        self.behind.find_parked(id, visit)
 
     def park(self, parked: Parked) -> None:
         self.behind.park(parked)

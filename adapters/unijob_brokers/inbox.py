@@ -4,35 +4,26 @@ There, the stock workers pop a message before they record it, or never record it
 ahead, so a later urgent job waits. An inbox claims one message for each free thread, in one atomic step.
 """
 
-import hashlib
 import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from functools import partial
 from queue import Empty, Queue
 from typing import Protocol, Self
 
+from unijob._timings import timings
 from unijob.adapter import Worker
 from unijob.errors import BrokerError
+from unijob_brokers.leases import Reaper
 from unijob_brokers.source import Claim, Source
 
 log = logging.getLogger("unijob")
 
-LEASE = 15.0
-"""Seconds after its last renewal at which a claimed message goes back to its queue."""
-
-RENEW_EVERY = 2.0
 _TEND_EVERY = 0.1
 _POLL_EVERY = 0.05
-_RETRY_EVERY = 1.0
-_TRUCE = 3.0  # after an outage, live workers get time to renew the leases that ran out in it
-
-
-def digest(item: bytes) -> str:
-    """The name under which an item's crashes are counted."""
-    return hashlib.sha1(item, usedforsecurity=False).hexdigest()
 
 
 class Store(Protocol):
@@ -47,8 +38,11 @@ class Store(Protocol):
     def expire(self, claim: Claim) -> None:
         """End the lease now, so that the next `tend` returns the message."""
 
-    def tend(self, queues: Sequence[str]) -> None:
-        """Put messages whose lease has ended at the front of their queues, and due ones at the back."""
+    def tend(self, queues: Sequence[str], overdue: Collection[str]) -> Collection[str]:
+        """Move due messages to the back of their queues. Those that were given back, or are `overdue`, go to the front.
+
+        Returns the tokens of the other expired leases, which it must have seen in a write.
+        """
 
 
 class Inbox(Source):
@@ -66,11 +60,11 @@ class Inbox(Source):
         self._held: set[Claim] = set()
         self._unfinished: deque[Claim] = deque()  # done, but the broker has not heard so
         self._closed = threading.Event()
-        self._in_truce = False
+        self._reaper = Reaper()
         # Two threads, since moving a great many due jobs must not let a lease run out.
         self._threads = [
             threading.Thread(target=self._repeat, args=chore, name="unijob-inbox", daemon=True)
-            for chore in [(self._keep_leases, RENEW_EVERY), (self._tend, _TEND_EVERY)]
+            for chore in [(self._keep_leases, timings.renew), (self._tend, _TEND_EVERY)]
         ]
 
     def __enter__(self) -> Self:
@@ -130,7 +124,7 @@ class Inbox(Source):
                 claim = self._exchange(None)
             except BrokerError as error:
                 log.warning("%s", error)
-                self._next_poll = time.monotonic() + _RETRY_EVERY
+                self._next_poll = time.monotonic() + timings.reconnect
             finally:
                 if not claim:
                     self._free.release()
@@ -154,18 +148,10 @@ class Inbox(Source):
             self._store.renew(held)
 
     def _tend(self) -> None:
-        try:
-            if self._in_truce:
-                self._store.renew([])  # only to learn that the broker is back
-                self._closed.wait(_TRUCE)
-                self._in_truce = False
-            self._store.tend(self.worker.queues)
-        except BrokerError:
-            self._in_truce = True
-            raise
+        self._reaper.reap(partial(self._store.tend, self.worker.queues), [claim.token for claim in list(self._held)])
 
     def _repeat(self, chore: Callable[[], None], seconds: float) -> None:
-        while not self._closed.wait(seconds if self._attempt(chore) else _RETRY_EVERY):
+        while not self._closed.wait(seconds if self._attempt(chore) else timings.reconnect):
             pass
 
     def _attempt(self, chore: Callable[[], None]) -> bool:

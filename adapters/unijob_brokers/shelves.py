@@ -11,6 +11,7 @@ from unijob.adapter import Choose, Move, Waiting
 
 ASIDE = 60.0
 BATCH = 500
+BATCH_BYTES = 4 * 1024 * 1024
 
 
 class Shelf(Protocol):
@@ -19,7 +20,10 @@ class Shelf(Protocol):
     def size(self) -> int: ...
 
     def page(self, after: Any, most: int) -> Sequence[tuple[Any, Waiting | None]]:
-        """The messages that follow `after`, each with what tells it from the others. None is one that is gone."""
+        """The messages that follow `after`, each with what tells it from the others. None is one that is gone.
+
+        A page ends early at about `BATCH_BYTES`.
+        """
 
     def set_aside(self, after: Any, handles: Sequence[Any]) -> list[int]:
         """Returns the places in `handles` of those that no worker has taken meanwhile."""

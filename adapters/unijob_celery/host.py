@@ -10,7 +10,6 @@ from typing import Any
 from celery import Celery
 
 from unijob.adapter import (
-    CLEAN_UP_TIME,
     DEFAULT_QUEUE,
     Capabilities,
     Envelope,
@@ -63,6 +62,5 @@ def capabilities_of(app: Celery, queue: str, *, priority: bool, fix: str) -> Cap
 
 
 def render_for(app: Celery, envelope: Envelope) -> message.Rendered:
-    kill_after = envelope.timeout.total_seconds() + CLEAN_UP_TIME if envelope.timeout else None
-    described = message.describe(envelope, queue_name(app, envelope.queue), kill_after)
+    described = message.describe(envelope, queue_name(app, envelope.queue))
     return message.render(described, app.conf.task_serializer)

@@ -25,6 +25,7 @@ from unijob.adapter import (
     Waiting,
 )
 from unijob_brokers.reach import ANSWER_TIMEOUT, CONNECT_TIMEOUT, url_of
+from unijob_brokers.redis.client import borrow
 from unijob_brokers.redis.queues import RedisQueues
 from unijob_brokers.redis.shelf import Entry
 from unijob_celery import message, native
@@ -45,6 +46,8 @@ class HostOnRedis(RedisQueues):
         self.url = url_of("celery+redis", connection.hostname or "localhost", connection.port, connection.password, "")
         self.name = str(self.url)
         self.namespace = self._prefix + namespace(app)
+        default = app.conf.task_default_queue
+        self.store_scope = f"celery {self._prefix} {default}" if self._prefix or default != "celery" else ""
 
     @cached_property
     def client(self) -> redis.Redis:  # type: ignore[override]
@@ -54,9 +57,9 @@ class HostOnRedis(RedisQueues):
         *first, last = nodes(self._app, self._app.connection_for_write(), transport_options=options)
         for node in first:
             with suppress(*node.connection_errors):
-                return redis.Redis(connection_pool=node.transport.create_channel(node.transport).pool)
+                return _client_of(node)
         with self.url.translating(*last.connection_errors):
-            return redis.Redis(connection_pool=last.transport.create_channel(last.transport).pool)
+            return _client_of(last)
 
     def capabilities(self, queue: str) -> Capabilities:
         fix = "Set broker_transport_options={'priority_steps': list(range(10))}, on producers and workers alike."
@@ -114,3 +117,9 @@ class HostOnRedis(RedisQueues):
             f"A killed worker's job comes back only after visibility_timeout ({self._visibility:g} s), and a job that "
             "runs for longer starts twice. Set it, in broker_transport_options, just above your longest job.",
         ]
+
+
+def _client_of(connection: Any) -> redis.Redis:
+    return borrow(
+        "celery", redis.Redis(connection_pool=connection.transport.create_channel(connection.transport).pool)
+    )[1]

@@ -16,7 +16,7 @@ Described = tuple[Any, dict[str, Any], dict[str, Any]]
 Rendered = tuple[bytes, dict[str, Any], dict[str, Any]]
 
 
-def describe(envelope: Envelope, queue: str, time_limit: float | None = None) -> Described:
+def describe(envelope: Envelope, queue: str) -> Described:
     """The body, headers and properties. Celery's logs and events show the job's name, and no arguments.
 
     They are Celery's own, less the empty headers: `as_task_v2` alone takes longer than a whole send.
@@ -33,8 +33,6 @@ def describe(envelope: Envelope, queue: str, time_limit: float | None = None) ->
         "kwargsrepr": "{}",
         "ignore_result": True,
     }
-    if time_limit:
-        headers["timelimit"] = [time_limit, None]
     if signals.before_task_publish.receivers or signals.after_task_publish.receivers:
         _announce((body, headers, properties), queue)
     return body, headers, properties

@@ -16,6 +16,7 @@ from celery.worker import request
 
 from unijob.adapter import DEFAULT_QUEUE, JobFailed, report_death
 from unijob.errors import UnijobError
+from unijob_celery.watchdog import has_killed
 
 log = logging.getLogger("unijob")
 
@@ -25,14 +26,14 @@ class Request(request.Request):
 
     def on_failure(self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False) -> None:
         error = getattr(exc_info.exception, "exc", exc_info.exception)
+        if isinstance(error, TimeLimitExceeded) and self.worker_pid not in (None, os.getpid()):
+            with contextlib.suppress(ProcessLookupError):  # Celery would do it only after the retry is sent
+                os.kill(self.worker_pid, signal.SIGKILL)
         if isinstance(error, TimeLimitExceeded | WorkerLostError | NotRegistered) and not self.acknowledged:
-            self._settle(timed_out=isinstance(error, TimeLimitExceeded))
+            self._settle(timed_out=isinstance(error, TimeLimitExceeded) or has_killed(self.worker_pid))
         super().on_failure(exc_info, send_failed_event, return_ok)
 
     def _settle(self, *, timed_out: bool) -> None:
-        if timed_out and self.worker_pid not in (None, os.getpid()):
-            with contextlib.suppress(ProcessLookupError):  # Celery would do it only after the retry is sent
-                os.kill(self.worker_pid, signal.SIGKILL)
         tasks = self.task.unijob_tasks
         try:
             if (payload := tasks.payload(self)) is None:

@@ -15,6 +15,7 @@ from unijob_celery import native
 from unijob_celery.answer import answering
 from unijob_celery.message import TASK
 from unijob_celery.spawning import running_app
+from unijob_celery.watchdog import watchdog
 
 # Set last of all, since a host's `task_annotations` would override a decorator's options.
 _FLAGS = {
@@ -69,8 +70,9 @@ class Tasks:
         return None if call.ties else convert(call).dumps()
 
     def _deliver(self, call: Callable[..., object]) -> object:
-        with surviving_sigterm(in_a_child=current_process().name != "MainProcess") as signalled:
-            return call(stopping=lambda: self._stopping() or signalled())
+        in_a_child = current_process().name != "MainProcess"
+        with surviving_sigterm(in_a_child=in_a_child) as signalled:
+            return call(stopping=lambda: self._stopping() or signalled(), watchdog=watchdog if in_a_child else None)
 
     def _as_bytes(self, call: object) -> bytes:
         data = serialization.dumps(call, self._app.conf.task_serializer)[2]

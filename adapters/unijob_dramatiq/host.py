@@ -25,7 +25,7 @@ from unijob_brokers.reach import url_of
 from unijob_brokers.redis.client import borrow
 from unijob_brokers.redis.queues import RedisQueues
 from unijob_brokers.redis.shelf import Entry, RedisShelf
-from unijob_dramatiq.message import bodies, pushes
+from unijob_dramatiq.message import BODY_SIZE, bodies, pushes
 from unijob_dramatiq.native import content_of, encode
 
 _RESERVED = (".DQ", ".XQ", ".msgs")
@@ -54,12 +54,14 @@ def _address(at: Any) -> Address:
 
 class HostOnRedis(RedisQueues):
     front = "L"
+    body_size = BODY_SIZE
 
     def __init__(self, broker: RedisBroker) -> None:
         self._broker = broker
         self.url, self.client = borrow("dramatiq", broker.client)
         self.name = str(self.url)
         self.namespace = f"unijob-attached.dramatiq.{broker.namespace}"
+        self.store_scope = "" if broker.namespace == "dramatiq" else f"dramatiq {broker.namespace}"
 
     def capabilities(self, queue: str) -> Capabilities:
         fix = "Dramatiq has none on Redis; use RabbitmqBroker(max_priority=9), or a dramatiq+redis:// URL."

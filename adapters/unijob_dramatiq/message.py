@@ -12,6 +12,8 @@ from unijob.adapter import Envelope
 from unijob_brokers.redis.express import Command
 from unijob_brokers.redis.shelf import Entry
 
+BODY_SIZE = "redis.call('HSTRLEN', key .. '.msgs', item)"
+
 
 class _Sent(msgspec.Struct):
     actor_name: str

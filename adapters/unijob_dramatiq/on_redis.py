@@ -9,12 +9,13 @@ from unijob_brokers.redis.adapter import RedisAdapter
 from unijob_brokers.redis.express import Command
 from unijob_brokers.redis.shelf import Entry
 from unijob_brokers.source import Claim
-from unijob_dramatiq.message import bodies, pushes, render
+from unijob_dramatiq.message import BODY_SIZE, bodies, pushes, render
 from unijob_dramatiq.worker import work
 
 
 class DramatiqOnRedis(RedisAdapter):
     front = "L"
+    body_size = BODY_SIZE
 
     def ready_key(self, queue: str, priority: int) -> str:
         return self.key(queue, priority)

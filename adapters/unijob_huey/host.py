@@ -1,16 +1,18 @@
 """A host's Huey storage, whichever that is. Jobs go through its own queue and schedule."""
 
-import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from copy import copy
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from huey import Huey
 from huey.constants import EmptyData
-from huey.storage import BaseSqlStorage, BaseStorage, RedisStorage, SqliteStorage
+from huey.storage import BaseStorage, RedisStorage, SqliteStorage
 
+from unijob._fork import ClosedAtFork
+from unijob._redis import DrainingRedis, is_read_only
 from unijob.adapter import (
     DEFAULT_PRIORITY,
     DEFAULT_QUEUE,
@@ -48,8 +50,9 @@ class HostStorage(Adapter):
     def __init__(self, huey: Huey, task: Any) -> None:
         self._huey = huey
         self._task = task
-        self._pid = os.getpid()
+        self._guard = ClosedAtFork(self._close_file)
         self.name = huey.name
+        self.store_scope = "" if huey.name == "huey" else f"huey {huey.name}"
         self._stem = f"unijob-attached.huey.{huey.name}:"
 
     def capabilities(self, queue: str) -> Capabilities:
@@ -57,19 +60,31 @@ class HostStorage(Adapter):
         return Capabilities(queue=queue == DEFAULT_QUEUE, priority=priority, timeout=TimeoutLevel.PYTHON, fixes=_FIXES)
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
-        with self._storage() as storage:
+        with self._storage():
             for envelope in envelopes:
-                eta = envelope.run_at and (envelope.run_at if self._huey.utc else envelope.run_at.astimezone())
-                task = self._task.task_class(
-                    (envelope.job, envelope.dumps()),
-                    eta=eta and eta.replace(tzinfo=None),
-                    # Huey runs the largest first, and the host's tasks have 0 unless they say otherwise.
-                    priority=DEFAULT_PRIORITY - envelope.priority if storage.priority else None,
-                )
-                self._huey.enqueue(task)
+                self._huey.enqueue(self._task_for(envelope))
+
+    def resend(self, envelopes: Sequence[Envelope], *, front: bool = False) -> None:
+        with self._storage(draining=True) as storage:
+            for task in map(self._task_for, envelopes):
+                data = self._huey.serialize_task(task)
+                if front and not storage.priority and isinstance(storage, RedisStorage):
+                    storage.conn.rpush(storage.queue_key, data)
+                else:  # half a step puts it ahead of its equals
+                    ahead = front and isinstance(storage, RedisStorage | SqliteStorage)
+                    storage.enqueue(data, task.priority + 0.5 if ahead else task.priority)
+
+    def _task_for(self, envelope: Envelope) -> Any:
+        eta = envelope.run_at and (envelope.run_at if self._huey.utc else envelope.run_at.astimezone())
+        return self._task.task_class(
+            (envelope.job, envelope.dumps()),
+            eta=eta and eta.replace(tzinfo=None),
+            # Huey runs the largest first, and the host's tasks have 0 unless they say otherwise.
+            priority=DEFAULT_PRIORITY - envelope.priority if self._huey.storage.priority else None,
+        )
 
     def park(self, parked: Parked) -> None:
-        with self._storage() as storage:
+        with self._storage(draining=True) as storage:
             storage.put_data(_FAILED + key_of(parked), parked.dumps())
 
     def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
@@ -81,11 +96,18 @@ class HostStorage(Adapter):
 
     def sweep_parked(self, visit: Callable[[Parked], bool]) -> None:
         for key in oldest_first(self._failed):
-            with self._storage() as storage:
-                record = storage.peek_data(key)
-            if record is not EmptyData and visit(Parked.loads(bytes(record), DEFAULT_QUEUE)):
-                with self._storage() as storage:
-                    storage.delete_data(key)
+            self._visit(key, visit)
+
+    def find_parked(self, id: str, visit: Callable[[Parked], bool]) -> None:
+        for key in sorted({key for key in self._failed() if key.partition("-")[2] == id}):
+            self._visit(key, visit)
+
+    def _visit(self, key: str, visit: Callable[[Parked], bool]) -> None:
+        with self._storage() as storage:
+            record = storage.peek_data(key)
+        if record is not EmptyData and visit(Parked.loads(bytes(record), DEFAULT_QUEUE)):
+            with self._storage(draining=True) as storage:
+                storage.delete_data(key)
 
     def sweep_waiting(self, queues: Sequence[str], choose: Choose, move: Move) -> None:
         if DEFAULT_QUEUE in queues:
@@ -170,7 +192,7 @@ class HostStorage(Adapter):
     @contextmanager
     def _connection(self) -> Iterator[Any]:
         """A Redis client, or a SQLite transaction."""
-        with self._storage() as storage:
+        with self._storage(draining=True) as storage:
             if isinstance(storage, RedisStorage):
                 yield storage.conn
             else:
@@ -182,13 +204,23 @@ class HostStorage(Adapter):
                         raise
 
     @contextmanager
-    def _storage(self) -> Iterator[Any]:
+    def _storage(self, *, draining: bool = False) -> Iterator[Any]:
         storage = self._huey.storage
-        if self._pid != os.getpid() and isinstance(storage, BaseSqlStorage):
-            storage.close()  # what is written through an inherited connection is silently lost
-        self._pid = os.getpid()
-        with self._url.translating(Exception):  # each storage has errors of its own
-            yield storage
+        if draining and isinstance(storage, RedisStorage):
+            storage = copy(storage)
+            storage.conn = DrainingRedis(connection_pool=storage.conn.connection_pool)
+        guard = self._guard.using() if isinstance(storage, SqliteStorage) else nullcontext()
+        with self._url.translating(Exception), guard:  # each storage has errors of its own
+            try:
+                yield storage
+            except Exception as error:
+                if isinstance(storage, RedisStorage) and is_read_only(error):  # after a failover
+                    storage.conn.connection_pool.disconnect(inuse_connections=False)
+                raise
+
+    def _close_file(self) -> None:
+        if isinstance(storage := self._huey.storage, SqliteStorage) and storage.filename != ":memory:":
+            storage.close()
 
     @cached_property
     def _url(self) -> BackendURL:

@@ -7,19 +7,20 @@ move between them is one transaction: Huey's own storage deletes a task as it ha
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from unijob._timings import timings
 from unijob.adapter import BackendURL, Choose, Counts, Envelope, Move, Parked, Verdict, Waiting, Worker
 from unijob.errors import UnreadableMessage
-from unijob_brokers.inbox import LEASE, digest
+from unijob_brokers.leases import digest
 from unijob_brokers.owned import OwnedAdapter
 from unijob_brokers.peeking import envelope_in
 from unijob_brokers.shelves import sweep
 from unijob_brokers.source import Claim
 from unijob_huey import message, task_table
-from unijob_huey.sql_shelf import SqlShelf, put_back
+from unijob_huey.sql_shelf import SqlShelf, put_back, up_to_bytes
 from unijob_huey.sqlite_file import SqliteFile, url_of
 from unijob_huey.worker import work
 
@@ -32,10 +33,11 @@ _COUNTS = """select
     (select count(*) from unijob_delayed where queue = :name and due > :now),
     (select count(*) from unijob_leases where queue = :name),
     (select count(*) from unijob_failed where queue = :name)"""
-_NEEDS_TENDING = """select 1 from unijob_leases where queue = :name and expiry <= :now
+_NEEDS_TENDING = """select 1 from unijob_leases where queue = :name and expiry not between :now and :latest
     union all select 1 from unijob_moving where queue = :name and expiry <= :now
     union all select 1 from unijob_delayed where queue = :name and due <= :now limit 1"""
 _NEXT_PARKED = "select id, queue, cast(record as blob) from unijob_failed where id > ? and id <= ? order by id limit 1"
+_PARKED_BY_START = "select id, queue, record from unijob_failed where substr(record, 1, 45) between ? and ? order by id"
 _TABLES = ("task", "unijob_delayed", "unijob_leases", "unijob_crashes", "unijob_failed", "unijob_moving")
 _QUEUES = " union ".join(f"select queue from {table}" for table in _TABLES)
 
@@ -48,6 +50,9 @@ class HueyOnSqlite(OwnedAdapter):
         self._file = SqliteFile(url)
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
+        self.resend(envelopes)
+
+    def resend(self, envelopes: Sequence[Envelope], *, front: bool = False) -> None:
         ready, delayed = [], []
         for envelope in envelopes:
             if envelope.run_at and (due := envelope.run_at.timestamp()) > time.time():
@@ -55,7 +60,7 @@ class HueyOnSqlite(OwnedAdapter):
             else:
                 ready.append(self._task(envelope))
         with self._file.writing() as db:
-            db.executemany(task_table.PUSH, ready)
+            db.executemany(task_table.PUSH_TO_FRONT if front else task_table.PUSH, ready)
             if delayed:
                 db.executemany("insert into unijob_delayed (queue, due, envelope) values (?, ?, ?)", delayed)
 
@@ -69,6 +74,11 @@ class HueyOnSqlite(OwnedAdapter):
     def queues(self) -> list[str]:
         with self._file.looking() as db:
             return [queue for (name,) in db.execute(_QUEUES) if (queue := self._queue(name))]
+
+    def prefixes(self) -> list[str]:
+        with self._file.looking() as db:
+            spaces = {name.partition(":")[0] for (name,) in db.execute(_QUEUES)}
+        return [each.removeprefix(f"{self.namespace}.") for each in spaces if each.startswith(f"{self.namespace}.")]
 
     def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
         counts = {}
@@ -85,10 +95,21 @@ class HueyOnSqlite(OwnedAdapter):
             with self._file.reading() as db:
                 if not (row := db.execute(_NEXT_PARKED, (id, last)).fetchone()):
                     return
-            id, name, record = row
-            if (queue := self._queue(name)) and visit(Parked.loads(record, queue)):
-                with self._file.writing() as db:
-                    db.execute("delete from unijob_failed where id = ?", (id,))
+            id = row[0]
+            self._visit(row, visit)
+
+    def find_parked(self, id: str, visit: Callable[[Parked], bool]) -> None:
+        start = f'{{"v":1,"id":"{id}"'.encode()[:45]
+        with self._file.looking() as db:
+            rows = db.execute(_PARKED_BY_START, (start, start + b"\xff")).fetchall()
+        for row in rows:
+            self._visit(row, lambda parked: parked.id == id and visit(parked))
+
+    def _visit(self, row: tuple[int, str, bytes], visit: Callable[[Parked], bool]) -> None:
+        id, name, record = row
+        if (queue := self._queue(name)) and visit(Parked.loads(record, queue)):
+            with self._file.writing() as db:
+                db.execute("delete from unijob_failed where id = ?", (id,))
 
     def sweep_waiting(self, queues: Sequence[str], choose: Choose, move: Move) -> None:
         def ready(queue: str, data: bytes, priority: float) -> Waiting:
@@ -138,7 +159,7 @@ class HueyOnSqlite(OwnedAdapter):
                 return None
             queue, (id, priority, data) = found
             db.execute(task_table.DELETE, (id,))
-            lease = (self._name(queue), time.time() + LEASE, priority, data)
+            lease = (self._name(queue), time.time() + timings.lease, priority, data)
             if done and db.execute(_REUSE_LEASE, (*lease, done.token)).rowcount:  # that leaves the index alone
                 token = done.token
             else:
@@ -151,25 +172,30 @@ class HueyOnSqlite(OwnedAdapter):
 
     def renew(self, claims: Sequence[Claim]) -> None:
         with self._file.writing() as db:
-            rows = [(time.time() + LEASE, claim.token) for claim in claims]
+            rows = [(time.time() + timings.lease, claim.token) for claim in claims]
             db.executemany("update unijob_leases set expiry = ? where token = ? and expiry > 0", rows)
 
     def expire(self, claim: Claim) -> None:
         with self._file.writing() as db:
             db.execute("update unijob_leases set expiry = 0 where token = ?", (claim.token,))
 
-    def tend(self, queues: Sequence[str]) -> None:
-        while True:
-            with self._file.reading() as db:
-                asked = {queue: {"name": self._name(queue), "now": time.time()} for queue in queues}
-                untended = [queue for queue in queues if db.execute(_NEEDS_TENDING, asked[queue]).fetchone()]
-            if not untended:
-                return
-            for queue in untended:
+    def tend(self, queues: Sequence[str], overdue: Collection[str]) -> list[str]:
+        with self._file.reading() as db:
+            untended = [queue for queue in queues if db.execute(_NEEDS_TENDING, self._now(queue)).fetchone()]
+        expired = []
+        for queue in untended:
+            with self._file.writing() as db:
+                put_back(db, self._name(queue), time.time())
+                expired += self._recover(db, queue, overdue)
+                more = self._promote(db, queue)
+            while more:
                 with self._file.writing() as db:
-                    put_back(db, self._name(queue), time.time())
-                    self._recover(db, queue)
-                    self._promote(db, queue)
+                    more = self._promote(db, queue)
+        return expired
+
+    def _now(self, queue: str) -> dict[str, object]:
+        """A lease that ends after `latest` is from before the clock went back, and counts as expired."""
+        return {"name": self._name(queue), "now": time.time(), "latest": time.time() + 2 * timings.lease}
 
     def _first(self, db: sqlite3.Connection, queues: Sequence[str]) -> tuple[str, tuple[int, float, bytes]] | None:
         for queue in queues:
@@ -177,10 +203,14 @@ class HueyOnSqlite(OwnedAdapter):
                 return queue, row
         return None
 
-    def _recover(self, db: sqlite3.Connection, queue: str) -> None:
-        query = "select token, expiry, priority, data from unijob_leases where queue = ? and expiry <= ?"
-        name = self._name(queue)
-        for token, expiry, priority, data in db.execute(f"{query} order by rowid desc", (name, time.time())).fetchall():
+    def _recover(self, db: sqlite3.Connection, queue: str, overdue: Collection[str]) -> list[str]:
+        query = "select token, expiry, priority, data from unijob_leases where queue = :name"
+        name, others = self._name(queue), []
+        expired = db.execute(f"{query} and expiry not between :now and :latest order by rowid desc", self._now(queue))
+        for token, expiry, priority, data in expired.fetchall():
+            if expiry and token not in overdue:
+                others.append(token)
+                continue
             db.execute(task_table.PUSH_TO_FRONT, (name, data, priority))
             db.execute("delete from unijob_leases where token = ?", (token,))
             if expiry:  # its worker died, and did not give it back
@@ -188,15 +218,18 @@ class HueyOnSqlite(OwnedAdapter):
                     "insert into unijob_crashes values (?, ?, 1) on conflict (digest) do update set count = count + 1"
                 )
                 db.execute(count, (digest(data), name))
+        return others
 
-    def _promote(self, db: sqlite3.Connection, queue: str) -> None:
+    def _promote(self, db: sqlite3.Connection, queue: str) -> bool:
         query = "select id, envelope from unijob_delayed where queue = ? and due <= ? order by due, id limit ?"
-        for id, payload in db.execute(query, (self._name(queue), time.time(), _MOVED_AT_ONCE)).fetchall():
+        due = up_to_bytes(db.execute(query, (self._name(queue), time.time(), _MOVED_AT_ONCE)))
+        for id, payload in due:
             try:
                 db.execute(task_table.PUSH, self._task(Envelope.loads(payload)))
             except UnreadableMessage as error:
                 self._park(db, Parked.unreadable(payload, queue, str(error)))
             db.execute("delete from unijob_delayed where id = ?", (id,))
+        return bool(due)
 
     def _task(self, envelope: Envelope) -> tuple[str, bytes, int]:
         return self._name(envelope.queue), message.render(envelope), 9 - envelope.priority  # Huey runs largest first

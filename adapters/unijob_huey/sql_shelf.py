@@ -1,13 +1,14 @@
 """A SQLite table, as a shelf that jobs are moved from."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from unijob.adapter import Waiting
-from unijob_brokers.shelves import ASIDE
+from unijob_brokers.shelves import ASIDE, BATCH_BYTES
 
 MOVING = (
     "create table if not exists unijob_moving (id integer primary key, queue text not null, expiry real not null,"
@@ -45,10 +46,9 @@ class SqlShelf:
         beyond = [f"and {rank} = :rank and id > :id", f"and {rank} {'<' if way == 'desc' else '>'} :rank"]
         given = {"queue": self.queue, "most": most, "rank": after and after[0], "id": after and after[1]}
         with self.writing() as db:
-            rows = [
-                row for more in (beyond if after else [""]) for row in db.execute(f"{select} {more} {order}", given)
-            ]
-        return [(row, self.read(row[2], row[0])) for row in rows[:most]]
+            queries = [f"{select} {more} {order}" for more in (beyond if after else [""])]
+            rows = up_to_bytes(islice((row for query in queries for row in db.execute(query, given)), most))
+        return [(row, self.read(row[2], row[0])) for row in rows]
 
     def set_aside(self, after: Row | None, handles: Sequence[Row]) -> list[int]:
         self._abandoned_at, taken = time.time() + ASIDE, []
@@ -70,6 +70,16 @@ class SqlShelf:
     def put_back(self) -> None:
         with self.writing() as db:
             put_back(db, self.queue, float("inf"))
+
+
+def up_to_bytes(rows: Iterable[Any]) -> list[Any]:
+    """The first rows, as far as their last columns fill a batch."""
+    taken, size = [], 0
+    for row in rows:
+        taken.append(row)
+        if (size := size + len(row[-1])) >= BATCH_BYTES:
+            break
+    return taken
 
 
 def aside(db: Any, queue: str, until: float = float("inf")) -> list[Any]:

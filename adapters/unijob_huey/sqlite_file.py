@@ -2,9 +2,7 @@
 
 import os
 import sqlite3
-import threading
 import time
-import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
@@ -12,11 +10,12 @@ from urllib.parse import quote
 
 from huey.storage import SqliteStorage
 
+from unijob._fork import ClosedAtFork
 from unijob.adapter import BackendURL
 from unijob.errors import ConfigurationError
 from unijob_huey.sql_shelf import MOVING
 
-_PATIENCE = 9.0
+_PATIENCE = 6.5  # with the store in the same file, a send still fails within 10 s
 # SQLite's own waiting backs off until busier processes always win, so it is kept short and repeated.
 _BUSY_TIMEOUT = 0.02
 
@@ -31,6 +30,7 @@ _SCHEMA = [
     "create table if not exists unijob_crashes (digest text primary key, queue text not null, count integer not null)",
     "create table if not exists unijob_failed (id integer primary key autoincrement, queue text not null,"
     " record blob not null)",
+    "create index if not exists unijob_failed_job on unijob_failed (substr(record, 1, 45))",  # up to the id
     MOVING,
 ]
 
@@ -40,10 +40,9 @@ class SqliteFile:
         self._url = url
         self._translating = url.translating(sqlite3.Error, OSError)
         self.path = _path(url)
-        self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
         self._synced = True
-        _files.add(self)
+        self._guard = ClosedAtFork(self._close)
 
     def looking(self) -> AbstractContextManager[sqlite3.Connection]:
         """Makes no file, or a mistyped path would pass for a drained queue. One that cannot be made still fails."""
@@ -63,21 +62,16 @@ class SqliteFile:
     @contextmanager
     def _transaction(self, begin: str, synced: bool) -> Iterator[sqlite3.Connection]:
         deadline = time.monotonic() + _PATIENCE
-        with self._translating:
-            if not self._lock.acquire(timeout=_PATIENCE):
-                raise sqlite3.OperationalError("database is locked")
-            try:
-                if not self._connection:
-                    self._connection, self._synced = self._open(deadline), True
-                connection = self._connection
-                if synced != self._synced:
-                    connection.execute(f"pragma synchronous = {'full' if synced else 'normal'}")
-                    self._synced = synced
-                _insist(connection, begin, deadline)
-                with connection:
-                    yield connection
-            finally:
-                self._lock.release()
+        with self._translating, self._guard.using(_PATIENCE):
+            if not self._connection:
+                self._connection, self._synced = self._open(deadline), True
+            connection = self._connection
+            if synced != self._synced:
+                connection.execute(f"pragma synchronous = {'full' if synced else 'normal'}")
+                self._synced = synced
+            _insist(connection, begin, deadline)
+            with connection:
+                yield connection
 
     def _open(self, deadline: float) -> sqlite3.Connection:
         connection = sqlite3.connect(self.path, timeout=_BUSY_TIMEOUT, isolation_level=None, check_same_thread=False)
@@ -98,17 +92,10 @@ class SqliteFile:
             raise
         return connection
 
-    def pause(self) -> None:
-        self._lock.acquire()
+    def _close(self) -> None:
         if self._connection:
             self._connection.close()
             self._connection = None
-
-    def resume(self, *, in_child: bool) -> None:
-        if in_child:
-            self._lock = threading.RLock()
-        else:
-            self._lock.release()
 
 
 def url_of(path: Path) -> str:
@@ -142,27 +129,3 @@ def _path(url: BackendURL) -> Path:
     if not path.parent.is_dir():
         raise ConfigurationError(f"{url} is in the folder {path.parent}, which does not exist; create it.")
     return path
-
-
-# A forked child that inherits an open connection silently loses its writes, so none is open during a fork.
-_files: weakref.WeakSet[SqliteFile] = weakref.WeakSet()
-_forking = threading.local()
-
-
-def _before_fork() -> None:
-    _forking.files = sorted(_files, key=id)
-    for file in _forking.files:
-        file.pause()
-
-
-def _after_fork(*, in_child: bool) -> None:
-    for file in vars(_forking).pop("files", ()):
-        file.resume(in_child=in_child)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork,
-        after_in_parent=lambda: _after_fork(in_child=False),
-        after_in_child=lambda: _after_fork(in_child=True),
-    )

@@ -35,7 +35,7 @@ from unijob_brokers.peeking import envelope_in
 from unijob_brokers.redis.client import borrow
 from unijob_brokers.redis.queues import RedisQueues
 from unijob_brokers.redis.shelf import Entry, RedisShelf
-from unijob_rq.job import ENVELOPE, NO_LIMIT, field_of_each, keys_of, message_id, rq_queue
+from unijob_rq.job import BODY_SIZE, ENVELOPE, NO_LIMIT, field_of_each, keys_of, message_id, rq_queue
 from unijob_rq.native import adopt_functions, call_in
 from unijob_rq.stock import FAILURE_KEPT, in_a_stock_worker
 
@@ -54,6 +54,7 @@ class RQAdapter(RedisQueues):
     """
 
     front = "L"
+    body_size = BODY_SIZE
 
     def __init__(
         self, connection: Redis, *, serializer: Any = None, priorities: bool = False, adopt: bool = False

@@ -18,6 +18,11 @@ ENVELOPE = "unijob"
 PARKED = "parked-"
 """Starts the id of the stand-in that shows a parked job in RQ's failed registry."""
 
+BODY_SIZE = " + ".join(
+    f"redis.call('HSTRLEN', '{Job.redis_job_namespace_prefix}' .. item, '{field}')"
+    for field in (ENVELOPE, "meta", "data")
+)
+
 NO_LIMIT = -1  # or RQ's own 180 s would apply
 
 # A stock job's other fields can name callbacks to import and URLs to call.

@@ -19,7 +19,7 @@ from unijob_brokers.redis.adapter import RedisAdapter
 from unijob_brokers.redis.express import Command
 from unijob_brokers.redis.shelf import Entry
 from unijob_brokers.source import Claim
-from unijob_rq.job import ENVELOPE, NO_LIMIT, PARKED, describe, field_of_each, keys_of, message_id, rq_queue
+from unijob_rq.job import BODY_SIZE, ENVELOPE, NO_LIMIT, PARKED, describe, field_of_each, keys_of, message_id, rq_queue
 from unijob_rq.worker import work
 
 _SHOWN_PRIORITY = 5
@@ -27,6 +27,7 @@ _SHOWN_PRIORITY = 5
 
 class RQOnRedis(RedisAdapter):
     front = "L"
+    body_size = BODY_SIZE
 
     def __init__(self, url: BackendURL, prefix: str | None) -> None:
         super().__init__(url, prefix)

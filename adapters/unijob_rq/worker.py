@@ -74,7 +74,7 @@ class _Worker(SimpleWorker):
         # With no default handler, RQ counts and logs a failure but keeps no job for it: the core has parked it.
         super().__init__(
             queues,
-            connection=adapter.client,
+            connection=adapter.draining,
             serializer=JSONSerializer,
             default_result_ttl=0,
             disable_default_exception_handler=True,

@@ -13,7 +13,7 @@ from unijob._wire import values
 from unijob._wire.annotated import AnnotatedClasses
 from unijob._wire.arguments import too_large
 from unijob._wire.envelope import ABSENT, Envelope
-from unijob.errors import ConfigurationError, MissingContext
+from unijob.errors import ConfigurationError
 
 _NO_CLASSES = AnnotatedClasses()
 
@@ -57,10 +57,11 @@ def carry(what: Any, /, *, get: Any = None, restore: Any = None, required: bool 
         raise ConfigurationError('carry takes a ContextVar, or a name with two functions: carry("x", get=, restore=).')
 
 
-def capture(job: str) -> msgspec.Raw:
+def capture(job: str) -> tuple[msgspec.Raw, str | None]:
+    """The carried values, and the name of a required one that is not set."""
     if not _carried:
-        return ABSENT
-    found, encoder = {}, values.Encoder(settings().max_size)
+        return ABSENT, None
+    found, missing, encoder = {}, None, values.Encoder(settings().max_size)
     for name, carried in _carried.items():
         if (value := carried.get()) is not None:
             try:
@@ -70,8 +71,8 @@ def capture(job: str) -> msgspec.Raw:
             except values.TooLarge:
                 raise too_large(job, settings().max_size) from None
         elif carried.required:
-            raise MissingContext(f"{job}: the carried value {name!r} is required; set it before enqueuing.")
-    return msgspec.Raw(msgspec.json.encode(found)) if found else ABSENT
+            missing = missing or name
+    return msgspec.Raw(msgspec.json.encode(found)) if found else ABSENT, missing
 
 
 def stored(envelope: Envelope) -> dict[str, Any]:

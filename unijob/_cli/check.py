@@ -38,6 +38,7 @@ def check(app: App, against: str | None, live: bool, wait: float, strict: bool, 
         report["jobs"] = _compared(app, adapters[against])
         problems = [refusal for job in report["jobs"].values() for refusal in job["refused"]]
     problems += registry.idle_overrides()
+    problems += [str(registry.ambiguity(job)) for job in registry.jobs() if job.ambiguous]
     try:
         registry.require_jobs()
     except ConfigurationError as error:

@@ -3,8 +3,9 @@
 import functools
 import gc
 import json
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import click
@@ -14,6 +15,8 @@ from unijob._config.settings import settings
 from unijob._seam.base import Adapter
 from unijob._worker.app import App, always_loaded, modules_in_environment
 
+_WRAPPED_ROWS = 1000  # rich needs kilobytes for each
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
@@ -22,7 +25,7 @@ def split(values: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(word for value in values for word in value.replace(",", " ").split()))
 
 
-def with_app(command: Callable[..., None]) -> Callable[..., None]:
+def with_app(command: Callable[..., None], loading: Callable[[], Any] = nullcontext) -> Callable[..., None]:
     """Give a command -A, --url and --backend, and pass it the loaded application."""
 
     @click.option("-A", "--app", "modules", multiple=True, metavar="MODULE", help="Load this module (or UNIJOB_APP).")
@@ -31,7 +34,8 @@ def with_app(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def load(modules: Sequence[str], url: str | None, backend: str | None, **options: Any) -> None:
         app = App((*always_loaded, *(split(modules) or modules_in_environment())), url, backend)
-        app.load()
+        with loading():
+            app.load()
         gc.freeze()  # so that no collection goes through all that the application has imported
         if backend is not None:
             settings().require_backend(backend)
@@ -45,7 +49,8 @@ def name_or_url(given: str) -> Adapter:
 
 
 def print_json(value: object) -> None:
-    click.echo(json.dumps(value, indent=2))
+    json.dump(value, sys.stdout, indent=2)
+    click.echo()
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, whole: int = 1) -> None:
@@ -54,14 +59,17 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, whole
     from rich.table import Table
     from rich.text import Text
 
+    console, cells = Console(), [[printable(cell) for cell in row] for row in rows]
+    if not console.is_terminal or len(cells) > _WRAPPED_ROWS:  # one line a row, for grep
+        widths = [max(map(len, column)) for column in zip(headings, *cells, strict=True)]
+        for line in (headings, *cells):
+            print("  ".join(map(str.ljust, line, widths)).rstrip())
+        return
     table = Table(box=None, pad_edge=False)
     for index, heading in enumerate(headings):
         table.add_column(heading, no_wrap=index < whole, overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    console = Console()
-    if not console.is_terminal:
-        console.width = 10_000  # one line a row, for grep
+    for row in cells:
+        table.add_row(*map(Text, row))
     console.print(table)
 
 

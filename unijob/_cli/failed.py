@@ -10,6 +10,8 @@ import msgspec
 from unijob._around.events import printable
 from unijob._cli.common import json_option, print_json, print_table, with_app
 from unijob._config.settings import settings
+from unijob._moving.draining import under_prefixes
+from unijob._moving.exclusive import exclusively
 from unijob._send.routing import send_again
 from unijob._wire.envelope import Envelope
 from unijob._wire.parked import Parked
@@ -34,14 +36,17 @@ def failed() -> None:
 @with_app
 def list_(app: App, pattern: str | None, everything: bool, as_json: bool) -> None:
     """List parked jobs, oldest first."""
-    found = _read(app, (), pattern)
+    found: list[dict[str, str | None]] = []
+    _sweep(app, (), pattern, lambda parked: bool(found.append(_summary(_opened(parked)))))  # type: ignore[func-returns-value]
+    found.sort(key=lambda item: str(item["failed_at"]))
     if as_json:
-        print_json([_summary(parked) for parked in found])
+        print_json(found)
     elif found:
-        rows = [[each.id, each.job or "?", each.queue, f"{each.failed_at:%F %T}", str(each.error)] for each in found]
-        print_table(["ID", "Job", "Queue", "Failed at (UTC)", "Error"], rows)
+        print_table(["ID", "Job", "Queue", "Failed at (UTC)", "Error"], map(_row, found))
     else:
         click.echo("No parked jobs.")
+    if not (found or app.modules) and (note := under_prefixes(app.adapter)):
+        click.echo(note, err=True)
 
 
 @failed.command()
@@ -50,9 +55,9 @@ def list_(app: App, pattern: str | None, everything: bool, as_json: bool) -> Non
 @with_app
 def show(app: App, id: str, as_json: bool) -> None:
     """Show one parked job, with its arguments and traceback."""
-    found = _read(app, [id], None)
-    _require_all([id], {parked.id for parked in found})
-    parked = found[-1]
+    found: list[Parked] = []
+    _require_all([id], _sweep(app, [id], None, lambda parked: bool(found.append(parked))))  # type: ignore[func-returns-value]
+    parked = _opened(max(found, key=lambda parked: parked.failed_at))
     details: dict[str, object] = {**_summary(parked), "message": parked.payload.decode(errors="backslashreplace")}
     with contextlib.suppress(UnreadableMessage):
         envelope = Envelope.loads(parked.payload)
@@ -112,15 +117,12 @@ def discard(app: App, ids: Sequence[str], pattern: str | None, everything: bool,
     _remove(app, ids, pattern, everything, lambda parked: True, "discarded", as_json)
 
 
-def _read(app: App, ids: Sequence[str], pattern: str | None) -> list[Parked]:
-    found = []
+def _opened(parked: Parked) -> Parked:
+    return msgspec.structs.replace(parked, error=settings().keys.error_of(parked))
 
-    def keep(parked: Parked) -> bool:
-        found.append(msgspec.structs.replace(parked, error=settings().keys.error_of(parked)))
-        return False
 
-    _sweep(app, ids, pattern, keep)
-    return sorted(found, key=lambda parked: parked.failed_at)
+def _row(item: dict[str, str | None]) -> list[str]:
+    return [cell or "?" for cell in (item | {"failed_at": str(item["failed_at"])[:19].replace("T", " ")}).values()]
 
 
 def _remove(
@@ -137,12 +139,14 @@ def _remove(
     done: list[str] = []
 
     def visit(parked: Parked) -> bool:
+        check_lock()
         if removed := act(parked):
             done.append(parked.id)
         return removed
 
     try:
-        seen = _sweep(app, ids, pattern, visit)
+        with exclusively(app.adapter) as check_lock:
+            seen = _sweep(app, ids, pattern, visit)
     finally:
         if as_json:
             print_json({verb: done})
@@ -152,16 +156,19 @@ def _remove(
 
 
 def _sweep(app: App, ids: Sequence[str], pattern: str | None, visit: Callable[[Parked], bool]) -> set[str]:
-    """Visit the selected records, and return their ids."""
+    """Visit the selected records, and return those of `ids` that were found."""
     wanted, seen = set(ids), set()
 
     def select(parked: Parked) -> bool:
         if (wanted and parked.id not in wanted) or (pattern and not fnmatchcase(parked.job or "", pattern)):
             return False
-        seen.add(parked.id)
+        seen.update(wanted & {parked.id})
         return visit(parked)
 
-    app.adapter.sweep_parked(select)
+    for id in wanted if app.adapter.has("find_parked") else ():
+        app.adapter.find_parked(id, select)
+    if not ids or (wanted := wanted - seen):  # a damaged record is found only by reading it
+        app.adapter.sweep_parked(select)
     return seen
 
 

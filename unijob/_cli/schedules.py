@@ -9,12 +9,12 @@ from datetime import UTC, datetime
 
 import click
 
+from unijob import _clock
 from unijob._cli.common import json_option, print_json, print_table, with_app
 from unijob._worker.app import App, set_up_logging
 from unijob.errors import ConfigurationError
 from unijob.store.scheduler import Scheduler, last_tick
 from unijob.store.schedules import declared
-from unijob.store.slots import now
 
 log = logging.getLogger("unijob")
 
@@ -47,7 +47,7 @@ def schedules(app: App, as_json: bool) -> None:
             "name": each.name,
             "job": each.prepared.job.name,
             "when": str(each.timetable),
-            "next": _moment(each.timetable.after(now())),
+            "next": _moment(each.timetable.after(_clock.now().timestamp())),
             "last": _moment(last_tick(each)),
         }
         for each in declared.values()

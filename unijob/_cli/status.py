@@ -22,7 +22,7 @@ def status(app: App, as_json: bool) -> None:
     adapters, found, failures = app.adapters, {}, []
     for name, adapter in adapters.items():
         if len(adapters) == 1:
-            found[name] = standing(adapter)
+            found[name] = standing(adapter, prefix_known=bool(app.modules))
         elif not adapter.has("counts"):
             found[name] = Standing({}, None, "It cannot be counted from another process.")
         else:

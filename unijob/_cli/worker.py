@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
+from functools import partial
 
 import click
 
@@ -10,6 +11,7 @@ from unijob._cli.common import split, with_app
 from unijob._cli.schedules import scheduling
 from unijob._config import checks, registry
 from unijob._worker.app import App, set_up_logging
+from unijob._worker.green import unpatched
 from unijob.errors import ConfigurationError
 
 log = logging.getLogger("unijob")
@@ -23,7 +25,7 @@ log = logging.getLogger("unijob")
     "--grace", type=click.FloatRange(min=0), default=25, metavar="SECONDS", help="How long a stop waits (25)."
 )
 @click.option("-v", "--verbose", is_flag=True, help="Log every job, not only those that fail.")
-@with_app
+@partial(with_app, loading=unpatched)
 def worker(app: App, given: Sequence[str], concurrency: int, burst: bool, grace: float, verbose: bool) -> None:
     """Run jobs, on the backend's own worker."""
     if os.name != "posix":

@@ -27,7 +27,7 @@ def open_url(text: str, prefix: str | None) -> Adapter:
 
 
 def _unknown_scheme(scheme: str, known: Collection[str]) -> str:
-    completions = sorted(f"{name}://" for name in known if scheme in name.split("+"))
+    completions = sorted(f"{name}://" for name in known if scheme in name.split("+", 1))
     if completions:
         return f"{scheme}:// is half of a scheme: name both backend and broker. Use one of {', '.join(completions)}"
     listed = ", ".join(sorted(f"{name}://" for name in known))

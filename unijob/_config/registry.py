@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from functools import cache, lru_cache
 from typing import Any
 
+from unijob._config.identity import Identity
 from unijob._config.options import Options
 from unijob._config.settings import Settings, is_glob, settings
 from unijob._wire.arguments import ArgumentCodec
@@ -21,6 +22,9 @@ class Declaration:
         self.function = function
         self.declared = declared
         self.origin = origin
+        self.identity = Identity.of(function)
+        self.ambiguous = False
+        """Whether another function had this name before it. A message could mean either."""
         self.codec = ArgumentCodec(name, function)
         self.is_async = inspect.iscoroutinefunction(function)
         self.keeps_call = False
@@ -49,6 +53,13 @@ def add(job: Declaration) -> None:
             raise ConfigurationError(
                 f"{job.origin} and {other.origin} both claim the job name {name!r}; change one's name= or aliases=."
             )
+        if other and other.identity.wrapped != job.identity.wrapped:
+            raise ConfigurationError(
+                f"{', '.join(job.identity.wrapped)} and {', '.join(other.identity.wrapped)} both claim the job name "
+                f"{name!r}; give each its own name=, or use functools.wraps in their decorator."
+            )
+        if other and (other.ambiguous or other.identity != job.identity):
+            job.ambiguous = True
         if other and other.function is job.function and other.name == job.name and other.declared != job.declared:
             raise ConfigurationError(f"{job.origin} is declared twice with different options; give each its own name=.")
     _jobs[job.name] = job
@@ -109,8 +120,13 @@ def load_libraries() -> None:
 
 def require_current(job: Declaration) -> None:
     """Refuse a job that a factory has made again under its name, since a worker would run the other function."""
-    if _jobs[job.name] is not job and "<locals>" in job.origin:
-        raise ConfigurationError(f"{job.name} was declared again, and replaced; give each such job its own name=.")
+    current = _jobs[job.name]
+    if current is not job and ("<locals>" in job.origin or current.identity != job.identity):
+        raise ambiguity(job)
+
+
+def ambiguity(job: Declaration) -> ConfigurationError:
+    return ConfigurationError(f"{job.name} is the name of several functions; give each its own name=.")
 
 
 def name_queues(queues: Iterable[str]) -> None:
@@ -131,11 +147,12 @@ def is_known(queue: str) -> bool:
     return queue in _named_queues(current) or any(fnmatchcase(queue, pattern) for pattern in current.queues)
 
 
-def require_known(queue: str) -> None:
+def require_known(queue: str, *, computed: bool = False) -> None:
+    """An error does not show a computed name, since it comes from the arguments."""
     if not is_known(queue):
-        named = _named_queues(settings())
+        named, shown = _named_queues(settings()), "its computed queue" if computed else f"the queue {queue!r}"
         raise InvalidOption(
-            f"the queue {queue!r} is unknown.{suggestion(queue, named)} Known queues: {', '.join(sorted(named))}. "
+            f"{shown} is unknown.{suggestion(queue, named)} Known queues: {', '.join(sorted(named))}. "
             "Name a new one, or a glob for it, in configure(queues=[...])."
         )
 

@@ -123,6 +123,11 @@ def job(function: Any = None, /, *, name: str | None = None, **given: Unpack[Giv
         _require_function(function)
         if name is None and function.__name__ == "<lambda>":
             raise ConfigurationError("A lambda has no name that a worker could find it by; give it name=.")
+        if name is None and naming.is_a_wrapper(function):
+            raise ConfigurationError(
+                f"{naming.origin(function)} is a decorator's inner function, whose name every function under that "
+                "decorator shares. Use functools.wraps in the decorator, or give the job name=."
+            )
         chosen = checks.job_name(naming.default_name(function) if name is None else name)
         declaration = Declaration(chosen, function, Options(**options.read(given, chosen)), naming.origin(function))
         registry.add(declaration)

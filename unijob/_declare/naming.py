@@ -1,5 +1,6 @@
 """A job's default name, which must be the same in the producer and in the worker."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +17,15 @@ def origin(function: Callable[..., object]) -> str:
 def default_name(function: Callable[..., object]) -> str:
     module = origin(function).removesuffix(function.__qualname__)
     return module + function.__qualname__.rpartition("<locals>.")[2]
+
+
+def is_a_wrapper(function: Callable[..., object]) -> bool:
+    """Whether it is a nested function that is declared as a job after the function around it has returned it."""
+    enclosing, nested, _ = function.__qualname__.rpartition(".<locals>.")
+    frame = inspect.currentframe()
+    while nested and frame and frame.f_code.co_qualname != enclosing:
+        frame = frame.f_back
+    return bool(nested) and frame is None
 
 
 def _script_name(name: str) -> str:

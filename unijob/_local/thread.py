@@ -3,7 +3,6 @@
 import heapq
 import itertools
 import logging
-import os
 import threading
 from collections.abc import Sequence
 from contextvars import Context
@@ -11,6 +10,7 @@ from datetime import datetime
 from importlib import import_module
 
 from unijob import _clock
+from unijob._fork import PerProcess
 from unijob._run.delivery import JobFailed, deliver
 from unijob._seam.base import Adapter
 from unijob._seam.capabilities import Capabilities, TimeoutLevel
@@ -32,17 +32,17 @@ class ThreadAdapter(Adapter):
         threads = url.query.get("threads", "4")
         if url.host or url.query.keys() - {"threads"} or not threads.isdecimal() or not int(threads):
             raise ConfigurationError("thread:// takes only a number of threads, as in thread://?threads=4")
-        self._size = int(threads)
-        self._pools: dict[int, _Pool] = {}  # by process, since a forked child has none of the threads
+        self._pool = PerProcess(lambda: _Pool(self, int(threads)))  # a forked child has none of the threads
         self.parked: list[Parked] = []
 
     def capabilities(self, queue: str) -> Capabilities:
         return _CAPABILITIES
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
-        pid = os.getpid()
-        pool = self._pools.get(pid) or self._pools.setdefault(pid, _Pool(self, self._size))
-        pool.add(envelopes)
+        self._pool.get().add(envelopes, front=False)
+
+    def resend(self, envelopes: Sequence[Envelope], *, front: bool = False) -> None:
+        self._pool.get().add(envelopes, front=front)
 
     def park(self, parked: Parked) -> None:
         self.parked.append(parked)
@@ -51,7 +51,7 @@ class ThreadAdapter(Adapter):
 class _Pool:
     """Its threads come with the jobs, and leave when none is left."""
 
-    def __init__(self, adapter: Adapter, size: int) -> None:
+    def __init__(self, adapter: ThreadAdapter, size: int) -> None:
         self._adapter = adapter
         self._size = size
         self._threads = 0
@@ -60,23 +60,25 @@ class _Pool:
         self._ready: list[tuple[int, int, Envelope]] = []
         self._delayed: list[tuple[datetime, int, Envelope]] = []
         self._exiting = False
-        self._pid = os.getpid()
         # `atexit` would be too late: by then the executors that async jobs use have shut down. These hooks run last
         # to first, so theirs has to be registered before ours.
         import_module("concurrent.futures.thread")
         threading._register_atexit(self._finish)  # type: ignore[attr-defined]
 
     def _finish(self) -> None:
-        if self._pid == os.getpid():
+        if self._adapter._pool.peek() is self:
             with self._changed:
                 self._exiting = True
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: not self._threads)
 
-    def add(self, envelopes: Sequence[Envelope]) -> None:
+    def add(self, envelopes: Sequence[Envelope], *, front: bool) -> None:
         with self._changed:
             for envelope in envelopes:
-                heapq.heappush(self._delayed, (envelope.run_at or _clock.now(), next(self._order), envelope))
+                if front:
+                    heapq.heappush(self._ready, (envelope.priority, -next(self._order), envelope))
+                else:
+                    heapq.heappush(self._delayed, (envelope.run_at or _clock.now(), next(self._order), envelope))
                 if self._threads < self._size:
                     threading.Thread(target=Context().run, args=[self._work], name="unijob", daemon=False).start()
                     self._threads += 1

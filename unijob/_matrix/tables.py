@@ -150,7 +150,9 @@ _THROUGHPUT = (
 _CHAOS = (
     "{jobs:,} jobs, a fifth of them delayed and a fifth retried, on two workers, under {kills} kill -9s (of a job's "
     "process, a worker's main process, or all of a worker) and {restarts} broker restarts, clean and by kill -9 in "
-    "turn; SQLite has none. Dead workers are replaced at once, and RQ alone runs its scheduler. "
+    "turn; SQLite has none. For {fault_length:g} s each, Redis is also full and then read-only, RabbitMQ has a memory "
+    "alarm, the SQLite file is locked, and a worker is paused. "
+    "Dead workers are replaced at once, and RQ alone runs its scheduler. "
     "{window:g} s after the last "
     "job ran, a job that has not finished is Stranded if the broker still has it, waiting or failed, and otherwise "
     "Lost; a copy on the broker can hide a lost job, so Lost is the least. "

@@ -6,6 +6,7 @@ from hashlib import sha256
 from unijob._config import registry
 from unijob._local.inline import InlineAdapter
 from unijob._run.current import Stopping, never
+from unijob._run.deadline import Watchdog
 from unijob._run.delivery import JobFailed, deliver, deliver_to, park_unreadable
 from unijob._run.outcome import Outcome
 from unijob._seam.base import Adapter
@@ -37,6 +38,7 @@ def deliver_native(
     crashes: int = 0,
     hold: bool = False,
     stopping: Stopping = never,
+    watchdog: Watchdog | None = None,
 ) -> object:
     """`deliver`, for a task that a job has adopted. `message` gives what to park if it cannot become that job.
 
@@ -49,12 +51,18 @@ def deliver_native(
         envelope = convert(native)
     except Exception as error:  # a function for its queue may raise anything
         reason = f"the native task {native.name} cannot become a job: {Failure.of(error)}"
-        raise JobFailed(park_unreadable(adapter, message(), DEFAULT_QUEUE, reason, hold=hold)) from None
+        raise JobFailed(park_unreadable(adapter, message(), DEFAULT_QUEUE, reason, hold=lambda: hold)) from None
     try:
         envelope = honoured(envelope, registry.options_of(envelope.job), adapter)
     except UnsupportedOption as error:
         refused = error.with_traceback(None)
         return deliver_to(
-            lambda job, opened, _: Outcome.of("parked", opened, refused), adapter, envelope.dumps(), "", hold=hold
+            lambda job, opened, _: Outcome.of("parked", opened, refused),
+            adapter,
+            envelope.dumps(),
+            "",
+            hold=lambda: hold,
         )
-    return deliver(adapter, envelope.dumps(), envelope.queue, crashes=crashes, hold=hold, stopping=stopping)
+    return deliver(
+        adapter, envelope.dumps(), envelope.queue, crashes=crashes, hold=hold, stopping=stopping, watchdog=watchdog
+    )

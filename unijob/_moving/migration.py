@@ -10,6 +10,7 @@ from unijob import _clock
 from unijob._config import registry
 from unijob._config.settings import settings
 from unijob._moving.adoption import convert
+from unijob._moving.exclusive import exclusively
 from unijob._seam.base import Adapter, Counts
 from unijob._seam.waiting import Native, Waiting
 from unijob._send.enqueue import BATCH_BYTES
@@ -66,8 +67,9 @@ class Migration:
 
     def run(self, before: dict[str, Counts]) -> dict[str, Counts]:
         """Takes the source's counts, and returns them as they are afterwards."""
-        self.source.sweep_waiting(self.queues, self._choose, self._move)
-        self.source.sweep_parked(self._move_parked)
+        with exclusively(self.source) as self._check_lock:
+            self.source.sweep_waiting(self.queues, self._choose, self._move)
+            self.source.sweep_parked(self._move_parked)
         after = self.source.counts(self.queues)
         for queue in self.queues:
             stayed = sum(n for line, n in self.left.items() if (line.queue, line.state) == (queue, "delayed"))
@@ -82,6 +84,7 @@ class Migration:
 
     def _choose(self, waiting: Waiting) -> Envelope | None:
         self.advance()
+        self._check_lock()
         self._delayed_seen[waiting.queue] += waiting.delayed
         try:
             envelope = self._fitted(self._read(waiting.content))
@@ -108,6 +111,7 @@ class Migration:
         if parked.queue not in self.queues:
             return False
         self.advance()
+        self._check_lock()
         try:
             self._select(parked.job or _UNNAMED)
             if parked.job:

@@ -8,29 +8,33 @@ import time
 import weakref
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
 from contextvars import copy_context
 from functools import partial
 from typing import Any
 
+from unijob._fork import PerProcess
 from unijob._run.current import Run
-from unijob._run.deadline import Deadline
+from unijob._run.deadline import CLEAN_UP_TIME, Deadline
+from unijob._run.isolation import ForksEndHere
 from unijob._wire.values import NotLoaded
 from unijob.errors import JobTimeout
 
 _kept = threading.local()
 
 
-class _Loop:
-    def __init__(self) -> None:
-        self.loop = asyncio.new_event_loop()
-        self.pid = os.getpid()
-        weakref.finalize(self, _close, self.loop, self.pid)
+def _own_loop() -> asyncio.AbstractEventLoop:
+    if not hasattr(_kept, "loops"):
+        _kept.loops = PerProcess(_new_loop)
+    loop: asyncio.AbstractEventLoop = _kept.loops.get()
+    return loop
 
 
-def _close(loop: asyncio.AbstractEventLoop, pid: int) -> None:
-    if pid == os.getpid() and not loop.is_running():  # a forked child shares its parent's selector
-        loop.close()
+def _new_loop() -> asyncio.AbstractEventLoop:
+    loop, pid = asyncio.new_event_loop(), os.getpid()
+    # It is closed with its thread, but not in a forked child, which shares its selector.
+    weakref.finalize(_kept.loops, lambda: pid == os.getpid() and not loop.is_running() and loop.close())
+    return loop
 
 
 def complete(work: Coroutine[Any, Any, object], callers: asyncio.AbstractEventLoop | None = None) -> object:
@@ -38,19 +42,17 @@ def complete(work: Coroutine[Any, Any, object], callers: asyncio.AbstractEventLo
     if callers:
         value, error = asyncio.run_coroutine_threadsafe(_supervise(work, own_loop=False), callers).result()
     else:
-        if getattr(getattr(_kept, "loop", None), "pid", None) != os.getpid():
-            _kept.loop = _Loop()
-        if asyncio._get_running_loop() or _kept.loop.loop.is_running():  # an inline enqueue: loops don't nest
+        if asyncio._get_running_loop() or on_own_loop():  # an inline enqueue: loops don't nest
             with ThreadPoolExecutor(1) as thread:
                 return thread.submit(copy_context().run, complete, work).result()
-        value, error = _kept.loop.loop.run_until_complete(_supervise(work, own_loop=True))
+        value, error = _own_loop().run_until_complete(_supervise(work, own_loop=True))
     if error is not None:
         raise error
     return value
 
 
 def on_own_loop() -> bool:
-    return hasattr(_kept, "loop") and bool(_kept.loop.loop.is_running())
+    return hasattr(_kept, "loops") and _own_loop().is_running()
 
 
 async def perform(run: Run, hooks: list[Any], start: Callable[[], tuple[Deadline | None, Callable[[], Any]]]) -> object:
@@ -63,7 +65,9 @@ async def perform(run: Run, hooks: list[Any], start: Callable[[], tuple[Deadline
                 plain = contextmanager(hook)(run)
                 off_the_loop(plain.__enter__)
                 entered.push(partial(off_the_loop, plain.__exit__))
-        return await call(*start())
+        deadline, function = start()
+        with deadline.watched if deadline else nullcontext(), ForksEndHere():
+            return await call(deadline, function)
     return None  # a hook swallowed the job's error
 
 
@@ -104,7 +108,8 @@ async def _supervise(work: Coroutine[Any, Any, object], *, own_loop: bool) -> tu
             started = asyncio.all_tasks() - earlier
             for task in started:
                 task.cancel()
-            await asyncio.gather(*started, return_exceptions=True)
+            if started:
+                await asyncio.wait(started, timeout=CLEAN_UP_TIME)
         return None, error
 
 

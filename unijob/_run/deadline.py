@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from types import BuiltinFunctionType, FrameType
 from typing import TypeVar
@@ -27,9 +28,17 @@ deadlines: ContextVar[tuple[Deadline, ...]] = ContextVar("unijob.deadlines", def
 """Those of the runs that this code is part of. Inline, one job runs inside another."""
 
 
+Watchdog = Callable[[float], AbstractContextManager[object]]
+"""Kills the process if the block that it stands around lasts for more than so many seconds."""
+
+
+def is_green() -> bool:
+    return not isinstance(threading.get_ident, BuiltinFunctionType)
+
+
 def timeout_level() -> TimeoutLevel:
     """What a deadline can do in this thread."""
-    if not isinstance(threading.get_ident, BuiltinFunctionType):
+    if is_green():
         return TimeoutLevel.NONE  # under gevent or eventlet, an error raised from outside would hit any greenlet
     has_signals = hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread()
     return TimeoutLevel.INTERRUPTS if has_signals else TimeoutLevel.PYTHON
@@ -38,16 +47,30 @@ def timeout_level() -> TimeoutLevel:
 class Deadline:
     """The end of one run's time. It rings once, so that the job can clean up undisturbed."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, watchdog: Watchdog | None = None) -> None:
         self.at = time.monotonic() + seconds
         self.rung = False
+        self.watched = watchdog(seconds + CLEAN_UP_TIME) if watchdog else nullcontext()
+        """Stands around the timed part of the run, which leaves out the hooks."""
 
     def call(self, function: Callable[[], T]) -> T:
         """Call `function`, and raise JobTimeout in it when the time is up."""
         if self.rung:
             return function()
+        if is_green():
+            return self._with_gevent(function)
         alarm = timeout_level() is TimeoutLevel.INTERRUPTS
         return self._with_alarm(function) if alarm else self._with_timer(function)
+
+    def _with_gevent(self, function: Callable[[], T]) -> T:
+        """It interrupts only a job that waits. One that computes is left to the watchdog."""
+        from gevent import Timeout
+
+        try:
+            with Timeout(max(self.at - time.monotonic(), 0), JobTimeout()):
+                return function()
+        finally:
+            self.rung = time.monotonic() >= self.at
 
     def _with_alarm(self, function: Callable[[], T]) -> T:
         # A process has one alarm, and an inline job's caller may be using it: theirs still rings on time.

@@ -11,10 +11,12 @@ from unijob._config.registry import Declaration
 from unijob._config.settings import settings
 from unijob._run import chores, rules
 from unijob._run.current import Stopping, never
+from unijob._run.deadline import Watchdog
 from unijob._run.outcome import Outcome
 from unijob._run.perform import report_failure, run
 from unijob._seam.base import Adapter
 from unijob._send.routing import send_again
+from unijob._timings import timings
 from unijob._wire.envelope import Envelope
 from unijob._wire.parked import Failure, Parked
 from unijob.errors import BrokerError, MissingKey, UnijobError, UnreadableMessage
@@ -23,7 +25,8 @@ log = logging.getLogger("unijob")
 
 Runner = Callable[[Declaration, Envelope, Adapter], Outcome]
 
-_SETTLE_PATIENCE = 30.0
+Hold = Callable[[], bool]
+"""Whether to go on waiting for a broker that is down, however long that takes."""
 
 
 class JobFailed(UnijobError):
@@ -46,20 +49,25 @@ def deliver(
     crashes: int = 0,
     hold: bool = False,
     stopping: Stopping = never,
+    watchdog: Watchdog | None = None,
 ) -> object:
     """Run one message in this thread, see to whatever follows from it, and return what the job returned.
 
     Acknowledge the message if this returns or raises `JobFailed`. After any other error, give it back. `crashes`
     is how often a run of this message began and never ended, where the backend counts that. `hold` is for a backend
     that cannot take a message back: this then waits for the broker, however long that takes. `stopping` tells
-    whether the worker has been asked to stop.
+    whether the worker has been asked to stop; until then, this waits for the broker too. `watchdog(seconds)` is a
+    context manager that kills the process when its block lasts longer.
     """
 
     def run_unless_stopping(job: Declaration, envelope: Envelope, adapter: Adapter) -> Outcome:
         # Some workers take one more message on their way out.
-        return Outcome("interrupted", envelope) if stopping() else run(job, envelope, adapter, stopping)
+        return Outcome("interrupted", envelope) if stopping() else run(job, envelope, adapter, stopping, watchdog)
 
-    return deliver_to(announced(run_unless_stopping), adapter, payload, queue, crashes=crashes, hold=hold)
+    def holds() -> bool:
+        return hold or (stopping is not never and not stopping())
+
+    return deliver_to(announced(run_unless_stopping), adapter, payload, queue, crashes=crashes, hold=holds)
 
 
 def report_death(adapter: Adapter, payload: str | bytes, queue: str, *, timed_out: bool) -> None:
@@ -72,8 +80,9 @@ def report_death(adapter: Adapter, payload: str | bytes, queue: str, *, timed_ou
 
 
 def deliver_to(
-    runner: Runner, adapter: Adapter, payload: str | bytes, queue: str, *, crashes: int = 0, hold: bool = False
+    runner: Runner, adapter: Adapter, payload: str | bytes, queue: str, *, crashes: int = 0, hold: Hold = never
 ) -> object:
+    log.disabled = False  # dictConfig disables every logger that exists and that it does not name
     try:
         envelope = Envelope.loads(payload)
     except UnreadableMessage as error:
@@ -82,7 +91,7 @@ def deliver_to(
     if crashes:
         envelope = envelope.replace(crashes=envelope.crashes + crashes)
     if envelope.run_at and envelope.run_at > _clock.now():  # clocks differ, or the broker cannot wait that long
-        _persist(lambda: adapter.send([envelope]), hold)
+        _persist(lambda: adapter.resend([envelope]), hold)
         return None
     if chore := chores.handlers.get(envelope.job):
         _persist(lambda: chore(envelope, adapter), hold)
@@ -112,7 +121,7 @@ def announced(runner: Runner) -> Runner:
     return start_when_allowed
 
 
-def settle(runner: Runner, adapter: Adapter, envelope: Envelope, *, hold: bool = False) -> Outcome:
+def settle(runner: Runner, adapter: Adapter, envelope: Envelope, *, hold: Hold = never) -> Outcome:
     """Run a job that is due, store what follows from that, and tell hooks and listeners."""
     began, job = time.monotonic(), registry.find(envelope.job)
     outcome = _decide(runner, job, envelope, adapter)
@@ -133,10 +142,12 @@ def _decide(runner: Runner, job: Declaration | None, envelope: Envelope, adapter
         return Outcome.of("parked", envelope, error.with_traceback(None))
     if job is None:
         return rules.when_unknown(envelope, adapter)
+    if job.ambiguous and not (adapter.in_process or adapter.shares_callers_state):
+        return Outcome.of("parked", envelope, registry.ambiguity(job))
     return rules.too_many_crashes(envelope) or runner(job, envelope, adapter)
 
 
-def _store(outcome: Outcome, adapter: Adapter, hold: bool) -> None:
+def _store(outcome: Outcome, adapter: Adapter, hold: Hold) -> None:
     if outcome.runs_again:
         _persist(lambda: send_again(adapter, outcome.envelope), hold)
     elif outcome.kind == "parked" and outcome.error:
@@ -144,24 +155,24 @@ def _store(outcome: Outcome, adapter: Adapter, hold: bool) -> None:
         _persist(lambda: adapter.park(parked), hold)
 
 
-def park_unreadable(adapter: Adapter, message: bytes, queue: str, reason: str, *, hold: bool = False) -> str:
+def park_unreadable(adapter: Adapter, message: bytes, queue: str, reason: str, *, hold: Hold = never) -> str:
     """Keep a message that holds no envelope, and return a line about it for the log."""
     parked = Parked.unreadable(message, queue, reason)
     _persist(lambda: adapter.park(parked), hold)
     return f"An unreadable message on the queue {queue} was parked as {parked.id}: {printable(parked.error.message)}"
 
 
-def _persist(write: Callable[[], None], hold: bool) -> None:
-    """Outlast a short outage, since giving the message back would run the job a second time."""
-    give_up = time.monotonic() + _SETTLE_PATIENCE
+def _persist(write: Callable[[], None], hold: Hold) -> None:
+    """Outlast an outage, since giving the message back would run the job a second time."""
+    give_up = time.monotonic() + timings.settle
     while True:
         try:
             return write()
         except BrokerError as error:
-            if time.monotonic() > give_up and not hold:
+            if time.monotonic() > give_up and not hold():
                 raise NotSettled(f"The job goes back to its queue, since its outcome was not stored. {error}") from None
             log.warning("Storing a job's outcome failed, and is tried again. %s", error)
-            time.sleep(1)
+            time.sleep(timings.reconnect)
 
 
 def _failed(heading: str, error: Failure) -> JobFailed:

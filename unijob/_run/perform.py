@@ -3,7 +3,7 @@
 import inspect
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from unijob._around import context
@@ -12,7 +12,8 @@ from unijob._config import registry
 from unijob._config.registry import Declaration
 from unijob._run import rules
 from unijob._run.current import Run, Stopping, never, running
-from unijob._run.deadline import GREEN_FIX, Deadline, deadlines, timeout_level
+from unijob._run.deadline import GREEN_FIX, Deadline, Watchdog, deadlines, timeout_level
+from unijob._run.isolation import ForksEndHere, same_directory
 from unijob._run.outcome import Outcome
 from unijob._run.progress import Progress, in_progress
 from unijob._seam.base import Adapter
@@ -25,22 +26,25 @@ from unijob.errors import Skip
 log = logging.getLogger("unijob")
 
 
-def run(job: Declaration, envelope: Envelope, adapter: Adapter, stopping: Stopping = never) -> Outcome:
+def run(
+    job: Declaration, envelope: Envelope, adapter: Adapter, stopping: Stopping = never, watchdog: Watchdog | None = None
+) -> Outcome:
     timeout = envelope.timeout
-    if timeout and not timeout_level():  # only here can it be known
+    if timeout and not (watchdog or timeout_level()):  # only here can it be known
         if "timeout" not in job.options.optional:
             return Outcome.of("parked", envelope, refusal("timeout", job.name, adapter, GREEN_FIX))
         timeout = None
     progress = Progress(job, envelope, stopping)
     this = Run.of(job.name, envelope, adapter, stopping)
     try:
-        value = context.fresh().run(_perform, job, this, timeout and timeout.total_seconds(), progress)
+        with nullcontext() if this.inline else same_directory():
+            value = context.fresh().run(_perform, job, this, timeout and timeout.total_seconds(), progress, watchdog)
     except BaseException as error:
         return rules.after_run(job, progress, adapter, error=error)
     return rules.after_run(job, progress, adapter, value=value)
 
 
-def _perform(job: Declaration, this: Run, seconds: Any, progress: Progress) -> object:
+def _perform(job: Declaration, this: Run, seconds: Any, progress: Progress, watchdog: Watchdog | None) -> object:
     """What it sets in its context stays there. The timeout is for the arguments and the function."""
     envelope, hooks = progress.delivered, hooks_for("around_perform", job.name)
     loop = callers_loop.get()
@@ -49,7 +53,7 @@ def _perform(job: Declaration, this: Run, seconds: Any, progress: Progress) -> o
     callers_loop.set(None)
 
     def start() -> "tuple[Deadline | None, Callable[[], Any]]":  # in quotes, or each run would evaluate it
-        deadline, loading = Deadline(seconds) if seconds else None, job.codec.load(envelope.arguments)
+        deadline, loading = Deadline(seconds, watchdog) if seconds else None, job.codec.load(envelope.arguments)
         if deadline:
             deadlines.set((*deadlines.get(), deadline))
 
@@ -75,17 +79,18 @@ def _perform(job: Declaration, this: Run, seconds: Any, progress: Progress) -> o
 
 def _call(deadline: Deadline | None, call: Callable[[], Any]) -> object:
     """Nothing is known to be async, but a record's loader or a wrapped function may turn out to be."""
-    try:
-        result = call()
-    except NotLoaded as first:
-        from unijob._run import coroutines
+    with deadline.watched if deadline else nullcontext(), ForksEndHere():
+        try:
+            result = call()
+        except NotLoaded as first:
+            from unijob._run import coroutines
 
-        return coroutines.complete(coroutines.call(deadline, call, first))
-    if inspect.iscoroutine(result):
-        from unijob._run import coroutines
+            return coroutines.complete(coroutines.call(deadline, call, first))
+        if inspect.iscoroutine(result):
+            from unijob._run import coroutines
 
-        return coroutines.complete(coroutines.within(deadline, result))
-    return result
+            return coroutines.complete(coroutines.within(deadline, result))
+        return result
 
 
 def report_failure(outcome: Outcome, adapter: Adapter) -> None:

@@ -56,7 +56,9 @@ def _after_interruption(job: Declaration, envelope: Envelope) -> Outcome:
 
 
 def after_error(job: Declaration, envelope: Envelope, error: BaseException, adapter: Adapter) -> Outcome:
-    options, can = job.options, adapter.capabilities(envelope.queue)
+    options, can, leaves = job.options, adapter.capabilities(envelope.queue), _leaves(error)
+    if all(isinstance(leaf, Later | Skip) for leaf in leaves):
+        error = next((leaf for leaf in leaves if isinstance(leaf, Later)), leaves[0])
     if isinstance(error, Later):
         if not can.delay:
             return Outcome.of("parked", envelope, refusal("delay", job.name, adapter, can.fixes.get("delay")))
@@ -64,7 +66,7 @@ def after_error(job: Declaration, envelope: Envelope, error: BaseException, adap
     if isinstance(error, Skip):
         return Outcome("discarded", envelope)
     failure = Failure.of(error)
-    if isinstance(error, options.discard_on):
+    if _covers(options.discard_on, error):
         return Outcome("discarded", envelope, failure, error)
     index = rule_for(job, error)
     if index is None or not can.retry:
@@ -73,9 +75,10 @@ def after_error(job: Declaration, envelope: Envelope, error: BaseException, adap
     failures = [*envelope.failures, *[0] * (index + 1 - len(envelope.failures))]
     failures[index] += 1
     if rule.attempts is not None and failures[index] >= rule.attempts:
-        return Outcome("discarded" if rule.then == "discard" else "parked", envelope, failure, error)
+        discards = rule.then == "discard" and _covers(rule.on, error)
+        return Outcome("discarded" if discards else "parked", envelope, failure, error)
     try:
-        wait = rule.wait_after(failures[index], error)
+        wait = rule.wait_after(failures[index], _match(rule.on, error) or error)
     except Exception as broken:
         note = f"{failure.message} (not retried, because the rule's wait failed: {Failure.of(broken)})"
         return Outcome("parked", envelope, Failure(failure.type, note, failure.traceback, failure.path), error)
@@ -88,7 +91,23 @@ def after_error(job: Declaration, envelope: Envelope, error: BaseException, adap
 
 def rule_for(job: Declaration, error: BaseException) -> int | None:
     """The place of the first retry rule that matches."""
-    return next((index for index, rule in enumerate(job.options.retry) if isinstance(error, rule.on)), None)
+    return next((index for index, rule in enumerate(job.options.retry) if _match(rule.on, error) is not None), None)
+
+
+def _leaves(error: BaseException) -> list[BaseException]:
+    """The errors that a task group has wrapped, or else the error itself."""
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for each in error.exceptions for leaf in _leaves(each)]
+    return [error]
+
+
+def _match(classes: tuple[type[BaseException], ...], error: BaseException) -> BaseException | None:
+    return next((each for each in (error, *_leaves(error)) if isinstance(each, classes)), None)
+
+
+def _covers(classes: tuple[type[BaseException], ...], error: BaseException) -> bool:
+    """A job is discarded only if no other error hides in its group."""
+    return isinstance(error, classes) or all(isinstance(leaf, classes) for leaf in _leaves(error))
 
 
 def after_kill(job: Declaration, envelope: Envelope, adapter: Adapter) -> Outcome:

@@ -56,6 +56,9 @@ class Adapter(ABC):
     batch_size = 500
     """The most envelopes that `send` gets at once."""
 
+    store_scope = ""
+    """What tells this application from others that imply the same store, such as a host's key prefix."""
+
     @abstractmethod
     def capabilities(self, queue: str) -> Capabilities:
         """What is honoured on that queue."""
@@ -70,6 +73,13 @@ class Adapter(ABC):
     @abstractmethod
     def park(self, parked: Parked) -> None:
         """Add a record to the failed set."""
+
+    def resend(self, envelopes: Sequence[Envelope], *, front: bool = False) -> None:
+        """`send`, for jobs that were accepted earlier, such as retries. With `front`, they have had their turn.
+
+        A full broker should still take these, and one that is slow to confirm should be waited for.
+        """
+        self.send(envelopes)
 
     def work(self, worker: Worker) -> None:
         """Run the backend's worker until `worker.stopping` is set and every delivery is acknowledged."""
@@ -101,6 +111,14 @@ class Adapter(ABC):
     def sweep_parked(self, visit: Callable[[Parked], bool]) -> None:
         """Call `visit` with each record that is in the failed set now, and remove it if that returns True."""
         raise self._lacks("has no failed set that another process can read")
+
+    def find_parked(self, id: str, visit: Callable[[Parked], bool]) -> None:
+        """`sweep_parked`, for the records of one job."""
+        self.sweep_parked(lambda parked: parked.id == id and visit(parked))
+
+    def prefixes(self) -> list[str] | None:
+        """The prefixes that applications use on this broker; None where it cannot tell."""
+        return None
 
     def sweep_waiting(self, queues: Sequence[str], choose: Choose, move: Move) -> None:
         """Show `choose` each message that waits now, in its order, and leave it as it is if that returns None.

@@ -13,7 +13,15 @@ from unijob._send.routing import Routed, by_backend
 from unijob._send.sending import outage_since, send
 from unijob._wire.envelope import Envelope
 from unijob._wire.parked import Failure
-from unijob.errors import EnqueueError, InvalidArguments, InvalidOption, Skip, UnijobError, UnreadableMessage
+from unijob.errors import (
+    EnqueueError,
+    InvalidArguments,
+    InvalidOption,
+    MissingContext,
+    Skip,
+    UnijobError,
+    UnreadableMessage,
+)
 
 T = TypeVar("T")
 
@@ -33,9 +41,11 @@ async def aenqueue(prepared: Prepared) -> Envelope | None:
 
     def admit_and_send() -> Envelope | None:
         # Calls that queued for a thread behind a frozen broker would each wait out a timeout of their own.
-        if reason := outage_since(called):
-            raise EnqueueError(f"{prepared.job.name} was not sent. {reason}")
         job = _admit(prepared)
+        if job and (reason := outage_since(job[0], called)):
+            failure = EnqueueError(f"{prepared.job.name} was not sent. {reason}")
+            emit("enqueue_failed", job[1], Failure.of(failure))
+            raise failure
         return job and _send_one(job)
 
     for find in commit.thread_finders if prepared.after_commit else ():
@@ -119,6 +129,10 @@ def _batches(jobs: Iterable[Prepared]) -> Iterator[tuple[list[Routed], _Later, i
 
 def _admit(prepared: Prepared) -> Routed | None:
     """The job's envelope and its backend, unless a hook halts it."""
+    if prepared.missing:
+        raise MissingContext(
+            f"{prepared.job.name}: the carried value {prepared.missing!r} is required; set it before enqueuing."
+        )
     job = prepared.routed(prepared.envelope())
     try:
         for hook in hooks_for("before_enqueue", prepared.job.name):

@@ -1,6 +1,6 @@
 """A call that is checked and encoded, and the envelope that it becomes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -35,6 +35,8 @@ class Prepared(Struct, frozen=True, eq=False):
     wait: timedelta | None
     wait_until: datetime | None
     limit_key: str | None
+    missing: str | None
+    """A carried value that is required, and was not set. Only a schedule, which has no caller, can do without."""
     id: str | None = None
 
     def __repr__(self) -> str:
@@ -66,7 +68,7 @@ class Prepared(Struct, frozen=True, eq=False):
         """Check its envelope, which a hook may have changed, and find its backend."""
         most, job = settings().max_size, self.job
         try:
-            registry.require_known(envelope.queue)
+            registry.require_known(envelope.queue, computed=callable(self.call[0].get("queue", job.options.queue)))
         except InvalidOption as error:
             raise InvalidOption(f"{job.name}: {error}") from None
         near_the_limit = len(envelope.arguments) + len(envelope.context) > most - _ROOM_FOR_FIELDS
@@ -88,18 +90,20 @@ def prepare(
     queue, priority = using.get("queue", options.queue), using.get("priority", options.priority)
     try:
         if callable(queue):
-            queue = checks.queue(_compute(queue, job, args, kwargs))
+            queue = _computed("queue", _compute(queue, job, args, kwargs), checks.queue)
         if callable(priority):
-            priority = checks.priority(_compute(priority, job, args, kwargs))
+            priority = _computed("priority", _compute(priority, job, args, kwargs), checks.priority)
         key = limit_key(job, args, kwargs) if options.limit else None
     except InvalidOption as error:
         raise InvalidOption(f"{job.name}: {error}") from None
+    carried, missing = context.capture(job.name) if carried is None else (carried, None)
     return Prepared(
         job=job,
         call=(using, args, kwargs),
         limit_key=key,
         arguments=arguments,
-        context=context.capture(job.name) if carried is None else carried,
+        context=carried,
+        missing=missing,
         after_commit=using.get("after_commit", options.after_commit),
         queue=queue,
         priority=priority,
@@ -114,9 +118,17 @@ def limit_key(job: Declaration, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     return job.codec.digest(_compute(key, job, args, kwargs), settings().max_size) if key else None
 
 
+def _computed(option: str, value: object, check: Callable[[object], object]) -> object:
+    """An error does not show the value, since it comes from the arguments."""
+    try:
+        return check(value)
+    except InvalidOption as error:
+        raise InvalidOption(str(error).replace(f"{option}={value!r}", f"its computed {option}")) from None
+
+
 def _compute(option: Any, job: Declaration, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
     """Call an option's function with the job's arguments, the same however the caller spelt them."""
-    bound = job.codec.signature.bind(*args, **kwargs)
+    bound = job.codec.bind(args, kwargs)
     bound.apply_defaults()
     if checks.accepts(option, *bound.args, **bound.kwargs):
         return option(*bound.args, **bound.kwargs)

@@ -41,17 +41,17 @@ def backends_of(options: Options) -> list[str]:
     return settings().names if callable(options.backend) else [options.backend]
 
 
-def send_again(here: Adapter, envelope: Envelope) -> None:
+def send_again(here: Adapter, envelope: Envelope, *, front: bool = False) -> None:
     """Send on a job that was accepted earlier. If the backend on its route does not take it, it stays `here`."""
     current = settings()
     if current.backends:
         try:
             there, fitted = route(envelope, registry.options_of(envelope.job))
             if there is not here and not there.in_process:
-                return there.send([current.keys.seal(fitted)])
+                return there.resend([current.keys.seal(fitted)], front=front)
         except Exception as error:
             log.warning("%s[%s] stays on %s. %s", envelope.job, envelope.id, here.name, Failure.of(error))
-    return here.send([current.keys.seal(envelope)])
+    return here.resend([current.keys.seal(envelope)], front=front)
 
 
 def refused_on_its_routes(job: Declaration) -> Iterator[str]:

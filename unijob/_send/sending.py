@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 from unijob._around.events import anyone_listens, emit
 from unijob._around.hooks import any_hooks, hooks_for
@@ -15,7 +16,7 @@ from unijob.errors import BrokerError, EnqueueError
 
 log = logging.getLogger("unijob")
 
-_last_outage = (0.0, "")
+_last_outages: WeakKeyDictionary[Adapter, tuple[float, str]] = WeakKeyDictionary()
 
 
 def send(adapter: Adapter, envelopes: Sequence[Envelope]) -> Sequence[Envelope]:
@@ -30,7 +31,6 @@ def send(adapter: Adapter, envelopes: Sequence[Envelope]) -> Sequence[Envelope]:
 
 
 def _send(adapter: Adapter, envelopes: Sequence[Envelope]) -> None:
-    global _last_outage
     if adapter.in_caller:  # the job is accepted before it runs, and not after
         _announce(envelopes)
         return adapter.send(envelopes)
@@ -38,7 +38,7 @@ def _send(adapter: Adapter, envelopes: Sequence[Envelope]) -> None:
     try:
         adapter.send([keys.seal(each) for each in envelopes] if keys else envelopes)
     except BrokerError as error:
-        _last_outage = time.monotonic(), str(error)
+        _last_outages[adapter] = time.monotonic(), str(error)
         failure = EnqueueError(f"{envelopes[0].job} was not confirmed. {error}")
         failure.uncertain = tuple(envelopes)
         for envelope in envelopes:
@@ -47,9 +47,10 @@ def _send(adapter: Adapter, envelopes: Sequence[Envelope]) -> None:
     return _announce(envelopes)
 
 
-def outage_since(moment: float) -> str | None:
-    """Why a send failed after that `time.monotonic()`, if one did."""
-    return _last_outage[1] if _last_outage[0] > moment else None
+def outage_since(adapter: Adapter, moment: float) -> str | None:
+    """Why a send to that backend failed after that `time.monotonic()`, if one did."""
+    when, why = _last_outages.get(adapter, (moment, None))
+    return why if when > moment else None
 
 
 def _announce(envelopes: Sequence[Envelope]) -> None:

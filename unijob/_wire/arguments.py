@@ -3,19 +3,22 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import msgspec
 
-from unijob._wire import values
+from unijob._wire import registered, values
 from unijob._wire.annotated import AnnotatedClasses, signature_of
 from unijob.errors import InvalidArguments, SerializationError
 
 _Parameter = inspect.Parameter
 _UNANNOTATED = AnnotatedClasses()
+_VARIADIC = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
 _MOST_SHAPES = 100
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(tuple[list[Any], dict[str, Any]]).decode
@@ -33,14 +36,17 @@ class ArgumentCodec:
         self._job = job
         self.signature, names = signature_of(function)
         parameters = self.signature.parameters.values()
-        self._named = {each.name: AnnotatedClasses((each.annotation, names)) for each in parameters}
+        self._hints = [(each.annotation, names) for each in parameters]
+        self._wrapper = _wrappers_signature(function)
+        # A wrapper may inject arguments, which shifts the others.
+        self._any = AnnotatedClasses(*self._hints) if self._wrapper else None
+        self._named = {each.name: self._any or AnnotatedClasses((each.annotation, names)) for each in parameters}
         self._positional = [each.name for each in parameters if each.kind <= _Parameter.POSITIONAL_OR_KEYWORD]
         self._keywords = {
             each.name for each in parameters if each.kind in (_Parameter.POSITIONAL_OR_KEYWORD, _Parameter.KEYWORD_ONLY)
         }
         self._fitting: set[tuple[object, ...]] = set()
         self._returned = AnnotatedClasses((self.signature.return_annotation, names))
-        self._hints = [(each.annotation, names) for each in parameters]
         self._star = {each.kind: each.name for each in parameters}
 
     def encode(self, args: Sequence[Any], kwargs: dict[str, Any], max_size: int) -> msgspec.Raw:
@@ -57,9 +63,24 @@ class ArgumentCodec:
         except UnicodeEncodeError as error:
             raise SerializationError(f"{self._job}: a name in the arguments is not valid Unicode.") from error
 
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> inspect.BoundArguments:
+        """Match a call to the parameters that it is most likely meant for. Raises TypeError."""
+        try:
+            return self.signature.bind(*args, **kwargs)
+        except TypeError:
+            if self._wrapper is None:
+                raise
+        if any(each.kind not in _VARIADIC for each in self._wrapper.parameters.values()):
+            return self._wrapper.bind(*args, **kwargs)
+        parameters = list(self.signature.parameters.values())
+        for injected in range(1, len(self._positional) + 1):
+            with suppress(TypeError):
+                return self.signature.replace(parameters=parameters[injected:]).bind(*args, **kwargs)
+        return self.signature.bind_partial(*args, **kwargs)
+
     def _require_fit(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         try:
-            self.signature.bind(*args, **kwargs)
+            self.bind(args, kwargs)
         except TypeError as error:
             hint = " Options go in .using(...)." if _MISPLACED & (kwargs.keys() - self._keywords) else ""
             parameters = ", ".join(self._named)
@@ -94,7 +115,7 @@ class ArgumentCodec:
         """The same in every process for equal keys of a limit."""
         from hashlib import sha256
 
-        named = AnnotatedClasses((type(key), {}), *self._hints)
+        named = AnnotatedClasses(*([] if registered.find_plain(key) else [(type(key), {})]), *self._hints)
         return sha256(self._encode_one("the limit's key", _canonical(key), named, max_size, "sorted")).hexdigest()[:32]
 
     def _encode_one(self, what: str, value: object, named: AnnotatedClasses, max_size: int, order: Any = None) -> bytes:
@@ -110,7 +131,7 @@ class ArgumentCodec:
     ) -> tuple[list[Any], dict[str, Any]]:
         def one(parameter: str, shown: str, value: object) -> object:
             try:
-                return convert(value, self._named.get(parameter, _UNANNOTATED))
+                return convert(value, self._named.get(parameter, self._any or _UNANNOTATED))
             except values.Refused as refused:
                 raise refused.explain(f"{self._job}: the argument {shown}") from refused.__cause__
 
@@ -123,6 +144,15 @@ class ArgumentCodec:
 
 
 _MISPLACED = frozenset({"wait", "wait_until", "queue", "priority", "timeout"})
+
+
+def _wrappers_signature(function: Callable[..., object]) -> inspect.Signature | None:
+    """What a `functools.wraps` wrapper itself takes, unless it states a signature."""
+    if not (inspect.isfunction(function) and hasattr(function, "__wrapped__")) or hasattr(function, "__signature__"):
+        return None
+    bare = FunctionType(function.__code__, {}, None, function.__defaults__, function.__closure__)
+    bare.__kwdefaults__ = function.__kwdefaults__
+    return inspect.signature(bare)
 
 
 def _canonical(key: Any) -> object:

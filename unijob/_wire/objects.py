@@ -14,6 +14,10 @@ from unijob._wire.annotated import is_model
 _SET, _EXTRA, _PRIVATE = "(set)", "(extra)", "(private)"
 
 
+class Unfit(ValueError):
+    """Its text holds no value."""
+
+
 def is_supported(cls: type) -> bool:
     return issubclass(cls, Enum) or dataclasses.is_dataclass(cls) or is_model(cls)
 
@@ -24,7 +28,7 @@ def take_apart(value: Any) -> dict[str, Any]:
         return {"value": value.value}
     if isinstance(value, Enum):
         if cls.__members__.get(value.name) is not value:
-            raise ValueError("it is not one of the enum's declared members")
+            raise Unfit("it is not one of the enum's declared members")
         return {"name": value.name}
     if dataclasses.is_dataclass(cls):
         object.__new__(cls)  # raises for one that extends list or the like, and holds more than its fields
@@ -38,7 +42,7 @@ def take_apart(value: Any) -> dict[str, Any]:
     # A type that only Pydantic understands, such as HttpUrl, in a model's field.
     text = _type_adapter(cls).dump_json(value).decode()
     if rebuild(cls, {"json": text}) != value:
-        raise ValueError("Pydantic does not read back the value that it writes")
+        raise Unfit("Pydantic does not read back the value that it writes")
     return {"json": text}
 
 
@@ -69,7 +73,7 @@ def _rebuild_dataclass(cls: Any, state: dict[str, Any]) -> object:
         elif field.default_factory is not dataclasses.MISSING:
             object.__setattr__(value, field.name, field.default_factory())
         elif field.init:
-            raise ValueError(f"the field {field.name!r} is missing and has no default")
+            raise Unfit(f"the field {field.name!r} is missing and has no default")
     if hasattr(value, "__dict__"):
         vars(value).update({name: part for name, part in state.items() if _is_state(cls, name)})
     return value
@@ -81,7 +85,7 @@ def _rebuild_model(cls: Any, state: dict[str, Any]) -> object:
         if name in state:
             fields[name] = state[name]
         elif field.is_required():
-            raise ValueError(f"the field {name!r} is missing and has no default")
+            raise Unfit(f"the field {name!r} is missing and has no default")
         else:
             fields[name] = field.get_default(call_default_factory=True, validated_data=fields)
     value = cls.__new__(cls)

@@ -23,6 +23,14 @@ by_name: dict[str, Registered] = {}
 families: dict[str, Registered] = {}
 
 
+plain: dict[type, Callable[[Any], object]] = {}
+"""For a framework's stand-ins, such as Django's lazy strings: how each becomes the plain value that is sent."""
+
+
+def find_plain(value: object) -> Callable[[Any], object] | None:
+    return next((convert for cls, convert in plain.items() if isinstance(value, cls)), None)
+
+
 def find(value: object) -> Registered | None:
     # isinstance sees through a proxy, such as Django's request.user.
     exact = by_class.get(type(value))

@@ -56,9 +56,9 @@ class Encoder:
         if depth >= MAX_DEPTH:
             raise Refused(f"is nested more than {MAX_DEPTH} levels deep, or contains itself; flatten it")
         if cls is dict:
-            return self._dict(value, named, depth + 1, "[{!r}]")
+            return self._dict(value, named, depth + 1, "[item {position}]")
         if cls in leaves.BUILT_IN:
-            items = [self._at("[{}]", index, item, named, depth + 1) for index, item in enumerate(value)]
+            items = [self._at("[{position}]", index, None, item, named, depth + 1) for index, item in enumerate(value)]
             if cls is set or cls is frozenset:  # in a fixed order, so that equal values are equal when encoded
                 items.sort(key=repr)
             return items if cls is list else {_TAG: cls.__name__, "v": items}
@@ -66,8 +66,8 @@ class Encoder:
 
     def _dict(self, value: dict[Any, Any], named: AnnotatedClasses, depth: int, step: str) -> object:
         pairs = [
-            [self._at(" (in a key)", key, key, named, depth), self._at(step, key, item, named, depth)]
-            for key, item in value.items()
+            [self._at(" (in a key)", n, key, key, named, depth), self._at(step, n, key, item, named, depth)]
+            for n, (key, item) in enumerate(value.items())
         ]
         if all(type(key) is str and key != _TAG for key, _ in pairs):
             return dict(pairs)  # type: ignore[arg-type]
@@ -77,20 +77,24 @@ class Encoder:
         cls = type(value)
         custom = registered.find(value)
         if not custom and not _may_build(cls, named):
+            if convert := registered.find_plain(value):
+                return self.encode(convert(value), named, depth)
             raise Refused(_why_not(cls, named))
         try:
             state: Any = custom.encode(value) if custom else objects.take_apart(value)
         except Exception as error:
+            if not custom:
+                raise Refused(f"is a {cls.__qualname__} that cannot be encoded: {_without_values(error)}") from None
             raise Refused(f"is a {cls.__qualname__} that cannot be encoded: {type(error).__name__}: {error}") from error
         if custom:
             return {_TAG: "registered", "t": custom.name, "v": self.encode(state, named, depth)}
-        return {_TAG: "object", "t": label(cls), "v": self._dict(state, named, depth, ".{}")}
+        return {_TAG: "object", "t": label(cls), "v": self._dict(state, named, depth, ".{key}")}
 
-    def _at(self, step: str, key: object, value: object, named: AnnotatedClasses, depth: int) -> object:
+    def _at(self, step: str, position: int, key: object, value: object, named: AnnotatedClasses, depth: int) -> object:
         try:
             return self.encode(value, named, depth)
         except Refused as refused:
-            refused.path.append(step.format(key))
+            refused.path.append(step.format(position=position, key=key))
             raise
 
 
@@ -127,7 +131,12 @@ def decode(data: Any, named: AnnotatedClasses, loaded: dict[int, Any] | None = N
         return _BUILD[tag](inner)
     except Exception as error:
         what = name if tag == "object" else tag
-        raise Refused(f"cannot be rebuilt as {what!r}: {type(error).__name__}: {error}") from error
+        raise Refused(f"cannot be rebuilt as {what!r}: {_without_values(error)}") from None
+
+
+def _without_values(error: Exception) -> str:
+    """Others' errors quote the value that they reject, and no argument may reach a log."""
+    return str(error) if isinstance(error, objects.Unfit) else type(error).__name__
 
 
 def _load(name: str, inner: object, loaded: dict[int, Any] | None, key: int) -> Any:

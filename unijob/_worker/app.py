@@ -13,6 +13,8 @@ from unijob._config.settings import impose, settings
 from unijob._seam.base import Adapter
 from unijob.errors import ConfigurationError
 
+_WORKERS_LOGGERS = ("unijob", "celery", "dramatiq", "huey", "rq")
+
 always_loaded: list[str] = []
 """Modules that a framework's own command needs in every process."""
 
@@ -82,5 +84,9 @@ def _import(given: str) -> None:
 def set_up_logging(verbose: bool) -> None:
     """Log to standard error, unless the application has made its own arrangements."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    for name, logger in logging.root.manager.loggerDict.items():
+        # dictConfig disables every logger that exists and that it does not name.
+        if isinstance(logger, logging.Logger) and name.partition(".")[0] in _WORKERS_LOGGERS:
+            logger.disabled = False
     if verbose:
         logging.getLogger("unijob").setLevel(logging.DEBUG)

@@ -6,21 +6,29 @@ _HEAD = 4
 _AT_ONCE = 2**14
 
 
-def send(descriptor: int, message: bytes) -> None:
-    data = len(message).to_bytes(_HEAD) + message
-    while data:
-        data = data[os.write(descriptor, data) :]
+class Channel:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._unread = bytearray()
 
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._unread)
 
-def receive(descriptor: int) -> bytes:
-    """The two sides take turns, so nothing follows a message until it is answered. Raises EOFError."""
-    parts, size, missing = [], None, _HEAD
-    while missing > 0:
-        parts.append(part := os.read(descriptor, max(missing, _AT_ONCE)))
-        if not part:
-            raise EOFError
-        missing -= len(part)
-        if size is None and missing <= 0:
-            size = int.from_bytes(b"".join(parts)[:_HEAD])
-            missing += size
-    return b"".join(parts)[_HEAD:]
+    def send(self, message: bytes) -> None:
+        data = len(message).to_bytes(_HEAD) + message
+        while data:
+            data = data[os.write(self._descriptor, data) :]
+
+    def receive(self) -> bytes:
+        """Raises EOFError."""
+        return self._take(int.from_bytes(self._take(_HEAD)))
+
+    def _take(self, size: int) -> bytes:
+        while len(self._unread) < size:
+            if not (part := os.read(self._descriptor, max(size - len(self._unread), _AT_ONCE))):
+                raise EOFError
+            self._unread += part
+        taken = bytes(self._unread[:size])
+        del self._unread[:size]
+        return taken

@@ -1,5 +1,6 @@
 """A job process: it runs the jobs that its worker hands it, one at a time, on its main thread."""
 
+import _thread
 import contextlib
 import fcntl
 import gc
@@ -7,7 +8,7 @@ import os
 import select
 import signal
 import sys
-import threading
+from collections.abc import Iterator
 
 import msgspec
 
@@ -15,9 +16,9 @@ from unijob._config import registry
 from unijob._run import rules
 from unijob._run.perform import report_failure, run
 from unijob._wire.envelope import Envelope
-from unijob._worker import channel
 from unijob._worker.app import set_up_logging
-from unijob._worker.messages import Start, encode_outcome
+from unijob._worker.channel import Channel
+from unijob._worker.messages import TIMED, UNTIMED, Start, encode_outcome
 
 
 def main(worker: int, lifeline: int, stop_pipe: int) -> None:
@@ -30,30 +31,47 @@ def main(worker: int, lifeline: int, stop_pipe: int) -> None:
     os.register_at_fork(after_in_child=_restore_signals)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT, signal.SIGTERM])
 
-    pid = os.getpid()
-    start = msgspec.json.decode(channel.receive(worker), type=Start)
+    channel, socket = Channel(worker), os.fstat(worker)
+    start = msgspec.json.decode(channel.receive(), type=Start)
     sys.path[:] = start.path
     start.app.load()
     gc.freeze()  # so that no collection goes through all that the application has imported
     set_up_logging(start.verbose)
     adapter = start.app.adapter
-    channel.send(worker, b"ready")
+    channel.send(b"ready")
 
     def stopping() -> bool:
         notice = select.poll()  # a new one each time, since any thread may ask
         notice.register(stop_pipe, select.POLLIN)
-        return bool(notice.poll(0))
+        return any(events & select.POLLIN for _, events in notice.poll(0))
 
-    while payload := channel.receive(worker):
+    def tell(message: bytes) -> bool:
+        """A job may have closed the socket, and opened a file under its number."""
+        with contextlib.suppress(OSError):
+            if os.path.samestat(socket, os.fstat(worker)):
+                channel.send(message)
+                return True
+        return False
+
+    @contextlib.contextmanager
+    def watchdog(seconds: float) -> Iterator[None]:
+        tell(TIMED)
+        try:
+            yield
+        finally:
+            tell(UNTIMED)
+
+    while payload := channel.receive():
         envelope = Envelope.loads(payload)
         job = registry.find(envelope.job)
-        outcome = run(job, envelope, adapter, stopping) if job else rules.when_unknown(envelope, adapter)
+        outcome = run(job, envelope, adapter, stopping, watchdog) if job else rules.when_unknown(envelope, adapter)
         report_failure(outcome, adapter)
         with contextlib.suppress(OSError, ValueError):  # a closed log pipe is no fault of the job
             sys.stdout.flush()
-        if os.getpid() != pid:  # the job forked, and its child came back here too
+        if not tell(answer := encode_outcome(outcome)):
+            with open(os.open(start.last_answer, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+                file.write(answer)
             os._exit(0)
-        channel.send(worker, encode_outcome(outcome))
 
 
 def _restore_signals() -> None:
@@ -69,7 +87,7 @@ def _die_with_the_worker(lifeline: int) -> None:
         os.read(lifeline, 1)
         os.killpg(0, signal.SIGKILL)
 
-    threading.Thread(target=watch, name="unijob-lifeline", daemon=True).start()
+    _thread.start_new_thread(watch, ())  # gevent patches wrongly once `threading` knows of a second thread
     if sys.platform == "linux":
         # That thread cannot run while C code holds the GIL, so the kernel is asked to do the same.
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())

@@ -10,6 +10,9 @@ from unijob._wire.envelope import Envelope
 from unijob._wire.parked import Failure
 from unijob._worker.app import App
 
+# A job process sends these around the part of a run that its timeout covers.
+TIMED, UNTIMED = b"timed", b"untimed"
+
 
 @dataclass(frozen=True)
 class Start:
@@ -18,6 +21,8 @@ class Start:
     app: App
     path: list[str]
     verbose: bool
+    last_answer: str = ""
+    """The file for the outcome of a job that has closed its process's descriptors."""
 
 
 def encode_outcome(outcome: Outcome) -> bytes:

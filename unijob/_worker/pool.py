@@ -13,7 +13,6 @@ from queue import SimpleQueue
 
 from unijob._config.registry import Declaration
 from unijob._run import rules
-from unijob._run.deadline import CLEAN_UP_TIME
 from unijob._run.delivery import NotSettled
 from unijob._run.outcome import Outcome
 from unijob._seam.base import Adapter
@@ -50,16 +49,15 @@ class Pool:
         try:
             process = self._ready(slot)
             limit = envelope.timeout.total_seconds() if envelope.timeout else math.inf
-            began = time.monotonic()
             try:
-                outcome = decode_outcome(process.ask(envelope.dumps().encode(), limit + CLEAN_UP_TIME), envelope)
+                outcome = decode_outcome(process.ask(envelope.dumps().encode(), limit), envelope)
             except TimeoutError:
                 outcome = rules.after_kill(job, envelope, adapter)
             except Died as died:
                 if self._aborted:
                     raise NotSettled(f"{job.name}[{envelope.id}] was cut off, and goes back to its queue.") from None
                 return rules.after_crash(envelope, str(died))
-            if outcome.kind != "succeeded" and time.monotonic() - began >= limit:
+            if outcome.kind != "succeeded" and process.overran:
                 self._replace(slot)  # threads and programs that the run started must not overlap its retry
             return outcome
         finally:
@@ -87,7 +85,11 @@ class Pool:
     def _replace(self, slot: int) -> None:
         self._processes[slot].close()
         if not self._stopping.is_set():
-            self._processes[slot] = JobProcess(self._start, self._stop_pipe)
+            try:
+                self._processes[slot] = JobProcess(self._start, self._stop_pipe)
+            except OSError as error:  # a deploy may have deleted the folder, or the interpreter
+                self.broken = ConfigurationError(f"A job process cannot be started ({error}); start the worker again.")
+                self._stopping.set()
 
     def _ready(self, slot: int) -> JobProcess:
         if (process := self._processes[slot]).ready and process.alive and not self._stopping.is_set():

@@ -8,14 +8,21 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
+from dataclasses import replace
+from pathlib import Path
 
 import msgspec
 
-from unijob._worker import channel
-from unijob._worker.messages import Start
+from unijob._run.deadline import CLEAN_UP_TIME
+from unijob._worker.channel import Channel
+from unijob._worker.messages import TIMED, UNTIMED, Start
 
 _LOOK_FOR_DEATH_MS = 250
+_MARK = "UNIJOB_JOB_PROCESS"  # every program that a job starts inherits it, also one that leaves the process tree
+_ROUNDING = 1.0  # of the time at which a process was created
+_LATE = 0.05
 
 
 class Died(Exception):
@@ -31,12 +38,15 @@ class JobProcess:
             end.setblocking(True)  # the application may have set a default timeout
         watched, self._lifeline = os.pipe()
         descriptors = [theirs.fileno(), watched, stop_pipe]
+        self._mark = os.urandom(12).hex()
+        self._last_answer = Path(tempfile.gettempdir(), f"unijob-{os.urandom(12).hex()}")
         # Blocked until the new process has its handlers, so that a stop signal for all processes spares it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "unijob._worker.child", *map(str, descriptors)],
                 cwd=start.app.directory,
+                env=os.environ | {_MARK: self._mark},
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
                 process_group=0,  # a kill then reaches what the job started, and Ctrl-C reaches only the worker
@@ -46,10 +56,14 @@ class JobProcess:
             theirs.close()
             os.close(watched)
         self._socket = ours
+        self._channel = Channel(ours.fileno())
         self._answers = select.poll()
         self._answers.register(ours, select.POLLIN)
         self.ready = False
-        self._send(msgspec.json.encode(start))
+        self.overran = False
+        """Whether the last run reached its timeout."""
+        self._asked_at: float | None = None
+        self._send(msgspec.json.encode(replace(start, last_answer=str(self._last_answer))))
 
     @property
     def alive(self) -> bool:
@@ -60,10 +74,21 @@ class JobProcess:
             self._receive(math.inf)
             self.ready = True
 
-    def ask(self, payload: bytes, seconds: float) -> bytes:
+    def ask(self, payload: bytes, timeout: float) -> bytes:
         """Hand over a job and wait for its outcome. Raises TimeoutError or Died."""
+        self._asked_at, self.overran, began = time.time(), False, math.inf
         self._send(payload)
-        return self._receive(time.monotonic() + seconds)
+        try:
+            while (answer := self._receive(began + timeout + CLEAN_UP_TIME)) in (TIMED, UNTIMED):
+                # This thread may hear late of the beginning, and so the run seem a little shorter.
+                self.overran |= time.monotonic() - began >= timeout - _LATE
+                began = time.monotonic() if answer == TIMED else math.inf
+        except TimeoutError:
+            self.overran = True
+            raise
+        if not self.overran:
+            self._asked_at = None
+        return answer
 
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -84,28 +109,47 @@ class JobProcess:
             self._process.wait(patience)
         self.kill()
         self._process.wait()
+        if self._asked_at is not None:
+            self._kill_strays(self._asked_at)
         self._socket.close()
         os.close(self._lifeline)
 
+    def _kill_strays(self, since: float) -> None:
+        """Kill the programs that an unfinished run started in process groups of their own."""
+        import psutil
+
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.create_time() >= since - _ROUNDING and process.environ().get(_MARK) == self._mark:
+                    process.kill()
+
     def _send(self, data: bytes) -> None:
         try:  # noqa: SIM105 (it runs for every job)
-            channel.send(self._socket.fileno(), data)
+            self._channel.send(data)
         except OSError:  # a dead process is found out when its answer is awaited
             pass
 
     def _receive(self, deadline: float) -> bytes:
-        # The pipe alone doesn't tell of a death: a process that the job forked may hold it open.
-        while not self._answers.poll(_LOOK_FOR_DEATH_MS):
+        # The socket alone doesn't tell of a death: a job's child may hold it open, and a job may close it.
+        connected = True
+        while True:
+            if not connected:
+                time.sleep(0.005)
+            elif self._channel.has_unread or self._answers.poll(_LOOK_FOR_DEATH_MS):
+                try:
+                    return self._channel.receive()
+                except (EOFError, OSError):
+                    connected = False
             if not self.alive:
-                raise self._died()
+                return self._last_words()
             if time.monotonic() >= deadline:
                 raise TimeoutError
-        try:
-            return channel.receive(self._socket.fileno())
-        except (EOFError, OSError):
-            raise self._died() from None
 
-    def _died(self) -> Died:
-        self.close(patience=1)
+    def _last_words(self) -> bytes:
+        if self._last_answer.exists():
+            answer = self._last_answer.read_bytes()
+            self._last_answer.unlink()
+            return answer
+        self.close()
         code = self._process.returncode
-        return Died(f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}")
+        raise Died(f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}")

@@ -44,7 +44,9 @@ class Worker:
         """
         self._count(+1)
         try:
-            deliver_to(self._runner, self._adapter, payload, queue, crashes=crashes)
+            deliver_to(
+                self._runner, self._adapter, payload, queue, crashes=crashes, hold=lambda: not self.stopping.is_set()
+            )
         finally:
             self._count(-1)
 

@@ -1,21 +1,32 @@
 """What a store provides: records that change atomically and expire, and lines in which jobs wait."""
 
+import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TypeVar
 
+from unijob import _clock
 from unijob.errors import StoreError
 
 T = TypeVar("T")
 
 FORMAT = 1
 
+_COMPARE_EVERY = 30.0
+_CLOSE_ENOUGH = 1.0
+
 
 class Store(ABC):
     """Every method may raise `StoreError`."""
 
     name: str
+    scope = ""
+    """What tells this application's limits and schedules from those of others that imply the same store."""
+    skew = 0.0
+    """How far the server's clock is ahead of this machine's, in seconds."""
     _vetted = False
+    _compared = (-math.inf, 0.0)
 
     @abstractmethod
     def peek(self, key: str) -> bytes | None:
@@ -49,7 +60,15 @@ class Store(ABC):
 
     def read(self, key: str) -> bytes | None:
         self.vet()
+        self._compare_clocks()
         return self.peek(key)
+
+    def now(self) -> float:
+        """The time by the server's clock, so that a machine with a wrong one cannot upset the others."""
+        return _clock.now().timestamp() + self.skew
+
+    def scoped(self, name: str) -> str:
+        return f"{self.scope} {name}" if self.scope else name
 
     def change(self, key: str, function: Callable[[bytes | None], tuple[bytes, float, T]]) -> T:
         """`function` gives the new record, its seconds to live, and a value to return. A rival has it called again."""
@@ -68,6 +87,18 @@ class Store(ABC):
                     f"The store on {self.name} has format {found!r}, and this release reads {FORMAT}; upgrade unijob."
                 )
             self._vetted = True
+
+    def _compare_clocks(self) -> None:
+        now, (then, wall_then) = time.monotonic(), self._compared
+        stepped = abs(time.time() - wall_then - (now - then)) > _CLOSE_ENOUGH
+        if (stepped or now - then > _COMPARE_EVERY) and (theirs := self._server_time()):
+            skew, took = theirs - time.time(), time.monotonic() - now
+            self.skew = skew if abs(skew) > _CLOSE_ENOUGH + took else 0
+            self._compared = time.monotonic(), time.time()
+
+    def _server_time(self) -> float | None:
+        """None for a store on this machine, or one that does not tell."""
+        return None
 
     def _create(self) -> None:  # noqa: B027
         """Make what the store needs on its server."""

@@ -30,13 +30,17 @@ def why_none() -> str:
 
 
 def implied_by(adapter: Adapter, prefix: str | None) -> Store | None:
+    store: Store
     if callable(where := adapter.store()):
         from unijob.store.on_redis import RedisStore
 
-        return RedisStore(adapter.name, BackendURL("redis://"), _namespace(prefix), where)
-    if where:
-        return _from_url(where, _namespace(prefix))
-    return MemoryStore() if adapter.in_process else None
+        store = RedisStore(adapter.name, BackendURL("redis://"), _namespace(prefix), where)
+    elif where:
+        store = _from_url(where, _namespace(prefix))
+    else:
+        return MemoryStore() if adapter.in_process else None
+    store.scope = adapter.store_scope
+    return store
 
 
 def _open(current: Settings) -> Store | None:
@@ -56,7 +60,7 @@ def _from_url(text: object, namespace: str) -> Store:
         raise ConfigurationError("store is a URL, such as redis://localhost:6379/0 or sqlite:///store.db.")
     url = BackendURL(text)
     try:
-        if url.scheme in ("redis", "rediss", "unix"):
+        if url.scheme in ("redis", "rediss", "unix", "redis+socket"):
             from unijob.store.on_redis import from_url
 
             return from_url(url, namespace)

@@ -17,6 +17,7 @@ from unijob._run.delivery import NotSettled
 from unijob._run.outcome import Outcome
 from unijob._seam.base import Adapter
 from unijob._send.prepared import limit_key
+from unijob._timings import timings
 from unijob._wire.envelope import Envelope
 from unijob.errors import BrokerError, StoreError, UnijobError, UnsupportedOption
 from unijob.store import choosing, results
@@ -24,8 +25,6 @@ from unijob.store.base import Store
 from unijob.store.limits import Key
 
 log = logging.getLogger("unijob")
-
-_AFTER_AN_OUTAGE = timedelta(seconds=5)
 
 
 def vet(new: Settings) -> None:
@@ -101,7 +100,7 @@ def running(job: Declaration, envelope: Envelope, adapter: Adapter, run: Callabl
             if adapter.in_caller:
                 return Outcome.of("parked", envelope, error)
             log.warning("%s[%s] waits for the store. %s", job.name, envelope.id, error)
-            return Outcome("postponed", envelope.replace(run_at=_clock.now() + _AFTER_AN_OUTAGE))
+            return Outcome("postponed", envelope.replace(run_at=_clock.now() + timedelta(seconds=timings.store_retry)))
         try:
             outcome = run()
         except NotSettled:  # its worker has cut it off, and gives it back

@@ -11,16 +11,16 @@ from contextvars import ContextVar
 
 from unijob._config.limit import Limit
 from unijob._seam.base import Adapter
+from unijob._timings import timings
 from unijob._wire.envelope import Envelope
 from unijob.errors import BrokerError, StoreError, UnsupportedOption
 from unijob.store import slots
 from unijob.store.base import Store
 from unijob.store.lines import Line
-from unijob.store.slots import LEASE, Lease, Slots, digest, now
+from unijob.store.slots import Lease, Slots, digest
 
 log = logging.getLogger("unijob")
 
-_RENEW_EVERY = 2.0
 _SENDING = 30.0
 # A job that its backend has lost must not have its successors dropped for ever.
 _OVERDUE = 3600.0
@@ -38,7 +38,7 @@ class Key:
     def __init__(self, store: Store, job: str, limit: Limit, envelope: Envelope) -> None:
         self._store, self._job, self._limit, self._envelope = store, job, limit, envelope
         scope = f"group {limit.group}" if limit.group else f"job {job}"
-        self._key = digest(f"{scope} {limit.key and envelope.limit_key}")
+        self._key = digest(store.scoped(f"{scope} {limit.key and envelope.limit_key}"))
         self._holder = f"{worker_name()}:{envelope.id}:{os.urandom(4).hex()}"
 
     def admit(self) -> bool:
@@ -46,7 +46,7 @@ class Key:
             running = {each.job for each in state.running.values() if not each.doubted}
             others = {*state.admitted, *running} - {self._envelope.id}
             if room := len(others) < self._limit.to:
-                state.admitted[self._envelope.id] = now() + _SENDING
+                state.admitted[self._envelope.id] = self._store.now() + _SENDING
             return room
 
         return slots.change(self._store, self._key, admit)
@@ -107,23 +107,23 @@ class Key:
         return free
 
     def _renew(self, state: Slots) -> None:
-        state.running[self._holder] = Lease(self._envelope.id, now() + LEASE)
+        state.running[self._holder] = Lease(self._envelope.id, self._store.now() + timings.lease)
 
     def _keep_renewing(self, ended: threading.Event) -> None:
-        pause = _RENEW_EVERY
+        pause = timings.renew
         while not ended.wait(pause):
             try:
                 slots.change(self._store, self._key, self._renew)
-                pause = _RENEW_EVERY
+                pause = timings.renew
             except StoreError as error:
-                if pause == _RENEW_EVERY:
+                if pause == timings.renew:
                     log.warning("Renewing a slot of %s failed, and is tried again. %s", self._job, error)
-                pause = 0.5
+                pause = timings.renew / 4
 
     def _count(self, state: Slots) -> None:
         if self._limit.on_conflict == "discard":
             due = self._envelope.run_at
-            state.admitted[self._envelope.id] = max(due.timestamp() if due else 0, now()) + _OVERDUE
+            state.admitted[self._envelope.id] = max(due.timestamp() if due else 0, self._store.now()) + _OVERDUE
 
     def _line(self, adapter: Adapter) -> Line:
         return Line.of(self._store, adapter, self._key, self._envelope.queue, self._job, self._limit.to)

@@ -18,20 +18,20 @@ from unijob._config.settings import settings
 from unijob._run import chores
 from unijob._seam.base import Adapter
 from unijob._send.routing import send_again
+from unijob._timings import timings
 from unijob._wire.envelope import Envelope
 from unijob.errors import BrokerError, ConfigurationError, StoreError
 from unijob.store import choosing, slots
 from unijob.store.base import Store
-from unijob.store.slots import LEASE, Promise, Slots, digest, now
+from unijob.store.slots import Promise, Slots, digest
 
 log = logging.getLogger("unijob")
 
 WAKE = "unijob.wake"
 
 _ROUTED = "routed"
-_WATCH_EVERY = timedelta(seconds=4)
 _WATCH_MISSED = 60.0
-_UNLIMITED = 100  # how many are woken at once, when their job has lost its limit
+_UNLIMITED = 100  # how many are woken at once, when no limit holds them in this line any more
 
 
 class Line:
@@ -42,7 +42,7 @@ class Line:
 
     @staticmethod
     def of(store: Store, adapter: Adapter, key: str, queue: str, job: str, to: int) -> "Line":
-        return Line(store, adapter, key, f"{key}:{_home(adapter)}:{digest(queue)[:8]}:{to}", job, to)
+        return Line(store, adapter, key, f"{key}:{_home(store, adapter)}:{digest(queue)[:8]}:{to}", job, to)
 
     def join(self, envelope: Envelope) -> None:
         """If this raises, the job is still the caller's."""
@@ -52,8 +52,8 @@ class Line:
         try:
             if not self.pass_on():
                 address = self._key, self._name, self._job, self._to
-                watch = chores.message(WAKE, self._adapter, envelope.queue, _WATCH_EVERY, address)
-                self._adapter.send([watch])
+                watch = chores.message(WAKE, self._adapter, envelope.queue, timedelta(seconds=timings.wake), address)
+                self._adapter.resend([watch])
                 slots.change(self._store, self._key, lambda state: self._watch(state, watch.id))
                 self.pass_on()  # only a watched line is known to the others
         except (StoreError, BrokerError):
@@ -77,12 +77,12 @@ class Line:
             for entry, name, to, data in sorted(heads):
                 if f"{name} {entry}" not in coming and to > len(state.running) + len(state.woken):
                     woken.append((name, entry, envelope := Envelope.loads(data)))
-                    state.woken[envelope.id] = Promise(f"{name} {entry}", now() + LEASE)
+                    state.woken[envelope.id] = Promise(f"{name} {entry}", self._store.now() + timings.lease)
             return woken, self._name in state.watches
 
         woken, watched = slots.change(self._store, self._key, reserve)
-        for name, entry, envelope in woken:
-            send_again(self._adapter, envelope)
+        for name, entry, envelope in reversed(woken):
+            send_again(self._adapter, envelope, front=True)  # it has been through its queue once
             self._store.leave(name, entry)
         return watched
 
@@ -100,10 +100,10 @@ class Line:
 
     def _can_send(self, line: str) -> bool:
         """Whether this worker can reach the backend of that line's jobs."""
-        return bool(settings().backends) or line.split(":")[1] in (_home(self._adapter), _ROUTED)
+        return bool(settings().backends) or line.split(":")[1] in (_home(self._store, self._adapter), _ROUTED)
 
     def _watch(self, state: Slots, id: str) -> None:
-        state.watches[self._name] = Promise(id, now() + _WATCH_MISSED)
+        state.watches[self._name] = Promise(id, self._store.now() + _WATCH_MISSED)
 
 
 def wake(watch: Envelope, adapter: Adapter) -> None:
@@ -114,14 +114,17 @@ def wake(watch: Envelope, adapter: Adapter) -> None:
     if job := registry.find(name):
         to = job.options.limit.to if job.options.limit else _UNLIMITED
     try:
-        line = Line(choosing.required("A limit"), adapter, key, line_name, name, to)
+        store = choosing.required("A limit")
+        if line_name.split(":")[1:2] != [_home(store, adapter)]:  # from other settings, under which the key may differ
+            to = _UNLIMITED
+        line = Line(store, adapter, key, line_name, name, to)
         line.pass_on()
         if not line.still_watched_by(watch.id):
             return
     except (StoreError, ConfigurationError) as error:
         log.warning("Jobs that wait for the limit of %s cannot be woken yet. %s", job.name if job else "a job", error)
-    adapter.send([watch.replace(run_at=_clock.now() + _WATCH_EVERY)])
+    adapter.resend([watch.replace(run_at=_clock.now() + timedelta(seconds=timings.wake))])
 
 
-def _home(adapter: Adapter) -> str:
-    return _ROUTED if settings().backends else digest(adapter.name)[:8]
+def _home(store: Store, adapter: Adapter) -> str:
+    return _ROUTED if settings().backends else digest(store.scoped(adapter.name))[:8]

@@ -5,6 +5,7 @@ from collections import defaultdict
 from math import inf
 
 from unijob import _clock
+from unijob._fork import PerProcess
 from unijob.store.base import Store
 
 
@@ -12,7 +13,7 @@ class MemoryStore(Store):
     name = "this process"
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = PerProcess(threading.Lock)
         self._records: dict[str, tuple[bytes, float]] = {}
         self._lines: dict[str, dict[str, bytes]] = defaultdict(dict)
         self._sweep_at = 1000
@@ -22,7 +23,7 @@ class MemoryStore(Store):
         return value if expiry > _clock.now().timestamp() else None
 
     def _swap(self, key: str, old: bytes | None, new: bytes, seconds: float | None) -> bool:
-        with self._lock:
+        with self._lock.get():
             if self.peek(key) != old:
                 return False
             now = _clock.now().timestamp()
@@ -33,21 +34,21 @@ class MemoryStore(Store):
             return True
 
     def join(self, line: str, entry: str, data: bytes) -> None:
-        with self._lock:
+        with self._lock.get():
             self._lines[line][entry] = data
 
     def heads(self, line: str, most: int) -> list[tuple[str, bytes]]:
-        with self._lock:
+        with self._lock.get():
             return sorted(self._lines.get(line, {}).items())[:most]
 
     def leave(self, line: str, entry: str) -> None:
-        with self._lock:
+        with self._lock.get():
             self._lines[line].pop(entry, None)
             if not self._lines[line]:
                 del self._lines[line]
 
     def in_lines(self) -> int:
-        with self._lock:
+        with self._lock.get():
             return sum(map(len, self._lines.values()))
 
     def destroy(self) -> None:

@@ -2,33 +2,29 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import redis
 
+from unijob import _redis
 from unijob._seam.url import BackendURL
-from unijob.errors import BrokerError, ConfigurationError, StoreError
+from unijob.errors import BrokerError, StoreError
 from unijob.store.base import Store
 
 _PATIENCE = 2.0  # a send that waits for the store and then for its broker still fails within 10 s
 
 # ARGV: the old value, which is never empty, the new one, and its milliseconds to live.
-_SWAP = """
+_SWAP = f"""
 if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
+{_redis.EVEN_WHEN_FULL}
 if ARGV[3] == '' then redis.call('SET', KEYS[1], ARGV[2]) else redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[3]) end
 return 1
 """
 
 
 def from_url(url: BackendURL, namespace: str) -> "RedisStore":
-    try:
-        client = redis.Redis.from_url(
-            f"{url.scheme}://{url.location}", socket_timeout=_PATIENCE, socket_connect_timeout=_PATIENCE
-        )
-        client.connection_pool.make_connection()  # finds a misspelt option, without connecting
-    except (TypeError, ValueError) as error:
-        raise ConfigurationError(f"store={url} has an option that redis-py rejects: {url.scrub(str(error))}") from None
+    client = _redis.connect(url, url.scheme, _PATIENCE, _PATIENCE)
     return RedisStore(str(url), url, namespace, lambda: client)
 
 
@@ -84,11 +80,17 @@ class RedisStore(Store):
             return ["Redis may lose slots, waiting jobs and results. Set appendonly yes, maxmemory-policy noeviction."]
         return []
 
+    def _server_time(self) -> float | None:
+        with self._talking() as client, suppress(redis.ResponseError):
+            seconds, microseconds = client.time()
+            return float(seconds + microseconds / 1e6)
+        return None
+
     def _line(self, line: str) -> str:
         return f"{self._namespace}:line:{line}"
 
     @contextmanager
     def _talking(self) -> Iterator[Any]:
         with self._url.translating(redis.RedisError, OSError, BrokerError, into=StoreError):
-            self._client = self._client or self._connect()
+            self._client = self._client or _redis.DrainingRedis(connection_pool=self._connect().connection_pool)
             yield self._client

@@ -13,6 +13,7 @@ from unijob._config.settings import settings
 from unijob._run import chores
 from unijob._run.outcome import Outcome
 from unijob._seam.base import Adapter
+from unijob._timings import timings
 from unijob._wire.envelope import JOB_ID, Envelope
 from unijob._wire.parked import Failure
 from unijob.errors import ConfigurationError, MissingKey, StoreError
@@ -29,7 +30,6 @@ RECORD = "unijob.record"
 
 _STATES: dict[str, State] = {"succeeded": "succeeded", "parked": "failed", "discarded": "discarded"}
 _UNFINISHED_KEPT = timedelta(days=7)
-_LATE_EVERY = timedelta(seconds=5)
 _MOST_ERRORS = 20
 
 
@@ -74,8 +74,10 @@ def note_outcome(store: Store, job: Declaration, outcome: Outcome, adapter: Adap
         if news.state not in FINISHED or adapter.in_caller:
             raise
         # It waits on the broker, so that the job need not run again, nor its worker wait.
-        late = chores.message(RECORD, adapter, envelope.queue, _LATE_EVERY, (envelope.id, news))
-        adapter.send([settings().keys.seal(late)])
+        late = chores.message(
+            RECORD, adapter, envelope.queue, timedelta(seconds=timings.store_retry), (envelope.id, news)
+        )
+        adapter.resend([settings().keys.seal(late)])
 
 
 def reopen(store: Store, id: str) -> None:
@@ -93,7 +95,7 @@ def record_late(message: Envelope, adapter: Adapter) -> None:
         return
     except (StoreError, ConfigurationError, MissingKey) as error:
         log.warning("A result cannot be stored yet. %s", error)
-        adapter.send([message.replace(run_at=_clock.now() + _LATE_EVERY)])
+        adapter.resend([message.replace(run_at=_clock.now() + timedelta(seconds=timings.store_retry))])
 
 
 def _news(job: Declaration, envelope: Envelope, state: State) -> Record:

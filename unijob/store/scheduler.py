@@ -13,8 +13,9 @@ from unijob._send.enqueue import enqueue
 from unijob._send.prepared import prepare
 from unijob.errors import BrokerError, StoreError
 from unijob.store import choosing
+from unijob.store.base import Store
 from unijob.store.schedules import Schedule, declared
-from unijob.store.slots import digest, now
+from unijob.store.slots import digest
 
 log = logging.getLogger("unijob")
 
@@ -23,6 +24,7 @@ T = TypeVar("T")
 _CLAIM = 15.0  # longer than a send may take
 _SOON = 1.0
 _AFTER_A_FAILURE = 3.0
+_CLOCKS_DIFFER = 60.0
 _FORGOTTEN = 90 * 24 * 3600.0
 
 
@@ -37,7 +39,8 @@ class Ticks(msgspec.Struct):
 
 
 def last_tick(schedule: Schedule) -> float | None:
-    stored = choosing.required("A schedule").read(_key(schedule))
+    store = choosing.required("A schedule")
+    stored = store.read(_key(store, schedule)) or _unscoped(store, schedule)
     return msgspec.json.decode(stored, type=Ticks).last if stored else None
 
 
@@ -45,29 +48,35 @@ class Scheduler:
     def __init__(self) -> None:
         self._store = choosing.required("A schedule")
         self._looks = dict.fromkeys(declared, 0.0)
-        self._met: set[str] = set()
         self._sent: dict[str, float] = {}
+        self._looked: dict[str, float] = {}
+        self._warned = False
 
     def run(self, stop: threading.Event) -> None:
         # Never for long, since the wall clock may jump.
-        while not stop.wait(min(max(self.look() - now(), 0.01), _SOON)):
+        while not stop.wait(min(max(self.look() - self._store.now(), 0.01), _SOON)):
             pass
 
     def look(self) -> float:
         """Send what is due, and return when to look again."""
-        for name in [name for name, at in self._looks.items() if at <= now()]:
+        now = self._store.now()
+        # A look that was planned before the clock went back would come too late.
+        for name in [name for name, at in self._looks.items() if at <= now or self._looked.get(name, 0) > now + 1]:
             try:
                 self._looks[name] = self._advance(declared[name])
             except Exception as error:
                 unexpected = not isinstance(error, StoreError | BrokerError)
                 log.error("The schedule %s is held up: %s", printable(name), error, exc_info=unexpected)
-                self._looks[name] = now() + _AFTER_A_FAILURE
+                self._looks[name] = self._store.now() + _AFTER_A_FAILURE
+        if abs(self._store.skew) > _CLOCKS_DIFFER and not self._warned:
+            self._warned = True
+            log.warning("This machine's clock is %.0f s off the store's, which schedules go by.", -self._store.skew)
         return min(self._looks.values())
 
     def _advance(self, schedule: Schedule) -> float:
         while True:
             tick, again = self._change(schedule, lambda ticks: self._claim(schedule, ticks))
-            self._met.add(schedule.name)
+            self._looked[schedule.name] = self._store.now()
             if tick is None:
                 return again
             try:
@@ -80,11 +89,13 @@ class Scheduler:
 
     def _claim(self, schedule: Schedule, ticks: Ticks) -> tuple[float | None, float]:
         """Note the tick that was just sent, and claim the next. Returns that, or else when to look again."""
-        at, timetable = now(), schedule.timetable
-        if schedule.name not in self._met and ticks.timetable != str(
-            timetable
-        ):  # only once, or releases would take turns
+        at, timetable = self._store.now(), schedule.timetable
+        # Only at the first look, or two releases would take turns.
+        if schedule.name not in self._looked and ticks.timetable != str(timetable):
             ticks.timetable, ticks.since = str(timetable), at
+        if (ahead := max(ticks.since, ticks.claimed or 0) - at) > _CLOCKS_DIFFER:
+            log.warning("The schedule %s last ran by a clock %.0f s fast; it goes on.", printable(schedule.name), ahead)
+            ticks.since, ticks.claimed = min(self._looked.get(schedule.name, at), at), None
         if ticks.claimed is not None and ticks.claimed == self._sent.get(schedule.name):
             ticks.since, ticks.last, ticks.claimed = max(ticks.since, ticks.claimed), ticks.claimed, None
         if ticks.claimed is not None and ticks.claimed_until > at:
@@ -94,15 +105,21 @@ class Scheduler:
 
     def _change(self, schedule: Schedule, function: Callable[[Ticks], T]) -> T:
         def apply(old: bytes | None) -> tuple[bytes, float, T]:
-            ticks = msgspec.json.decode(old, type=Ticks) if old else Ticks(str(schedule.timetable), now())
+            old, now = old or _unscoped(self._store, schedule), self._store.now()
+            ticks = msgspec.json.decode(old, type=Ticks) if old else Ticks(str(schedule.timetable), now)
             value = function(ticks)
-            return msgspec.json.encode(ticks), schedule.timetable.after(now()) - now() + _FORGOTTEN, value
+            return msgspec.json.encode(ticks), schedule.timetable.after(now) - now + _FORGOTTEN, value
 
-        return self._store.change(_key(schedule), apply)
+        return self._store.change(_key(self._store, schedule), apply)
 
 
-def _key(schedule: Schedule) -> str:
-    return f"schedule:{digest(schedule.name)}"
+def _key(store: Store, schedule: Schedule) -> str:
+    return f"schedule:{digest(store.scoped(schedule.name))}"
+
+
+def _unscoped(store: Store, schedule: Schedule) -> bytes | None:
+    """The record that 0.2.0 wrote, without a scope. A scoped one starts as its copy."""
+    return store.read(f"schedule:{digest(schedule.name)}") if store.scope else None
 
 
 def _send(schedule: Schedule, tick: float) -> None:

@@ -6,19 +6,12 @@ from typing import TypeVar
 
 import msgspec
 
-from unijob import _clock
+from unijob._timings import timings
 from unijob.store.base import Store
 
 T = TypeVar("T")
 
-LEASE = 15.0
-# After the store has been down, every lease has run out. So one is first marked, and its holder has this long to renew.
-_TRUCE = 3.5
 _KEPT = 7 * 24 * 3600.0  # in use, a record has to outlast any outage
-
-
-def now() -> float:
-    return _clock.now().timestamp()
 
 
 def digest(text: str) -> str:
@@ -49,11 +42,12 @@ class Slots(msgspec.Struct):
     admitted: dict[str, float] = {}
     """By job, for `on_conflict="discard"`: until when it counts as waiting."""
 
-    def expire(self) -> None:
-        at = now()
+    def expire(self, at: float) -> None:
+        # After the store has been down, every lease has run out. So one is first marked, and its holder may renew it.
         for lease in self.running.values():
             lease.doubted = lease.doubted or (at if lease.until < at else None)
-        self.running = {name: each for name, each in self.running.items() if (each.doubted or at) + _TRUCE > at}
+        since = at - timings.slot_grace
+        self.running = {name: each for name, each in self.running.items() if (each.doubted or at) > since}
         self.woken = {id: each for id, each in self.woken.items() if each.until > at}
         self.watches = {line: each for line, each in self.watches.items() if each.until > at}
         self.admitted = {id: until for id, until in self.admitted.items() if until > at}
@@ -64,10 +58,10 @@ def change(store: Store, key: str, function: Callable[[Slots], T]) -> T:
 
     def apply(old: bytes | None) -> tuple[bytes, float, T]:
         slots = msgspec.json.decode(old, type=Slots) if old else Slots()
-        slots.expire()
+        slots.expire(now := store.now())
         value = function(slots)
         slots.version = os.urandom(8).hex()
-        promised = max([*slots.admitted.values(), now() + 60]) - now()
+        promised = max([*slots.admitted.values(), now + 60]) - now
         return msgspec.json.encode(slots), max(promised, _KEPT if slots.running else 0), value
 
     return store.change(f"limit:{key}", apply)

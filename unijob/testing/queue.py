@@ -74,7 +74,7 @@ class JobQueue:
         """What the job would be called with, by parameter name."""
         codec = _declaration(envelope).codec
         args, kwargs = codec.decode(envelope.arguments)
-        return codec.signature.bind(*args, **kwargs).arguments
+        return codec.bind(args, kwargs).arguments
 
     @property
     def parked(self) -> list[Parked]:
@@ -200,7 +200,7 @@ def _declaration(envelope: Envelope) -> Declaration:
 def _by_name(job: Declaration, arguments: msgspec.Raw) -> dict[str, Any]:
     """Still encoded, so that comparing loads no record."""
     args, kwargs = job.codec.as_json(arguments)
-    bound = job.codec.signature.bind(*args, **kwargs)
+    bound = job.codec.bind(args, kwargs)
     bound.apply_defaults()
     return bound.arguments
 

@@ -25,7 +25,7 @@ class RabbitMQAdapter(OwnedAdapter, RabbitMQQueues):
 
         due = time.time() + wait if wait else 0
         self._back_by = max(self._back_by, due + 1)
-        self._publish([envelope], lambda link, each: self._message(link, each, due, FRONT, headers))
+        self._publish([envelope], lambda link, each: self._message(link, each, due, FRONT, headers), patient=True)
 
     def busy(self, queues: Sequence[str]) -> bool:
         return super().busy(queues) or time.time() < self._back_by  # a job that was sent to the front is due

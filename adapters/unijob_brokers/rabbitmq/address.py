@@ -28,7 +28,7 @@ class Address:
         allowed = ["heartbeat", *(_TLS_FILES if secure else ())]
         if unknown := sorted(url.query.keys() - allowed):
             raise ConfigurationError(f"{url} has no option {unknown[0]!r}. It takes: {', '.join(allowed)}.")
-        heartbeat = url.query.get("heartbeat", "20")
+        heartbeat = url.query.get("heartbeat", "7")  # the server drops a silent worker after up to three
         if not heartbeat.isdecimal():
             raise ConfigurationError(f"{url}: heartbeat is a whole number of seconds.")
         files = {theirs: url.query[ours] for ours, theirs in _TLS_FILES.items() if ours in url.query}

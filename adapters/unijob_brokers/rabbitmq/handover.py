@@ -1,20 +1,23 @@
 """Handing RabbitMQ's waiting messages over to another backend.
 
 A queue can be read only by taking its messages, so those that stay are held, in memory, until its end. Simply given
-back, they would count as redelivered, which a worker takes for a crash, and a quorum queue counts against a limit. So
-in unijob's own queues they are sent anew.
+back, they would count as redelivered: a worker takes that for a crash, and a quorum queue deletes them at its delivery
+limit. So they are sent anew, in a transaction with their acknowledgement.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import amqp
 
 from unijob.adapter import Choose, Envelope, Move, Waiting
 from unijob.errors import UnreadableMessage
-from unijob_brokers.rabbitmq.link import Link
+from unijob_brokers.rabbitmq.link import Link, body_of
 from unijob_brokers.rabbitmq.topology import RUNG_HEADER, Topology, show_holding, sizes
-from unijob_brokers.shelves import BATCH
+from unijob_brokers.shelves import BATCH, BATCH_BYTES
+
+_BROKERS_HEADERS = (RUNG_HEADER, "x-death", "x-first-death", "x-last-death", "x-delivery-count", "x-acquired-count")
 
 
 class Handover:
@@ -23,58 +26,71 @@ class Handover:
         self._link, self._topology, self._content = link, topology, content
         self._choose, self._move = choose, move
 
-    def sweep(self, names: Sequence[str], place: Callable[[Any], tuple[str, bool] | None]) -> None:
+    def sweep(
+        self, names: Sequence[str], place: Callable[[Any], tuple[str, bool] | None], *, rungs: bool = False
+    ) -> None:
         """`place` gives a message's job queue and whether it is delayed, or None to pass it over."""
         names = [name for name, size in sizes(self._link, names).items() if size is not None]
         if not names:
             return
+        if rungs:
+            self._topology.forget()  # a transaction would not tell of a missing queue
         staying: list[Any] = []
         going: dict[int, Envelope] = {}
+        size = 0
         with self._link.side_channel() as channel:
             channel.auto_decode = False
             show_holding(channel, self._topology)
-            for message in (each for name in names for each in present_messages(channel, name)):
-                if (at := place(message)) and (envelope := self._choose(Waiting(at[0], self._content(message), at[1]))):
-                    going[message.delivery_tag] = envelope
-                else:
-                    staying.append(message)
-                if len(going) == BATCH:
-                    self._flush(channel, going)
-            self._flush(channel, going)
-            if names[0].startswith(f"{self._topology.namespace}:"):
+            channel.tx_select()
+            try:
+                for name, message in ((queue, each) for queue in names for each in present_messages(channel, queue)):
+                    staying.append((name, message))
+                    if (at := place(message)) and (
+                        chosen := self._choose(Waiting(at[0], self._content(message), at[1]))
+                    ):
+                        going[message.delivery_tag], size = chosen, size + len(message.body)
+                    if len(going) == BATCH or size >= BATCH_BYTES:
+                        self._flush(channel, going, staying)
+                        size = 0
+                self._flush(channel, going, staying)
+            finally:  # also when the target is down
                 for start in range(0, len(staying), BATCH):
-                    self._send_anew(channel, staying[start : start + BATCH])
-            give_back(channel, names[0])
+                    self._send_anew(channel, staying[start : start + BATCH], rungs)
+                give_back(channel, names[0])
 
-    def _flush(self, channel: Any, going: dict[int, Envelope]) -> None:
+    def _flush(self, channel: Any, going: dict[int, Envelope], held: list[tuple[str, Any]]) -> None:
         self._move(list(going.values()))
         for tag in going:
             channel.basic_ack(tag)
+        channel.tx_commit()
+        held[:] = [each for each in held if each[1].delivery_tag not in going]
         going.clear()
 
-    def _send_anew(self, channel: Any, messages: list[Any]) -> None:
-        copies = {message.delivery_tag: copy for message in messages if (copy := self._copy(message))}
-        if not self._link.publish(copies.values()):
-            for tag in copies:
-                channel.basic_ack(tag)
+    def _send_anew(self, channel: Any, messages: list[tuple[str, Any]], rungs: bool) -> None:
+        for name, message in messages:
+            if rungs:
+                way = self._rest_of_the_way(message)
+            else:  # in our own queue, one that a crash has brought back keeps that mark
+                way = (name, {}) if self._topology.borrowed or not message.delivery_info["redelivered"] else None
+            if way:
+                channel.basic_publish(copy_of(message, way[1]), routing_key=way[0])
+                channel.basic_ack(message.delivery_tag)
+        channel.tx_commit()
 
-    def _copy(self, message: Any) -> tuple[str, Any] | None:
-        """With its way from here. One that a crash has brought back keeps that mark, by being given back."""
-        content = self._content(message)
-        if callable(content) or message.delivery_info["redelivered"]:
-            return None
-        try:
-            envelope = Envelope.loads(content)
-        except UnreadableMessage:
-            return None
-        first, route = self._topology.route(
-            self._link, envelope.queue, envelope.run_at.timestamp() if envelope.run_at else 0
-        )
-        # RabbitMQ drops a message whose x-death header shows a circle.
-        headers = {
-            key: value for key, value in (message.headers or {}).items() if not key.startswith(("x-", RUNG_HEADER))
-        }
-        return first, amqp.Message(message.body, **message.properties | {"application_headers": headers | route})
+    def _rest_of_the_way(self, message: Any) -> tuple[str, dict[str, str]] | None:
+        with suppress(UnreadableMessage):
+            if not callable(content := self._content(message)):
+                envelope = Envelope.loads(content)
+                due = envelope.run_at.timestamp() if envelope.run_at else 0
+                return self._topology.route(self._link, envelope.queue, due)
+        return None
+
+
+def copy_of(message: Any, route: dict[str, str] | None = None) -> Any:
+    """It leaves out what the broker added: RabbitMQ drops a message whose x-death header shows a circle."""
+    headers = {key: value for key, value in (message.headers or {}).items() if not key.startswith(_BROKERS_HEADERS)}
+    properties = message.properties | {"application_headers": headers | (route or {}), "user_id": None}
+    return amqp.Message(body_of(message), **properties)
 
 
 def present_messages(channel: Any, queue: str) -> Iterator[Any]:

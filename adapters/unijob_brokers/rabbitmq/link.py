@@ -4,7 +4,7 @@ The backends' own producers don't wait for confirms, block without limit on a fr
 or leak a connection for each thread.
 """
 
-import os
+import logging
 import re
 import select
 import ssl
@@ -18,15 +18,20 @@ from typing import Any
 
 import amqp
 
+from unijob._fork import PerProcess
 from unijob.adapter import BackendURL
+from unijob.errors import BrokerError
 from unijob_brokers.rabbitmq.address import Address
 from unijob_brokers.reach import ANSWER_TIMEOUT, CONNECT_TIMEOUT
+
+log = logging.getLogger("unijob")
 
 ERRORS = (amqp.exceptions.AMQPError, amqp.exceptions.MessageNacked, OSError)
 _LONGEST_REST = 60.0  # firewalls forget a silent connection without telling either end
 _MOMENT = 0.02
 _WARM = 0.01
 _KEPT = 8
+_ALARM = "has a memory or disk alarm, and takes no messages. Free some of either, or let workers drain its queues."
 
 
 class _ContextTransport(amqp.transport.SSLTransport):  # type: ignore[misc]
@@ -56,7 +61,13 @@ class Link:
             ssl=address.tls,
             connect_timeout=CONNECT_TIMEOUT,
             heartbeat=heartbeat,
+            on_blocked=lambda *reason: self._on_alarm(True),
+            on_unblocked=lambda: self._on_alarm(False),
         )
+        self.blocked = False
+        """Whether the broker has stopped reading from it, for a memory or disk alarm."""
+        self.patient = False
+        """Whether a publish waits without limit. One that is given up may still land, and must not be repeated."""
         self.channel: Any = None
         self.rested_since = 0.0
 
@@ -85,6 +96,8 @@ class Link:
 
     def publish(self, messages: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
         """Send each message to its queue and wait for the confirms. Returns those whose queue is missing."""
+        if self.patient:
+            self._connection.sock.settimeout(None)
         for queue, message in messages:
             self._published += 1
             self._unconfirmed.add(self._published)
@@ -92,6 +105,8 @@ class Link:
             self.channel.send_method(amqp.spec.Basic.Publish, "Bssbb", (0, "", queue, True, False), message)
         while self._unconfirmed:
             self._connection.drain_events()
+        if self.patient:
+            self._connection.sock.settimeout(ANSWER_TIMEOUT)
         returned, self._returned = self._returned, []
         return returned
 
@@ -125,6 +140,18 @@ class Link:
                 self._connection.close()
         self._connection.collect()
 
+    def is_blocked(self) -> bool:
+        with suppress(*ERRORS):
+            while self._connection.connected and self.read():
+                pass
+            return self.blocked
+        return False
+
+    def _on_alarm(self, blocked: bool) -> None:
+        self.blocked = blocked
+        if blocked and self.patient:
+            log.warning("RabbitMQ has a memory or disk alarm. A job waits to be stored until that ends.")
+
     def _on_ack(self, tag: int, multiple: bool) -> None:
         self._unconfirmed -= {each for each in self._unconfirmed if each <= tag} if multiple else {tag}
 
@@ -141,18 +168,31 @@ class Links:
     def __init__(self, url: BackendURL, addresses: Sequence[Address]) -> None:
         self._url = url
         self._addresses = deque(addresses)
-        # By process. A forked child leaves its parent's alone: closing them would close them for both.
-        self._idle: dict[int, deque[Link]] = {}
+        self._idle = PerProcess[deque[Link]](deque)
+        self._blocked = PerProcess[deque[Link]](deque)
         weakref.finalize(self, _close_all, self._idle)
 
+    def require_no_alarm(self) -> None:
+        """Refuse a send at once during an alarm, in which it would time out and yet land afterwards."""
+        blocked = self._blocked.get()
+        with suppress(IndexError):
+            while not (link := blocked.pop()).is_blocked():
+                link.close(patience=0.05)
+            blocked.append(link)
+            raise BrokerError(f"{self._url} {_ALARM}")
+
     @contextmanager
-    def lend(self) -> Iterator[Link]:
-        idle = self._idle.setdefault(os.getpid(), deque())
+    def lend(self, *, patient: bool = False) -> Iterator[Link]:
+        idle = self._idle.get()
         with self._url.translating(*ERRORS):
             link = _first_usable(idle) or self._open()
+            link.patient = patient
             try:
                 yield link
-            except BaseException:
+            except BaseException as error:
+                if isinstance(error, TimeoutError) and link.is_blocked():
+                    self._blocked.get().append(link)  # it will hear when the alarm ends
+                    raise BrokerError(f"{self._url} {_ALARM}") from None
                 link.close(patience=0.05)
                 raise
         if len(idle) < _KEPT:
@@ -197,6 +237,6 @@ def _first_usable(idle: deque[Link]) -> Link | None:
     return None
 
 
-def _close_all(idle: dict[int, deque[Link]]) -> None:
-    for link in idle.pop(os.getpid(), ()):
+def _close_all(idle: PerProcess[deque[Link]]) -> None:
+    for link in idle.peek() or ():
         link.close(patience=0.2)

@@ -3,19 +3,19 @@
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import amqp
 
-from unijob.adapter import Adapter, BackendURL, Choose, Counts, Envelope, Move, Native, Parked, Verdict
-from unijob.errors import BrokerError
+from unijob.adapter import Adapter, BackendURL, Choose, Counts, Envelope, Failure, Move, Native, Parked, Verdict
+from unijob.errors import BrokerError, UnreadableMessage
 from unijob_brokers.peeking import envelope_in
 from unijob_brokers.rabbitmq.address import Address
-from unijob_brokers.rabbitmq.handover import Handover, give_back, present_messages
+from unijob_brokers.rabbitmq.handover import Handover, copy_of, give_back, present_messages
 from unijob_brokers.rabbitmq.link import Link, Links, body_of
-from unijob_brokers.rabbitmq.topology import QUEUE_HEADER, Topology, sizes
+from unijob_brokers.rabbitmq.topology import FRONT, QUEUE_HEADER, Topology, sizes
 from unijob_brokers.reach import machine
 
 _PERSISTENT = 2
@@ -48,10 +48,16 @@ class RabbitMQQueues(Adapter):
         return []
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
-        self._publish(envelopes, self._addressed)
+        self.links.require_no_alarm()
+        self._publish(envelopes, self._addressed, patient=False)
 
-    def _publish(self, envelopes: Sequence[Envelope], address: Callable[[Link, Envelope], tuple[str, Any]]) -> None:
-        with self.links.lend() as link:
+    def resend(self, envelopes: Sequence[Envelope], *, front: bool = False) -> None:
+        self._publish(envelopes, partial(self._addressed, front=front), patient=True)
+
+    def _publish(
+        self, envelopes: Sequence[Envelope], address: Callable[[Link, Envelope], tuple[str, Any]], *, patient: bool
+    ) -> None:
+        with self.links.lend(patient=patient) as link:
             for _ in range(2):
                 messages = [address(link, envelope) for envelope in envelopes]
                 returned = {message.properties["message_id"] for _, message in link.publish(messages)}
@@ -63,8 +69,8 @@ class RabbitMQQueues(Adapter):
 
     def park(self, parked: Parked) -> None:
         message = amqp.Message(parked.dumps(), content_type="application/json", delivery_mode=_PERSISTENT)
-        with self.links.lend() as link:
-            self.topology.declare(link, parked.queue)
+        with self.links.lend(patient=True) as link:
+            self.topology.declare_failed(link, parked.queue)
             returned = link.publish([(self.topology.failed(parked.queue), message)])
         if returned:
             self.topology.forget()
@@ -76,6 +82,29 @@ class RabbitMQQueues(Adapter):
         with self.links.lend() as link:
             for queue in queues:
                 self.topology.declare(link, queue)
+        self.promote_due()
+
+    def promote_due(self) -> None:
+        """Pass on the jobs that came due while their queue was gone or unbound. If it is still gone, park them."""
+        with self.links.lend(patient=True) as link:
+            if not self.topology.declare_unrouted(link):
+                return
+            with link.side_channel() as channel:
+                channel.auto_decode = False
+                for message in present_messages(channel, self.topology.unrouted):
+                    queue = str(message.headers[QUEUE_HEADER])
+                    if link.publish([(self.topology.ready(queue), copy_of(message))]):
+                        self.park(self._stranded(message, queue))
+                    else:
+                        self.topology.bind(link, queue)
+                    channel.basic_ack(message.delivery_tag)
+
+    def _stranded(self, message: Any, queue: str) -> Parked:
+        content, reason = self.content(message), "its queue had been deleted when it came due"
+        with suppress(UnreadableMessage):
+            if not callable(content):
+                return Parked.of(Envelope.loads(content), Failure.of(BrokerError(reason)))
+        return Parked.unreadable(body_of(message), queue, reason)
 
     def queues(self) -> list[str]:
         with self._alone() as link:
@@ -83,6 +112,7 @@ class RabbitMQQueues(Adapter):
 
     def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
         topology = self.topology
+        self.promote_due()
         with self._alone() as link:
             names = self._directory(link)
             # All queues share the ladder, so it tells only whether anything is delayed.
@@ -124,7 +154,7 @@ class RabbitMQQueues(Adapter):
             rungs = self.topology.rungs(self._directory(link))
         with self.links.lend() as link:
             handover = Handover(link, self.topology, self.content, choose, move)
-            handover.sweep(rungs, bound_for)  # first, since their jobs go on to the others
+            handover.sweep(rungs, bound_for, rungs=True)  # first, since their jobs go on to the others
             for queue in queues:
                 handover.sweep([self.topology.ready(queue)], partial(_at, queue, False))
                 handover.sweep(self.own_delays(queue), partial(_at, queue, True))
@@ -136,6 +166,8 @@ class RabbitMQQueues(Adapter):
             return any(sizes(link, map(self.topology.ready, queues)).values())
 
     def sweep_parked(self, visit: Callable[[Parked], bool]) -> None:
+        self.promote_due()
+
         def read(queue: str, record: bytes) -> bool:
             return visit(Parked.loads(record, queue))
 
@@ -143,9 +175,10 @@ class RabbitMQQueues(Adapter):
             for queue in self._queues(link):
                 _browse(link, self.topology.failed(queue), partial(read, queue))
 
-    def _addressed(self, link: Link, envelope: Envelope) -> tuple[str, Any]:
-        # RabbitMQ runs the largest first.
-        priority = 9 - envelope.priority if self.capabilities(envelope.queue).priority else None
+    def _addressed(self, link: Link, envelope: Envelope, *, front: bool = False) -> tuple[str, Any]:
+        # RabbitMQ runs the largest first, and takes one above a queue's maximum as that.
+        level = FRONT if front else 9 - envelope.priority
+        priority = level if front or self.capabilities(envelope.queue).priority else None
         return self._message(link, envelope, envelope.run_at.timestamp() if envelope.run_at else 0, priority, {})
 
     def _message(

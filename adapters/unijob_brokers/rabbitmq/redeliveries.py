@@ -18,9 +18,10 @@ from typing import Any
 
 import amqp
 
+from unijob._timings import timings
 from unijob.adapter import Envelope, JobFailed, NotSettled, Worker
 from unijob.errors import BrokerError, UnreadableMessage
-from unijob_brokers.inbox import digest
+from unijob_brokers.leases import digest
 from unijob_brokers.rabbitmq.adapter import RabbitMQAdapter
 from unijob_brokers.rabbitmq.link import Link
 from unijob_brokers.rabbitmq.topology import sizes
@@ -28,7 +29,6 @@ from unijob_brokers.rabbitmq.topology import sizes
 log = logging.getLogger("unijob")
 
 _CRASHES = "unijob-crashes"
-_SUSPECT_WAIT = 4.0
 _MARK_EVERY = 0.5
 _ENDED_KEPT_MS = 24 * 3600 * 1000
 
@@ -88,11 +88,11 @@ class Redeliveries:
             self._changed.notify_all()
 
     def _deliver(self, run: _Run, payload: str, queue: str, crashes: int, redelivered: bool) -> None:
-        if redelivered and self._send_to_front(payload, _SUSPECT_WAIT, crashes + 1):
+        if redelivered and self._send_to_front(payload, timings.redelivery, crashes + 1):
             return
         if crashes and (found := self._look_up(run)):
             if found == "running":
-                self._send_to_front(payload, _SUSPECT_WAIT, crashes)
+                self._send_to_front(payload, timings.redelivery, crashes)
             return
         try:
             self._worker.deliver(payload, queue, crashes=crashes)

@@ -16,6 +16,7 @@ from typing import Any, Self
 
 import amqp
 
+from unijob._timings import timings
 from unijob.adapter import Worker
 from unijob.errors import BrokerError
 from unijob_brokers.rabbitmq.adapter import RabbitMQAdapter
@@ -27,7 +28,6 @@ from unijob_brokers.source import Claim, Source
 log = logging.getLogger("unijob")
 
 _LOOK_EVERY = 0.2
-_RETRY_EVERY = 1.0
 
 
 class Subscription(Source):
@@ -93,7 +93,7 @@ class Subscription(Source):
                     if self._arrived:
                         return self._arrived.popleft()
                     descriptor = link.fileno()
-                readable(descriptor, _LOOK_EVERY) if self._link else stopping.wait(_RETRY_EVERY)
+                readable(descriptor, _LOOK_EVERY) if self._link else stopping.wait(timings.reconnect)
         self._free.release()
         if stopping.is_set():
             time.sleep(_LOOK_EVERY / 4)  # callers ask again at once

@@ -4,6 +4,9 @@ A delayed message climbs down a ladder of queues whose times to live are powers 
 headers name, and the last exchange hands it to its ready queue. So it waits in the broker and not in a worker, and
 never behind a message that is due later. The rungs are quorum queues, because only those dead-letter at least once.
 
+A rung holds on to a message that no queue takes, and 32 of those block it for all. So the last exchange has an
+alternate one, which leads to the unrouted queue. It stands behind the `due` exchange, whose arguments cannot change.
+
 AMQP cannot list queues, so the names of the rungs and the failed queues are also recorded, as messages in the
 namespace's directory queue.
 """
@@ -19,6 +22,7 @@ from unijob_brokers.rabbitmq.link import Link
 
 QUEUE_HEADER = "unijob-queue"
 RUNG_HEADER = "unijob-wait-"
+_ROUTED_HEADER = "unijob-routed"
 FRONT = 10
 """A priority above the ten of jobs."""
 
@@ -43,6 +47,8 @@ class Topology:
         self.namespace = namespace
         self.directory = f"{namespace}:directory"
         self.lock = f"{namespace}:lock"
+        self.unrouted = f"{namespace}:unrouted"
+        self._arrivals = f"{namespace}:arrivals"
         self.holders = f"{namespace}:holders"
         """An empty queue, consumed by whoever holds messages and consumes no other."""
         self._declared: set[str] = set()
@@ -75,16 +81,40 @@ class Topology:
             if not missing:
                 break
             self._declare_rung(link, missing[-1])
-        headers = {QUEUE_HEADER: queue} | {f"{RUNG_HEADER}{rung}": "1" for rung in rungs}
+        headers = {QUEUE_HEADER: queue, _ROUTED_HEADER: "1"} | {f"{RUNG_HEADER}{rung}": "1" for rung in rungs}
         return self._rung(rungs[-1]) if rungs else self.ready(queue), headers
 
     def declare(self, link: Link, queue: str) -> None:
-        if (failed := self.failed(queue)) not in self._declared:
-            self._declare_exchange(link, -1)
-            self._declare_queue(link, failed, _CLASSIC)
+        if (ready := self.ready(queue)) not in self._declared:
+            self.declare_failed(link, queue)
             self.declare_ready(link, queue)
-            link.channel.queue_bind(self.ready(queue), self._exchange(-1), arguments={QUEUE_HEADER: queue})
+            self.bind(link, queue)
+            self._declared.add(ready)
+
+    def declare_failed(self, link: Link, queue: str) -> None:
+        if (failed := self.failed(queue)) not in self._declared:
+            self._declare_queue(link, failed, _CLASSIC)
             self._declared.add(failed)
+
+    def bind(self, link: Link, queue: str) -> None:
+        """Let delayed messages reach the ready queue."""
+        channel, due = link.channel, self._exchange(-1)
+        if self._arrivals not in self._declared:
+            self._declare_exchange(link, -1)
+            self.declare_unrouted(link)
+            channel.exchange_declare(self.unrouted, "fanout", durable=True, auto_delete=False)
+            channel.queue_bind(self.unrouted, self.unrouted)
+            otherwise = {"alternate-exchange": self.unrouted}
+            channel.exchange_declare(self._arrivals, "headers", durable=True, auto_delete=False, arguments=otherwise)
+            channel.exchange_bind(self._arrivals, due, arguments={_ROUTED_HEADER: "1"})
+            self._declared.add(self._arrivals)
+        for exchange in (due, self._arrivals):  # the first is for what 0.2.0 sent; a message comes only once
+            channel.queue_bind(self.ready(queue), exchange, arguments={QUEUE_HEADER: queue})
+
+    def declare_unrouted(self, link: Link) -> int:
+        """Returns how many messages it holds."""
+        declared = link.channel.queue_declare(self.unrouted, durable=True, auto_delete=False, arguments=_CLASSIC)
+        return int(declared.message_count)
 
     def declare_ready(self, link: Link, queue: str) -> None:
         # One that exists is left alone: it may be from before an upgrade of the server, with other arguments.
@@ -95,10 +125,10 @@ class Topology:
     def delete(self, link: Link, recorded: set[str]) -> None:
         ready = [self.ready(queue) for name in recorded if (queue := self.queue_of(name))]
         ours = [name for name in recorded if name.startswith(f"{self.namespace}:")]
-        for name in [*ours, *ready, self.directory]:
+        for name in [*ours, *ready, self.unrouted, self.directory]:
             link.channel.queue_delete(name)
-        for rung in range(-1, _RUNGS):
-            link.channel.exchange_delete(self._exchange(rung))
+        for name in [*map(self._exchange, range(-1, _RUNGS)), self._arrivals, self.unrouted]:
+            link.channel.exchange_delete(name)
         self.forget()
 
     def declare_directory(self, link: Link) -> None:

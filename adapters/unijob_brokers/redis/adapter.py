@@ -4,7 +4,7 @@ import os
 import time
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
@@ -12,9 +12,10 @@ from redis import RedisError
 from redis.client import Pipeline
 from redis.exceptions import NoScriptError
 
+from unijob._timings import timings
 from unijob.adapter import PRIORITIES, BackendURL, Envelope, Waiting
 from unijob.errors import BrokerError
-from unijob_brokers.inbox import digest
+from unijob_brokers.leases import digest
 from unijob_brokers.owned import OwnedAdapter
 from unijob_brokers.peeking import envelope_in
 from unijob_brokers.redis import scripts
@@ -71,6 +72,11 @@ class RedisAdapter(OwnedAdapter, RedisQueues):
     def read(self, queue: str, key: str, entries: list[Entry]) -> Sequence[Waiting | None]:
         return [Waiting(queue, envelope_in(item) or item) for item, _ in entries]
 
+    def prefixes(self) -> list[str]:
+        with self.talking() as client:
+            keys = {key.decode() for key in client.scan_iter(f"{self.namespace}.*:queues", count=10_000)}
+        return [key.removeprefix(f"{self.namespace}.").partition(":")[0] for key in keys]
+
     def destroy(self) -> None:
         self.sweep_parked(lambda parked: True)
         with self.talking() as client:
@@ -78,7 +84,7 @@ class RedisAdapter(OwnedAdapter, RedisQueues):
                 client.delete(self.key(queue, "delayed"))
                 for token in client.zrange(self.key(queue, "leases"), 0, -1):
                     client.zadd(self.key(queue, "leases"), {token: 0})
-                self.tend([queue])
+                self.tend([queue], ())
                 claim = self.exchange(None, [queue])
                 while claim:
                     claim = self.exchange(claim, [queue])
@@ -96,7 +102,9 @@ class RedisAdapter(OwnedAdapter, RedisQueues):
             packed = list(map(pack, self.forgets(self.ready_key(done.queue, done.priority), done.item)))
             finished = [self.key(done.queue, "").encode(), done.token.encode(), digest(done.item).encode()]
         places = [part for queue in queues for part in self._place(queue)]
-        reply = self._script(scripts.EXCHANGE, [*finished, token.encode(), self.front.encode(), *places], packed)
+        reply = self._script(
+            scripts.EXCHANGE, [*finished, token.encode(), self.front.encode(), b"%f" % timings.lease, *places], packed
+        )
         if not reply:
             return None
         place, priority, crashes, item = reply.split(b" ", 3)
@@ -104,26 +112,30 @@ class RedisAdapter(OwnedAdapter, RedisQueues):
 
     def renew(self, claims: Sequence[Claim]) -> None:
         with self.talking():
-            self._renew([self.key(each.queue, "leases") for each in claims], [each.token for each in claims])
+            self._renew(
+                [self.key(each.queue, "leases") for each in claims], [*(each.token for each in claims), timings.lease]
+            )
 
     def expire(self, claim: Claim) -> None:
         with self.talking() as client:
             client.zadd(self.key(claim.queue, "leases"), {claim.token: 0}, xx=True)
 
-    def tend(self, queues: Sequence[str]) -> None:
+    def tend(self, queues: Sequence[str], overdue: Collection[str]) -> list[str]:
         keys = [self.key(queue, kind) for queue in queues for kind in ("leases", "delayed", "moving")]
-        while due := self._script(scripts.LOOK, [repr(time.time()).encode(), *map(str.encode, keys)]):
+        expired: list[str] = []
+        for place in self._script(scripts.LOOK, [b"%f" % time.time(), b"%f" % timings.lease, *map(str.encode, keys)]):
+            queue = queues[place // 3]
             with self.talking() as client:
-                for place in due:
-                    queue = queues[place // 3]
-                    if place % 3 == 0:
-                        lists = [self.ready_key(queue, priority) for priority in PRIORITIES]
-                        own = [self.key(queue, kind) for kind in ("leases", "held", "crashes")]
-                        self._recover([*own, *lists], [f"{self.front}PUSH"])
-                    elif place % 3 == 1:
-                        self._promote(queue)
-                    else:
-                        client.eval(PUT_BACK, 1, keys[place], time.time())
+                if place % 3 == 0:
+                    lists = [self.ready_key(queue, priority) for priority in PRIORITIES]
+                    own = [self.key(queue, kind) for kind in ("leases", "held", "crashes")]
+                    others = self._recover([*own, *lists], [f"{self.front}PUSH", timings.lease, *overdue])
+                    expired += map(bytes.decode, others)
+                elif place % 3 == 1:
+                    self._promote(queue)
+                else:
+                    client.eval(PUT_BACK, 1, keys[place], time.time())
+        return expired
 
     def ask(self, command: Command) -> Any:
         return self._run([pack(command)])

@@ -4,13 +4,14 @@ For each command, redis-py's client checks out a connection, probes it, packs th
 metrics. That takes several times as long as Redis does.
 """
 
-import os
 import time
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
 from redis import Redis
+
+from unijob._fork import PerProcess
 
 Command = Sequence[bytes]
 
@@ -24,11 +25,11 @@ def pack(command: Command) -> bytes:
 class Express:
     def __init__(self, client: Redis) -> None:
         self._pool = client.connection_pool
-        self._warm: deque[tuple[Any, float, int]] = deque()
+        self._warm: PerProcess[deque[tuple[Any, float]]] = PerProcess(deque)
 
     def run(self, packed: list[bytes]) -> Any:
         """Send them at once, and return the last one's reply. Nothing is sent twice."""
-        connection = self._connection()
+        connection = self._connection(warm := self._warm.get())
         try:
             connection.send_packed_command([b"".join(packed)], check_health=False)
             for _ in packed:
@@ -37,15 +38,15 @@ class Express:
             connection.disconnect()  # replies may be left unread
             self._pool.release(connection)
             raise
-        self._warm.append((connection, time.monotonic(), os.getpid()))
+        warm.append((connection, time.monotonic()))
         return reply
 
-    def _connection(self) -> Any:
+    def _connection(self, warm: deque[tuple[Any, float]]) -> Any:
         while True:
             try:
-                connection, since, pid = self._warm.pop()
+                connection, since = warm.pop()
             except IndexError:
                 return self._pool.get_connection()
-            if pid == os.getpid() and time.monotonic() - since < _WARM:
+            if time.monotonic() - since < _WARM:
                 return connection
             self._pool.release(connection)

@@ -7,19 +7,21 @@ them: no backend holds a long delay safely, or keeps a failed job for good.
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
-from typing import Any, ClassVar, Literal
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any, ClassVar, Literal, cast
 
-from redis import Redis, RedisError, ResponseError, WatchError
+from redis import Redis, RedisError, ResponseError
 from redis.client import Pipeline
 
-from unijob.adapter import PRIORITIES, Adapter, BackendURL, Choose, Counts, Envelope, Move, Parked, Waiting
+from unijob._redis import DrainingRedis, flatten
+from unijob.adapter import JOB_ID, PRIORITIES, Adapter, BackendURL, Choose, Counts, Envelope, Move, Parked, Waiting
 from unijob.errors import ConfigurationError, UnreadableMessage
 from unijob_brokers.parking import key_of, oldest_first
+from unijob_brokers.redis import scripts
 from unijob_brokers.redis.client import durability_risks, fields_of, place_of
 from unijob_brokers.redis.shelf import PUT_BACK, Entry, RedisShelf
-from unijob_brokers.shelves import sweep
+from unijob_brokers.shelves import BATCH_BYTES, sweep
 
 _MOVED_AT_ONCE = 200
 
@@ -34,6 +36,9 @@ class RedisQueues(Adapter):
 
     front: ClassVar[Literal["L", "R"]]
     """The end of its lists that the backend pops."""
+
+    body_size: ClassVar[str] = "0"
+    """A Lua expression for the bytes that the backend stores of `item` outside the list `key`."""
 
     @abstractmethod
     def ready_key(self, queue: str, priority: int) -> str: ...
@@ -71,14 +76,26 @@ class RedisQueues(Adapter):
     # Sending and operating.
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
-        now = time.time()
+        with self.talking(), self.client.pipeline() as pipe:  # a full Redis refuses new jobs
+            pipe.multi()
+            self._add(pipe, envelopes)
+            pipe.execute()
+
+    def resend(self, envelopes: Sequence[Envelope], *, front: bool = False) -> None:
         with self.transaction() as pipe:
-            pipe.sadd(self._queues_key, *{envelope.queue for envelope in envelopes})
-            for envelope in envelopes:
-                if envelope.run_at and (due := envelope.run_at.timestamp()) > now:
-                    self.hold(pipe, envelope, due)
-                else:
-                    self.push(pipe, envelope)
+            self._add(pipe, envelopes)
+            for n, ((name, *arguments), options) in enumerate(pipe.command_stack if front else ()):
+                if name in ("LPUSH", "RPUSH", b"LPUSH", b"RPUSH"):
+                    pipe.command_stack[n] = (f"{self.front}PUSH", *arguments), options
+
+    def _add(self, pipe: Pipeline, envelopes: Sequence[Envelope]) -> None:
+        now = time.time()
+        pipe.sadd(self._queues_key, *{envelope.queue for envelope in envelopes})
+        for envelope in envelopes:
+            if envelope.run_at and (due := envelope.run_at.timestamp()) > now:
+                self.hold(pipe, envelope, due)
+            else:
+                self.push(pipe, envelope)
 
     def park(self, parked: Parked) -> None:
         with self.transaction() as pipe:
@@ -119,7 +136,7 @@ class RedisQueues(Adapter):
 
     def shelf(self, queue: str, key: str, kind: Literal["L", "R", "Z"]) -> RedisShelf:
         read, forget = partial(self.read, queue, key), partial(self.forget, key)
-        return RedisShelf(self.talking, key, kind, self.key(queue, ""), read, forget)
+        return RedisShelf(self.talking, key, kind, self.key(queue, ""), read, forget, self.body_size)
 
     def sweep_parked(self, visit: Callable[[Parked], bool]) -> None:
         def scan() -> Iterator[tuple[str, str]]:
@@ -129,6 +146,13 @@ class RedisQueues(Adapter):
 
         for field, queue in oldest_first(scan):
             self.visit_parked(queue, field, visit)
+
+    def find_parked(self, id: str, visit: Callable[[Parked], bool]) -> None:
+        for queue in self._sent_to() if JOB_ID.match(id) else ():
+            with self.talking() as client:
+                fields = set(fields_of(client, self.key(queue, "failed"), f"{'?' * 16}-{id}"))
+            for field in sorted(fields):
+                self.visit_parked(queue, field, visit)
 
     def visit_parked(self, queue: str, field: str, visit: Callable[[Parked], bool]) -> None:
         with self.talking() as client:
@@ -143,25 +167,22 @@ class RedisQueues(Adapter):
         for queue in self._sent_to():
             with self.talking() as client:
                 client.eval(PUT_BACK, 1, self.key(queue, "moving"), time.time())
-                while client.zcount(self.key(queue, "delayed"), "-inf", time.time()):
-                    self._promote(queue)
+                self._promote(queue)
 
     def _promote(self, queue: str) -> None:
-        # Watching the set itself would let every new delayed job abort the move, so movers touch a key of their own.
-        delayed, mover = self.key(queue, "delayed"), self.key(queue, "mover")
-        with self.client.pipeline() as pipe, suppress(WatchError):
-            pipe.watch(mover)
-            payloads: Any = pipe.zrangebyscore(delayed, "-inf", time.time(), start=0, num=_MOVED_AT_ONCE)
-            pipe.multi()
+        delayed, client = self.key(queue, "delayed"), self.draining
+        while payloads := cast(Any, client.eval(scripts.DUE, 1, delayed, time.time(), _MOVED_AT_ONCE, BATCH_BYTES)):
+            arguments = []
             for payload in payloads:
-                try:
-                    self.push(pipe, Envelope.loads(payload))
-                except UnreadableMessage as error:
-                    self._park(pipe, Parked.unreadable(payload, queue, str(error)))
-                pipe.zrem(delayed, payload)
-            pipe.set(mover, 1)
-            pipe.delete(mover)
-            pipe.execute()
+                with client.pipeline() as pipe:
+                    pipe.multi()
+                    try:
+                        self.push(pipe, Envelope.loads(payload))
+                    except UnreadableMessage as error:
+                        self._park(pipe, Parked.unreadable(payload, queue, str(error)))
+                    commands = flatten([command for command, _ in pipe.command_stack])
+                arguments += [payload, len(commands), *commands]
+            client.eval(scripts.PROMOTE, 2, delayed, self.key(queue, "mover"), *arguments)
 
     # Keys and connections.
 
@@ -173,7 +194,11 @@ class RedisQueues(Adapter):
         with self.url.translating(RedisError, OSError):
             if not self._vetted:
                 self._refuse_cluster()
-            yield self.client
+            yield self.draining
+
+    @cached_property
+    def draining(self) -> Redis:
+        return DrainingRedis(connection_pool=self.client.connection_pool)
 
     @contextmanager
     def transaction(self) -> Iterator[Any]:

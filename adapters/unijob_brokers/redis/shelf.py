@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from unijob._redis import EVEN_WHEN_FULL
 from unijob.adapter import Waiting
-from unijob_brokers.shelves import ASIDE, BATCH
+from unijob_brokers.shelves import ASIDE, BATCH, BATCH_BYTES
 
 Entry = tuple[bytes, float]
 """An item, and in a sorted set its score."""
@@ -16,29 +17,34 @@ Entry = tuple[bytes, float]
 # before it too. An index would be of no use, since workers shift it.
 _WINDOW = """
 local key, kind = KEYS[1], ARGV[1]
-local function window(most)
-    local start = 0
+local function window(most, bytes, size)
+    local start, items = 0, {}
     if ARGV[2] ~= '' then
         local found
         if kind == 'Z' then found = redis.call('ZRANK', key, ARGV[2])
         else found = redis.call('LPOS', key, ARGV[2], 'RANK', kind == 'L' and 1 or -1) end
         if found then start = kind == 'R' and redis.call('LLEN', key) - found or found + 1 end
     end
-    if kind == 'Z' then return redis.call('ZRANGE', key, start, start + most - 1, 'WITHSCORES') end
-    if kind == 'L' then return redis.call('LRANGE', key, start, start + most - 1), start end
-    local items, turned = redis.call('LRANGE', key, -start - most, -start - 1), {}
-    for n = 1, #items do turned[n] = items[#items + 1 - n] end
-    return turned, start
+    for n = start, start + most - 1 do
+        local item, score
+        if kind == 'Z' then item, score = unpack(redis.call('ZRANGE', key, n, n, 'WITHSCORES'))
+        else item = redis.call('LINDEX', key, kind == 'L' and n or -n - 1) end
+        if not item then break end
+        items[#items + 1] = item
+        items[#items + 1] = score
+        bytes = bytes - size(item)
+        if bytes <= 0 then break end
+    end
+    return items, start
 end
 """
-_PAGE = f"{_WINDOW} return (window(tonumber(ARGV[3])))"
 
 # KEYS: the shelf, the set of what is aside, and the key that the movers of due jobs watch.
 # ARGV goes on with the time at which the batch is abandoned, and the items.
-_SET_ASIDE = f"""{_WINDOW}
+_SET_ASIDE = f"""{EVEN_WHEN_FULL} {_WINDOW}
 local taken, indexes = {{}}, {{}}
 if kind ~= 'Z' then
-    local items, start = window({2 * BATCH})
+    local items, start = window({2 * BATCH}, {2 * BATCH_BYTES}, string.len)
     for n = #items, 1, -1 do
         indexes[items[n]] = indexes[items[n]] or {{}}
         table.insert(indexes[items[n]], kind == 'L' and start + n - 1 or -start - n)
@@ -64,8 +70,9 @@ redis.call('DEL', KEYS[3])
 return taken
 """
 
-PUT_BACK = """
+PUT_BACK = f"""
 for _, entry in ipairs(redis.call('ZREVRANGEBYSCORE', KEYS[1], ARGV[1], '-inf')) do
+    {EVEN_WHEN_FULL}
     local key, kind, score, item = cmsgpack.unpack(string.sub(entry, 5))
     if kind == 'Z' then redis.call('ZADD', key, score, item) else redis.call(kind .. 'PUSH', key, item) end
     redis.call('ZREM', KEYS[1], entry)
@@ -85,6 +92,7 @@ class RedisShelf:
     read: Callable[[list[Entry]], Sequence[Waiting | None]]
     forget: Callable[[Any, bytes], None] = lambda pipe, item: None
     """Adds the commands that delete what the backend stores of an item elsewhere."""
+    body_size: str = "0"
     _abandoned_at = 0.0
 
     def size(self) -> int:
@@ -92,8 +100,10 @@ class RedisShelf:
             return int(client.zcard(self.key) if self.kind == "Z" else client.llen(self.key))
 
     def page(self, after: bytes | None, most: int) -> list[tuple[bytes, Waiting | None]]:
+        size = f"function(item) return #item + {self.body_size} end"
+        script = f"{_WINDOW} return (window(ARGV[3], {BATCH_BYTES}, {size}))"
         with self.talking() as client:
-            reply = client.eval(_PAGE, 1, self.key, self.kind, after or "", most)
+            reply = client.eval(script, 1, self.key, self.kind, after or "", most)
         items = reply[::2] if self.kind == "Z" else reply
         scores = map(float, reply[1::2]) if self.kind == "Z" else [0.0] * len(items)
         return list(zip(items, self.read(list(zip(items, scores, strict=True))), strict=True))

@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -11,7 +12,9 @@ from typing import Any
 from huey import Huey
 from huey.utils import utcnow
 
-from unijob_brokers.inbox import RENEW_EVERY
+from unijob._fork import PerProcess
+from unijob._timings import timings
+from unijob_brokers.leases import Reaper
 
 log = logging.getLogger("unijob")
 
@@ -30,8 +33,15 @@ class Leasing:
     """The part of a storage that is the same for all."""
 
     blocking = True  # `reserve` does its own waiting
-    _pid: int | None = None
-    _held: set[str]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.reaper = Reaper()
+        self._held = PerProcess(self._start_renewing)
+
+    def recover(self, overdue: Collection[str]) -> list[str]:
+        """See `Reaper.reap`."""
+        raise NotImplementedError
 
     def claim(self, token: str) -> tuple[bytes, Receipt] | None:
         raise NotImplementedError
@@ -46,13 +56,9 @@ class Leasing:
         raise NotImplementedError
 
     def reserve(self) -> tuple[bytes | None, Receipt | None]:
-        with _starting:
-            if self._pid != os.getpid():  # each worker process renews its own
-                self._pid, self._held = os.getpid(), set()
-                threading.Thread(target=self._keep_renewing, name="unijob-leases", daemon=True).start()
         for _ in range(_POLLS):
             if found := self.claim(os.urandom(12).hex()):
-                self._held.add(found[1].token)
+                self._held.get().add(found[1].token)
                 return found
             time.sleep(_POLL_EVERY)
         return None, None
@@ -62,19 +68,21 @@ class Leasing:
         self.finish(receipt)
 
     def let_go(self, receipt: Receipt) -> None:
-        self._held.discard(receipt.token)
+        self._held.get().discard(receipt.token)
 
-    def _keep_renewing(self) -> None:
+    def _start_renewing(self) -> set[str]:
+        held: set[str] = set()
+        threading.Thread(target=self._keep_renewing, args=[held], name="unijob-leases", daemon=True).start()
+        return held
+
+    def _keep_renewing(self, held: set[str]) -> None:
         while True:
-            time.sleep(RENEW_EVERY)
+            time.sleep(timings.renew)
             try:
-                if tokens := list(self._held):
+                if tokens := list(held):
                     self.renew(tokens)
             except Exception as error:
                 log.warning("Renewing leases failed: %s", error)
-
-
-_starting = threading.Lock()
 
 
 class LeasedHuey(Huey):
@@ -103,7 +111,7 @@ class LeasedHuey(Huey):
         if not isinstance(self.storage, Leasing):  # immediate mode
             return list(super().read_schedule(timestamp))
         storage: Any = self.storage
-        storage.recover()
+        storage.reaper.reap(storage.recover)
         for key, data in storage.due(timestamp or (utcnow() if self.utc else datetime.now())):  # noqa: DTZ005
             try:
                 priority = self.deserialize_task(data).priority

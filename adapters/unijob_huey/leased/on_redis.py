@@ -2,12 +2,15 @@
 
 import struct
 import time
+from collections.abc import Collection
 from datetime import datetime
 from typing import Any
 
 from huey.storage import PriorityRedisStorage, RedisStorage
 
-from unijob_brokers.inbox import LEASE, digest
+from unijob._redis import EVEN_WHEN_FULL, DrainingRedis
+from unijob._timings import timings
+from unijob_brokers.leases import digest
 from unijob_brokers.redis.scripts import NOW
 from unijob_huey.leased.base import LeasedHuey, Leasing, Receipt
 
@@ -19,15 +22,19 @@ if popped[1] then
     redis.call('HSET', KEYS[3], ARGV[2], popped[2] .. ' ' .. popped[1])
     return {{popped[1], redis.call('HGET', KEYS[4], redis.sha1hex(popped[1])) or 0}}
 end"""
-_RENEW = f"{NOW} for n = 2, #ARGV do redis.call('ZADD', KEYS[2], 'XX', now + ARGV[1], ARGV[n]) end"
-_RECOVER = f"""{NOW}
-for _, token in ipairs(redis.call('ZRANGEBYSCORE', KEYS[2], '-inf', now)) do
+_RENEW = f"{EVEN_WHEN_FULL} {NOW} for n = 2, #ARGV do redis.call('ZADD', KEYS[2], 'XX', now + ARGV[1], ARGV[n]) end"
+_RECOVER = f"""{EVEN_WHEN_FULL} {NOW}
+for n = 2, #ARGV do
+    local token = ARGV[n]
+    if tonumber(redis.call('ZSCORE', KEYS[2], token) or now) < now then
     local score, item = string.match(redis.call('HGET', KEYS[3], token), '^(%S+) (.*)$')
     if ARGV[1] == 'list' then redis.call('RPUSH', KEYS[1], item) else redis.call('ZADD', KEYS[1], score, item) end
     redis.call('HINCRBY', KEYS[4], redis.sha1hex(item), 1)
     redis.call('ZREM', KEYS[2], token)
     redis.call('HDEL', KEYS[3], token)
-end"""
+    end
+end
+return redis.call('ZRANGEBYSCORE', KEYS[2], '-inf', now)"""
 # KEYS: the schedule and the queue. ARGV: the task, then the rest of the command that enqueues it.
 _PROMOTE = "if redis.call('ZREM', KEYS[1], ARGV[1]) == 1 then redis.call(ARGV[2], KEYS[2], unpack(ARGV, 3)) end"
 
@@ -43,25 +50,24 @@ class _RedisStorage(Leasing, RedisStorage):
         )
 
     def claim(self, token: str) -> tuple[bytes, Receipt] | None:
-        if not (found := self._claim(self._keys, [self.kind, token, LEASE])):
+        if not (found := self._claim(self._keys, [self.kind, token, timings.lease])):
             return None
         item, crashes = found
         return item if self.kind == "list" else item[8:], Receipt(token, digest(item), int(crashes))
 
     def renew(self, tokens: list[str]) -> None:
-        self._renew(self._keys, [LEASE, *tokens])
+        self._renew(self._keys, [timings.lease, *tokens])
 
     def finish(self, receipt: Receipt) -> None:
         _, leases, held, crashes = self._keys
-        self.conn.pipeline().zrem(leases, receipt.token).hdel(held, receipt.token).hdel(
-            crashes, receipt.digest
-        ).execute()
+        pipe: Any = DrainingRedis(connection_pool=self.conn.connection_pool).pipeline()
+        pipe.zrem(leases, receipt.token).hdel(held, receipt.token).hdel(crashes, receipt.digest).execute()
 
     def running(self) -> int:
         return int(self.conn.zcard(self._keys[1]))
 
-    def recover(self) -> None:
-        self._recover(self._keys, [self.kind])
+    def recover(self, overdue: Collection[str]) -> list[str]:
+        return [token.decode() for token in self._recover(self._keys, [self.kind, *overdue])]
 
     def due(self, now: datetime) -> list[tuple[None, bytes]]:
         return [(None, data) for data in self.conn.zrangebyscore(self.schedule_key, "-inf", self.convert_ts(now))]

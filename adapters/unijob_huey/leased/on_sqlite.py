@@ -1,11 +1,13 @@
 """Leases beside the tables of SqliteHuey."""
 
 import time
+from collections.abc import Collection
 from datetime import datetime
 
 from huey.storage import SqliteStorage
 
-from unijob_brokers.inbox import LEASE, digest
+from unijob._timings import timings
+from unijob_brokers.leases import digest
 from unijob_huey import task_table
 from unijob_huey.leased.base import LeasedHuey, Leasing, Receipt
 
@@ -26,14 +28,17 @@ class _SqliteStorage(Leasing, SqliteStorage):
             id, priority, data = row
             db.execute(task_table.DELETE, (id,))
             db.execute(
-                "insert into lease values (?, ?, ?, ?, ?)", (token, self.name, data, priority, time.time() + LEASE)
+                "insert into lease values (?, ?, ?, ?, ?)",
+                (token, self.name, data, priority, time.time() + timings.lease),
             )
             crashes = db.execute("select count from crash where digest = ?", (digest(data),)).fetchone()
         return data, Receipt(token, digest(data), crashes[0] if crashes else 0)
 
     def renew(self, tokens: list[str]) -> None:
         with self.db(commit=True) as db:
-            db.executemany("update lease set expiry = ? where token = ?", [(time.time() + LEASE, t) for t in tokens])
+            db.executemany(
+                "update lease set expiry = ? where token = ?", [(time.time() + timings.lease, t) for t in tokens]
+            )
 
     def finish(self, receipt: Receipt) -> None:
         with self.db(commit=True) as db:
@@ -43,14 +48,16 @@ class _SqliteStorage(Leasing, SqliteStorage):
     def running(self) -> int:
         return int(self.sql("select count(*) from lease where queue = ?", (self.name,), results=True)[0][0])
 
-    def recover(self) -> None:
+    def recover(self, overdue: Collection[str]) -> list[str]:
         query = "select token, data, priority from lease where queue = ? and expiry <= ?"
         with self.db(commit=True) as db:
-            for token, data, priority in db.execute(query, (self.name, time.time())).fetchall():
+            expired = db.execute(query, (self.name, time.time())).fetchall()
+            for token, data, priority in (row for row in expired if row[0] in overdue):
                 db.execute(task_table.PUSH_TO_FRONT, (self.name, data, priority))
                 db.execute("delete from lease where token = ?", (token,))
                 count = "insert into crash values (?, 1) on conflict (digest) do update set count = count + 1"
                 db.execute(count, (digest(data),))
+        return [token for token, *_ in expired if token not in overdue]
 
     def due(self, now: datetime) -> list[tuple[int, bytes]]:
         query = "select id, data from schedule where queue = ? and timestamp <= ? order by timestamp, id"

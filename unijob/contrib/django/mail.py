@@ -5,37 +5,62 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+import django
 from django.conf import settings
 from django.core.mail.backends.base import BaseEmailBackend
 from django.utils.encoding import punycode
 
 from unijob.contrib.mail import Server, deliver_later, server
-from unijob.errors import UnijobError
+from unijob.contrib.mail.server import DEFAULT_MAILER
+from unijob.errors import ConfigurationError, UnijobError
 
 log = logging.getLogger("unijob")
+
+_SETTINGS = {
+    "host": "EMAIL_HOST",
+    "port": "EMAIL_PORT",
+    "use_ssl": "EMAIL_USE_SSL",
+    "use_tls": "EMAIL_USE_TLS",
+    "username": "EMAIL_HOST_USER",
+    "password": "EMAIL_HOST_PASSWORD",
+    "ssl_certfile": "EMAIL_SSL_CERTFILE",
+    "ssl_keyfile": "EMAIL_SSL_KEYFILE",
+    "timeout": "EMAIL_TIMEOUT",
+}
 
 
 def install() -> None:
     server.fallbacks[:] = [_from_settings]
 
 
-def _from_settings() -> Server:
+def _from_settings(mailer: str) -> Server | None:
+    if hasattr(settings, "MAILERS") and django.VERSION >= (6, 1):
+        if mailer not in settings.MAILERS:
+            raise ConfigurationError(f"This worker's MAILERS has no {mailer!r}; add it, and retry the job.")
+        given = settings.MAILERS[mailer].get("OPTIONS", {})
+    else:
+        given = {option: getattr(settings, setting) for option, setting in _SETTINGS.items()}
+    if not given.get("host"):
+        return None
+    security: Any = "tls" if given.get("use_ssl") else "starttls" if given.get("use_tls") else "none"
+    port = int(given.get("port") or {"tls": 465, "starttls": 587, "none": 25}[security])
+    user, password, certfile, keyfile = map(given.get, ("username", "password", "ssl_certfile", "ssl_keyfile"))
     return Server(
-        settings.EMAIL_HOST,
-        int(settings.EMAIL_PORT),
-        "tls" if settings.EMAIL_USE_SSL else "starttls" if settings.EMAIL_USE_TLS else "none",
-        settings.EMAIL_HOST_USER,
-        settings.EMAIL_HOST_PASSWORD,
-        settings.EMAIL_SSL_CERTFILE,
-        settings.EMAIL_SSL_KEYFILE,
+        given["host"], port, security, user, password, certfile, keyfile, given.get("timeout") or Server.timeout
     )
 
 
 class EmailBackend(BaseEmailBackend):
-    def __init__(self, fail_silently: bool = False, **options: Any) -> None:
-        if given := sorted(name for name, value in options.items() if value is not None):
-            raise TypeError(f"Queued mail is sent with the worker's SMTP settings, so {given[0]} cannot be given here.")
-        super().__init__(fail_silently=fail_silently)
+    """In MAILERS, it takes the OPTIONS of Django's SMTP backend. The worker reads them from its own settings."""
+
+    def __init__(self, fail_silently: bool = False, alias: str | None = None, **options: Any) -> None:
+        stated = settings.MAILERS[alias].get("OPTIONS", {}) if alias else {}
+        for name, value in sorted(options.items()):
+            if name in stated and name not in _SETTINGS:
+                raise TypeError(f"MAILERS[{alias!r}] has the option {name}, which queued mail does not take.")
+            if value is not None and value != stated.get(name) and not name.startswith("_"):
+                raise TypeError(f"Queued mail is sent with the worker's SMTP settings, so {name} cannot be given here.")
+        self.alias, self.fail_silently = alias, fail_silently
 
     def send_messages(self, messages: Iterable[Any]) -> int:
         queued = 0
@@ -43,7 +68,9 @@ class EmailBackend(BaseEmailBackend):
             if message.recipients():
                 sender, *recipients = map(_with_ascii_domain, [message.from_email, *message.recipients()])
                 try:
-                    deliver_later(message.message(), sender=sender, recipients=recipients)
+                    deliver_later(
+                        message.message(), sender=sender, recipients=recipients, mailer=self.alias or DEFAULT_MAILER
+                    )
                     queued += 1
                 except UnijobError as error:
                     if not self.fail_silently:

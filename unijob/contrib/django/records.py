@@ -1,16 +1,20 @@
-"""Models as arguments: sent as their keys, and loaded afresh for each run."""
+"""Django's values as arguments. A model is sent as its key, and loaded afresh for each run."""
 
+from operator import attrgetter
 from typing import Any
 
 from django.apps import apps
-from django.db.models import Model
+from django.db.models import Choices, Model
+from django.utils.functional import Promise
+from django.utils.safestring import SafeString
 
-from unijob._wire.registered import register_type
+from unijob._wire.registered import plain, register_type
 from unijob.errors import RecordNotFound
 
 
 def install() -> None:
     register_type(Model, "django", encode=_key_of, decode=_load, subclasses=True)
+    plain.update({Choices: attrgetter("value"), SafeString: str.__str__, Promise: str})
 
 
 def _key_of(record: Any) -> list[object]:
@@ -28,4 +32,4 @@ def _load(data: list[Any]) -> Any:
         # A default manager may hide rows.
         return model._base_manager.using(database).get(pk=key)
     except model.DoesNotExist:
-        raise RecordNotFound(f"{model.__name__} with the key {key!r} does not exist") from None
+        raise RecordNotFound(f"the {model.__name__} that the job was given does not exist") from None

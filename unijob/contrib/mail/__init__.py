@@ -9,7 +9,7 @@ from unijob._declare.job import job
 from unijob._run.steps import step
 from unijob._wire.envelope import Envelope
 from unijob.contrib.mail.errors import MailRefused, RecipientRejected, TemporaryFailure
-from unijob.contrib.mail.server import Server, configure
+from unijob.contrib.mail.server import DEFAULT_MAILER, Server, configure, current_server
 from unijob.errors import InvalidArguments, JobTimeout
 
 if TYPE_CHECKING:
@@ -25,17 +25,21 @@ __all__ = ["MailRefused", "RecipientRejected", "Server", "TemporaryFailure", "co
     retry=Retry(on=(TemporaryFailure, JobTimeout), attempts=12),  # about eleven hours in all
     discard_on=RecipientRejected,
 )
-def deliver(sender: str, recipients: list[str], message: str) -> None:
+def deliver(sender: str, recipients: list[str], message: str, mailer: str = DEFAULT_MAILER) -> None:
     """The job. `message` is its bytes as Latin-1, which keeps ASCII at its own size."""
     from unijob.contrib.mail.smtp import send
 
-    step("send", lambda step: send(sender, message.encode("latin-1"), step), start={"to": recipients, "rejected": {}})
+    server, data = current_server(mailer), message.encode("latin-1")
+    step("send", lambda step: send(server, sender, data, step), start={"to": recipients, "rejected": {}})
 
 
-def deliver_later(message: Message, *, sender: str | None = None, recipients: list[str] | None = None) -> Envelope:
+def deliver_later(
+    message: Message, *, sender: str | None = None, recipients: list[str] | None = None, mailer: str = DEFAULT_MAILER
+) -> Envelope:
     """Enqueue a standard `EmailMessage`. The worker has the SMTP settings.
 
-    It goes from its Sender or From to its To, Cc and Bcc, unless `sender` or `recipients` say otherwise.
+    It goes from its Sender or From to its To, Cc and Bcc, unless `sender` or `recipients` say otherwise. `mailer`
+    names one of Django's MAILERS.
     """
     from email.message import Message
 
@@ -43,4 +47,5 @@ def deliver_later(message: Message, *, sender: str | None = None, recipients: li
 
     if not isinstance(message, Message):
         raise InvalidArguments(f"deliver_later takes an email.message.EmailMessage, not a {type(message).__name__}.")
-    return deliver.enqueue(*flatten(message, sender, recipients))
+    call = flatten(message, sender, recipients)
+    return deliver.enqueue(*call) if mailer == DEFAULT_MAILER else deliver.enqueue(*call, mailer)

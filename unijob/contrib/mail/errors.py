@@ -8,8 +8,8 @@ class TemporaryFailure(UnijobError):
 
 
 class RecipientRejected(UnijobError):
-    """A 5xx reply to a recipient, once every other has the mail. It is discarded."""
+    """A reply that a recipient's mailbox is unknown, closed or full, once every other has the mail. It is discarded."""
 
 
 class MailRefused(UnijobError):
-    """A failed login, an untrusted certificate, or a 5xx reply to the sender or the message. It is parked."""
+    """A failed login, an untrusted certificate, or any other 5xx reply. It is parked."""

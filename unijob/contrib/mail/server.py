@@ -8,6 +8,8 @@ from typing import Literal
 from unijob._seam.url import BackendURL
 from unijob.errors import ConfigurationError
 
+DEFAULT_MAILER = "default"
+
 _SCHEMES: dict[str, tuple[Literal["tls", "starttls", "none"], int]] = {
     "smtps": ("tls", 465),
     "smtp": ("starttls", 587),
@@ -24,11 +26,12 @@ class Server:
     password: str | None = field(default=None, repr=False)
     certfile: str | None = None
     keyfile: str | None = None
+    timeout: float = 60
 
 
 _configured: Server | None = None
-fallbacks: list[Callable[[], Server]] = []
-"""A framework's own settings, for when none are given here."""
+fallbacks: list[Callable[[str], Server | None]] = []
+"""A framework's own settings for a mailer, for when none are given here."""
 
 
 def configure(server: str | Server | None) -> None:
@@ -37,13 +40,13 @@ def configure(server: str | Server | None) -> None:
     _configured = _parse(server) if isinstance(server, str) else server
 
 
-def current_server() -> Server:
-    if _configured:
-        return _configured
-    if url := os.environ.get("UNIJOB_SMTP_URL", "").strip():
-        return _parse(url)
-    if fallbacks:
-        return fallbacks[-1]()
+def current_server(mailer: str) -> Server:
+    url = os.environ.get("UNIJOB_SMTP_URL", "").strip()
+    ours = _configured or (_parse(url) if url else None)
+    if ours and mailer == DEFAULT_MAILER:
+        return ours
+    if server := (fallbacks[-1](mailer) if fallbacks else None) or ours:
+        return server
     raise ConfigurationError("This worker has no SMTP server; set UNIJOB_SMTP_URL, and retry the job.")
 
 

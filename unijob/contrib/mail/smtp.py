@@ -1,6 +1,7 @@
 """A message as bytes, and one try at sending them."""
 
 import copy
+import re
 import smtplib
 import ssl
 from contextlib import suppress
@@ -13,10 +14,12 @@ from typing import Any
 
 from unijob._run.steps import Step
 from unijob.contrib.mail.errors import MailRefused, RecipientRejected, TemporaryFailure
-from unijob.contrib.mail.server import Server, current_server
+from unijob.contrib.mail.server import Server
 from unijob.errors import InvalidArguments
 
-_SOCKET_TIMEOUT = 60
+_BAD_MAILBOX = {"5.1.1", "5.1.2", "5.1.3", "5.1.4", "5.1.6", "5.1.10", "5.2.1", "5.2.2"}  # from RFC 3463 and RFC 7505
+_NO_SUCH_USER = re.compile(r"user|mailbox|recipient|address|account", re.I)
+_ABOUT_THE_SENDER = re.compile(r"relay|auth|sender|helo|client|block|spam|policy|denied|too many", re.I)
 
 
 def flatten(message: Message, sender: str | None, recipients: list[str] | None) -> tuple[str, list[str], str]:
@@ -53,26 +56,38 @@ def _addresses(headers: list[Any]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def send(sender: str, message: bytes, step: Step) -> None:
+def send(server: Server, sender: str, message: bytes, step: Step) -> None:
     """The cursor holds who is still to get it, so that a retry leaves out those who have."""
     cursor = step.cursor
-    refused = _try(sender, cursor["to"], message) if cursor["to"] else {}
+    refused = _try(server, sender, cursor["to"], message) if cursor["to"] else {}
     replies = {address: f"{code} {text.decode(errors='replace')}" for address, (code, text) in refused.items()}
-    cursor["to"] = [address for address, reply in replies.items() if reply.startswith("4")]
-    cursor["rejected"] |= {address: reply for address, reply in replies.items() if address not in cursor["to"]}
-    if cursor["to"]:
-        raise TemporaryFailure(_listed({address: replies[address] for address in cursor["to"]}))
+    left = {address: reply for address, reply in replies.items() if not _is_bad_recipient(reply)}
+    cursor["to"] = list(left)
+    cursor["rejected"] |= {address: reply for address, reply in replies.items() if address not in left}
+    # RFC 5321 has a client take 552 for "too many recipients", and send to the rest later.
+    if any(reply.startswith(("4", "552")) for reply in left.values()):
+        raise TemporaryFailure(_listed(left))
+    if left:
+        raise MailRefused(_listed(left))
     if cursor["rejected"]:
         raise RecipientRejected(_listed(cursor["rejected"]))
+
+
+def _is_bad_recipient(reply: str) -> bool:
+    """Servers also answer a recipient with what they hold against the sender, so only a plain reply counts."""
+    code, text = reply[:3], re.sub(r"\S+@\S+", "", reply[4:])
+    if status := re.match(r"\d\.\d+\.\d+", text):
+        return status[0] in _BAD_MAILBOX and "sender" not in text.lower()
+    return code in ("550", "551", "553") and bool(_NO_SUCH_USER.search(text)) and not _ABOUT_THE_SENDER.search(text)
 
 
 def _listed(replies: dict[str, str]) -> str:
     return "; ".join(f"{address}: {reply}" for address, reply in replies.items())
 
 
-def _try(sender: str, recipients: list[str], message: bytes) -> dict[str, tuple[int, bytes]]:
+def _try(server: Server, sender: str, recipients: list[str], message: bytes) -> dict[str, tuple[int, bytes]]:
     """Returns the reply to each recipient who did not get it."""
-    server, connection = current_server(), None
+    connection = None
     try:
         connection = _connect(server)
         international = not "".join([sender, *recipients]).isascii()
@@ -103,9 +118,9 @@ def _connect(server: Server) -> smtplib.SMTP:
     if server.certfile:
         context.load_cert_chain(server.certfile, server.keyfile)
     if server.security == "tls":
-        connection: smtplib.SMTP = smtplib.SMTP_SSL(server.host, server.port, timeout=_SOCKET_TIMEOUT, context=context)
+        connection: smtplib.SMTP = smtplib.SMTP_SSL(server.host, server.port, timeout=server.timeout, context=context)
     else:
-        connection = smtplib.SMTP(server.host, server.port, timeout=_SOCKET_TIMEOUT)
+        connection = smtplib.SMTP(server.host, server.port, timeout=server.timeout)
     try:
         if server.security == "starttls":
             connection.starttls(context=context)

@@ -42,7 +42,7 @@ def load(data: list[Any]) -> Any:
 
     def present(record: object) -> object:
         if record is None:
-            raise RecordNotFound(f"{label.partition(':')[0]} with the key {tuple(key)!r} does not exist")
+            raise RecordNotFound(f"the {label.partition(':')[0]} that the job was given does not exist")
         return record
 
     async def loading() -> object:

@@ -1,0 +1,44 @@
+"""Telling a function that is declared twice from two functions that share a name."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import suppress
+from enum import Enum
+from typing import Any, NamedTuple
+
+_CONSTANTS = (str, bytes, int, float, Enum)
+
+
+class Identity(NamedTuple):
+    """It is equal when a module is loaded twice, or an application's factory is called again."""
+
+    wrapped: tuple[str, ...]
+    """The module-level functions that it closes over, as a decorator's wrapper does."""
+    details: tuple[object, ...]
+    """Its code, and the constants that it closes over."""
+
+    @staticmethod
+    def of(function: Any) -> "Identity":
+        details: list[object] = []
+        wrapped, seen, pending = [], set(), [function]
+        while pending:
+            value = pending.pop()
+            if inspect.isfunction(value) and value not in seen:
+                seen.add(value)
+                details.append(value.__code__)
+                if value is not function and "<" not in value.__qualname__:
+                    wrapped.append(f"{inspect.getmodulename(value.__code__.co_filename)}.{value.__qualname__}")
+                pending += _bound_values(value)
+            elif isinstance(value, _CONSTANTS):
+                details.append(repr(value))
+            elif inspect.isclass(value):
+                details.append(value.__qualname__)
+        return Identity(tuple(wrapped), tuple(details))
+
+
+def _bound_values(function: Any) -> Iterator[object]:
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # it is assigned later, like the name of a job that enqueues itself
+            yield cell.cell_contents
+    yield from function.__defaults__ or ()
+    yield from (function.__kwdefaults__ or {}).values()
