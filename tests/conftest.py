@@ -6,8 +6,10 @@ import trustme
 from hypothesis import settings
 
 from support.hosted import TUNED, Hosted
-from support.servers import PostgreSQL, RabbitMQ, Redis
+from support.sampling import sample
+from support.servers import PgBouncer, PostgreSQL, RabbitMQ, Redis
 from support.tidy import own_hooks, seen  # noqa: F401
+from unijob._timings import timings
 from unijob_contract.fixtures import clean_slate  # noqa: F401
 from unijob_contract.site import Site
 
@@ -17,10 +19,21 @@ settings.load_profile("seeded")
 ON_REDIS = ["huey+redis", "rq+redis", "celery+redis", "dramatiq+redis"]
 ON_RABBITMQ = ["celery+amqp", "dramatiq+amqp"]
 SET_UPS = ["huey+sqlite", *ON_REDIS, *ON_RABBITMQ]
+ONE_FOR_EACH_BROKER = ["huey+sqlite", "rq+redis", "celery+amqp"]
 SERVERS = {"redis": Redis, "amqp": RabbitMQ, "postgresql": PostgreSQL}
 ATTACHED = [f"attached-{name}" for name in SET_UPS]
-MISSING = [server.package for server in SERVERS.values() if not server.program]
+MISSING = [server.package for server in (*SERVERS.values(), PgBouncer) if not server.program]
 HOW_TO_GET = f"install {' and '.join(MISSING)} (Debian and Ubuntu: apt-get install {' '.join(MISSING)})"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every-set-up", action="store_true", help="Leave out no set-up; see support/sampling.py.")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -k, so that a test's set-ups don't depend on the selection
+def pytest_collection_modifyitems(config, items):
+    if not config.option.every_set_up:
+        items[:] = sample(items)
 
 
 def pytest_configure(config):
@@ -102,3 +115,12 @@ def remote(request, make_site):
 def networked(request, make_site):
     """Every adapter with a server."""
     return make_site(request.param)
+
+
+@pytest.fixture
+def hasty(monkeypatch):
+    """Scales the timings here, and in the processes that a site starts from now on."""
+    monkeypatch.setenv("TEST_PRELOAD", "support.hasty")
+    timings.scale(0.25)
+    yield
+    timings.scale(4)

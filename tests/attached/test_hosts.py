@@ -255,3 +255,21 @@ def test_a_dramatiq_hosts_middleware_sees_a_job_being_sent(make_site, name):
     site.host.broker.add_middleware(Tracing())
     jobs.note.enqueue("traced")
     assert seen == [("unijob_contract.jobs.note",)]
+
+
+def test_a_celery_child_is_not_killed_for_its_hooks(make_site):
+    site = make_site("attached-celery+redis")
+    (site.folder / "slow.py").write_text("""
+import time, unijob
+from unijob_contract import journal
+
+@unijob.around_perform
+def slow(run):
+    yield
+    time.sleep(3)
+    journal.write("hook done")
+""")
+    jobs.note.using(timeout=0.2).enqueue("run")
+    site.launch([*site.host.command(["default"]), "--include", "slow"])
+    site.wait("hook done")
+    assert (site.marks(), site.parked()) == (["run", "hook done"], [])

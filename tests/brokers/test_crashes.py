@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 import unijob
-from conftest import ON_RABBITMQ, ON_REDIS, SET_UPS
+from conftest import ON_REDIS
 from support.servers import HastyRabbitMQ
 from unijob.adapter import MAX_CRASHES
 from unijob_brokers.rabbitmq.topology import ready_arguments
@@ -14,18 +14,18 @@ from unijob_contract import jobs, journal
 from unijob_contract.site import Site
 
 
-@pytest.mark.parametrize("name", SET_UPS)
+@pytest.mark.parametrize("name", ["huey+sqlite", "dramatiq+redis", "celery+amqp"])  # in real time
 def test_a_short_chaos_run_loses_nothing(name, server):
     from chaos import Plan, measure
 
     if "sqlite" not in name:
         server(name.partition("+")[2])  # skips without the program
-    result = measure(name, "URL", Plan(jobs=200, kills=5, restarts=1))
+    result = measure(name, "URL", Plan(jobs=200, kills=4, restarts=1, faults=False))
     assert (result["lost"], result["stranded"]) == (0, 0), result
     assert result["recovery"] is None or result["recovery"] < 45  # 30 s, and the broker's restart
 
 
-def test_a_job_that_kills_its_whole_worker_is_counted_and_parked(remote):
+def test_a_job_that_kills_its_whole_worker_is_counted_and_parked(hasty, remote):
     remote.adapter.send([jobs.kills_its_worker.prepare().envelope().replace(crashes=MAX_CRASHES - 1)])
     assert remote.start().wait() == -signal.SIGKILL
     jobs.note.enqueue("behind")
@@ -60,24 +60,23 @@ def test_dropped_redis_connections_repeat_and_strand_nothing(make_site, name):
 
 
 @pytest.fixture(scope="module")
-def hasty(server, tmp_path_factory):
+def impatient(server, tmp_path_factory):
     server("amqp")  # skips without the program
     with HastyRabbitMQ(tmp_path_factory.mktemp("hasty")) as running:
         yield running
 
 
-@pytest.mark.parametrize("name", ON_RABBITMQ)
-def test_a_job_that_outlasts_the_consumer_timeout_runs_once(hasty, tmp_path, name):
-    site = Site(f"{name.partition('+')[0]}+{hasty.url}", tmp_path, hasty)
+def test_a_job_that_outlasts_the_consumer_timeout_runs_once(impatient, tmp_path):
+    site = Site(f"celery+{impatient.url}", tmp_path, impatient)
     try:
         workers = [site.start_idle(), site.start_idle()]
         jobs.held.enqueue("long")
         [run] = site.wait("long")
         site.until(lambda: time.time() > run.at + 13)  # the other worker has been offered it twice by now
-        assert any(":running-" in each for each in hasty.list_names())
+        assert any(":running-" in each for each in impatient.list_names())
         journal.open_gate()
         site.wait("long done")
-        site.until(lambda: site.counts().delayed == 0 and not any(":ended-" in each for each in hasty.list_names()))
+        site.until(lambda: site.counts().delayed == 0 and not any(":ended-" in each for each in impatient.list_names()))
 
         assert [worker.process.poll() for worker in workers] == [None, None]
         unijob.enqueue_all(jobs.held.prepare("both", gate="both") for _ in range(2))

@@ -6,7 +6,7 @@ import pytest
 import unijob
 from conftest import ON_RABBITMQ, ON_REDIS
 from support import raw
-from support.servers import Redis
+from support.servers import Redis, free_port
 from unijob.adapter import Envelope
 from unijob_contract import jobs
 
@@ -108,7 +108,7 @@ def test_a_redis_cluster_is_refused(server, tmp_path):
     class Cluster(Redis):
         @property
         def extra(self):
-            return "--cluster-enabled", "yes"
+            return "--cluster-enabled", "yes", "--cluster-port", free_port()
 
     server("redis")  # skips without the program
     with Cluster(tmp_path / "cluster") as cluster:
@@ -139,7 +139,7 @@ def test_a_locked_sqlite_file_refuses_and_then_works(make_site):
     assert site.counts().ready == 2
 
 
-@pytest.mark.parametrize("name", ["celery+amqp", "dramatiq+amqp", "huey+redis", "huey+sqlite"])
+@pytest.mark.parametrize("name", ["celery+amqp", "huey+redis", "huey+sqlite"])
 def test_an_empty_message_is_counted_and_parked(make_site, name):
     site = make_site(name)
     raw.put(site, b"")

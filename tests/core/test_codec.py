@@ -230,7 +230,7 @@ class Summer(tzinfo):
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        ({"a": [0, object()]}, r"value\['a'\]\[1\] is of the type object.*register_type"),
+        ({"a": [0, object()]}, r"value\[item 0\]\[1\] is of the type object.*register_type"),
         (Line("a", Colour.RED, [Line(bytearray(), Colour.RED)]), r"value\.parts\[0\]\.sku is of the type bytearray"),
         (OrderedDict(), "subclass that would arrive as a dict"),
         (namedtuple("Point", "x")(1), "subclass that would arrive as a tuple"),

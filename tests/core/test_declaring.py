@@ -1,15 +1,23 @@
+import asyncio
+import functools
 import inspect
 import subprocess
 import sys
+import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from functools import partial
 
 import pytest
 
 import unijob
-from support.recording import record
-from unijob.adapter import TimeoutLevel
+from support.recording import Recording, record
+from unijob.adapter import TimeoutLevel, deliver
+from unijob.errors import BrokerError
 from unijob_contract import jobs
+from unijob_contract.samples import Colour, Line
 
 SOON = datetime.now(UTC) + timedelta(days=1)
 
@@ -61,8 +69,11 @@ def test_a_bad_option_fails_wherever_it_is_given(options, message):
         (lambda: jobs.note.using(wait=1, wait_until=SOON), "only one"),
         (lambda: jobs.note.using(wait=1).using(wait_until=SOON), "only one"),
         (lambda: jobs.note.using(queue="mial").enqueue(1), r"'mial' is unknown. Did you mean 'mail'.*queues=\["),
-        (lambda: jobs.per_tenant.enqueue("x", 1), "'tenant-1' is unknown"),
-        (lambda: jobs.per_tenant.using(queue="mail").enqueue("x", 12), "per_tenant: priority=12"),
+        (lambda: jobs.per_tenant.enqueue("x", 1), "its computed queue is unknown"),
+        (
+            lambda: jobs.per_tenant.using(queue="mail").enqueue("x", 12),
+            "per_tenant: its computed priority is out of range",
+        ),
         (jobs.note.enqueue, r"note\(mark, secret\): missing a required argument: 'mark'"),
         (lambda: jobs.note.enqueue(1, wait=3), r"Options go in \.using"),
         (lambda: unijob.enqueue_all([jobs.note]), r"job\.prepare"),
@@ -187,3 +198,74 @@ def test_importing_and_declaring_load_no_backend_cli_or_asyncio():
         name.partition(".")[0] for name in subprocess.check_output([sys.executable, "-c", code], text=True).split()
     }
     assert not loaded & {"asyncio", "click", "rich", "celery", "rq", "dramatiq", "huey", "redis", "amqp", "pydantic"}
+
+
+def without_wraps(function):
+    def wrapper(*args):
+        return function(*args)
+
+    return wrapper
+
+
+def as_a_job(function):
+    @unijob.job
+    def run(*args):
+        return function(*args)
+
+    return run
+
+
+def test_a_decorators_inner_function_gives_no_job_its_name():
+    with pytest.raises(unijob.ConfigurationError, match=r"Use functools\.wraps"):
+        unijob.job(without_wraps(record))
+    as_a_job(without_wraps)
+    as_a_job(without_wraps)
+    with pytest.raises(unijob.ConfigurationError, match=r"recording\.record and test_declaring\.without_wraps both"):
+        as_a_job(record)
+
+
+def test_a_wrapper_may_inject_arguments(job_queue):
+    def with_session(function):
+        return functools.wraps(function)(lambda *args, **kwargs: function("a session", *args, **kwargs))
+
+    got, line = [], Line("a", Colour.RED)
+
+    @unijob.job(priority=lambda line, copies: copies)
+    @with_session
+    def prints(session, line: Line, copies=1):
+        got.append((session, line))
+
+    assert job_queue.arguments(sent := prints.enqueue(line)) == {"line": line}
+    job_queue.drain()
+    assert (got, sent.priority) == ([("a session", line)], 1)
+    for extra in (lambda: prints.enqueue(1, 2, 3, 4), lambda: prints.enqueue(line, colour=1)):
+        with pytest.raises(unijob.InvalidArguments):
+            extra()
+
+
+def test_one_backends_outage_does_not_fail_a_send_to_another(monkeypatch):
+    healthy, down = Recording(), Recording()
+    unijob.configure(healthy, backends={"down": down}, overrides={"*.mail": {"backend": "down"}})
+
+    def fail(envelopes):
+        raise BrokerError("down")
+
+    async def both():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        return await asyncio.gather(jobs.mail.aenqueue(1), jobs.note.aenqueue(2), return_exceptions=True)
+
+    monkeypatch.setattr(down, "send", fail)
+    assert [type(each) for each in asyncio.run(both())] == [unijob.EnqueueError, unijob.Envelope]
+
+
+def test_no_error_shows_an_argument():
+    @unijob.job(queue=lambda data: data.get("queue", "default"))
+    def takes(data: dict[str, Decimal]): ...
+
+    adapter = record()
+    damaged = takes.enqueue({"a": Decimal(1)}).dumps().replace('"decimal","v":"1"', '"date","v":"hunter2"')
+    mistakes = [{"hunter2": object()}, {"queue": "hunter2"}, {"queue": "hunter2 !"}]
+    for mistake in [*(partial(takes.enqueue, each) for each in mistakes), partial(deliver, adapter, damaged, "")]:
+        with pytest.raises(unijob.UnijobError) as caught:
+            mistake()
+        assert "hunter2" not in "".join(traceback.format_exception(caught.value))

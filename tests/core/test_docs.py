@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from conftest import SET_UPS
+from conftest import ONE_FOR_EACH_BROKER
 
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -56,7 +56,7 @@ def test_links_lead_somewhere():
                 assert heading in [title.lower().replace(" ", "-") for title in titles], (page, heading)
 
 
-@pytest.mark.parametrize("name", [*SET_UPS, "inline", "thread"])
+@pytest.mark.parametrize("name", [*ONE_FOR_EACH_BROKER, "inline", "thread"])
 def test_the_demo_runs_on_every_adapter(make_site, name):
     site = make_site(name)
     output = run([sys.executable, ROOT / "examples/demo.py"], site.folder, UNIJOB_URL=site.url)

@@ -6,7 +6,7 @@ import pytest
 import unijob
 from support.recording import record
 from unijob import _clock
-from unijob._run import delivery
+from unijob._timings import timings
 from unijob.adapter import JobFailed, NotSettled, deliver
 from unijob.errors import BrokerError
 from unijob_contract import jobs
@@ -83,7 +83,7 @@ def test_a_message_whose_retry_cannot_be_sent_is_not_settled(monkeypatch):
 
     adapter = failing(unijob.Retry(wait=timedelta(seconds=1)))
     monkeypatch.setattr(adapter, "send", down)
-    monkeypatch.setattr(delivery, "_SETTLE_PATIENCE", 0)
+    monkeypatch.setattr(timings, "settle", 0)
     with pytest.raises(NotSettled, match="goes back to its queue"):
         deliver(adapter, adapter.sent[0].dumps(), "default")
 
@@ -99,3 +99,25 @@ def test_an_errors_text_cannot_forge_a_log_line_or_drive_a_terminal():
     assert str(caught.value).isprintable()
     assert all(line.startswith("  | ") and line.isprintable() for line in caught.value.__notes__[0].splitlines())
     assert len(adapter.parked[0].dumps()) < 30_000
+
+
+@pytest.mark.parametrize(
+    ("errors", "events"),
+    [
+        ([ConnectionError(3)], ["retried", "discarded"]),
+        ([ValueError(), ExceptionGroup("inner", [ConnectionError(3)])], ["retried", "parked"]),
+        ([KeyError(), KeyError()], ["discarded"]),
+        ([KeyError(), ValueError()], ["parked"]),
+        ([unijob.Skip()], ["discarded"]),
+    ],
+)
+def test_rules_see_the_errors_that_a_task_group_wrapped(job_queue, seen, errors, events):
+    rule = unijob.Retry(ConnectionError, attempts=2, wait=lambda n, error: error.args[0], then="discard")
+
+    @unijob.job(retry=rule, discard_on=KeyError)
+    def grouped():
+        raise BaseExceptionGroup("tasks", errors)
+
+    grouped.enqueue()
+    job_queue.drain(advance=4, raise_errors=False)
+    assert seen[2::2] == events

@@ -171,7 +171,7 @@ def test_a_value_that_cannot_be_kept_names_its_step(runs):
         unijob.step("fetch", lambda step: {"file": object()})
 
     assert (
-        "step 'fetch', the cursor or value['file'] is of the type object" in runs(unkeepable)[0].parked[0].error.message
+        "step 'fetch', the cursor or value[item 0] is of the type object" in runs(unkeepable)[0].parked[0].error.message
     )
 
 

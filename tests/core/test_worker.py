@@ -9,6 +9,7 @@ import textwrap
 import threading
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from unijob_brokers import inbox
@@ -130,3 +131,120 @@ def test_an_idle_thread_goes_on_looking_when_another_takes_what_woke_it(monkeypa
             wait_for(lambda: len(looks) > 1, 10)
     finally:
         worker.stopping.set()
+
+
+def test_hooks_do_not_count_against_the_kill(app):
+    site = app("""
+        @unijob.job(timeout=0.2)
+        def work():
+            journal.write("run")
+            raise KeyError
+
+        @work.around_perform
+        def slow(run):
+            try:
+                yield
+            finally:
+                time.sleep(2.5)
+
+        @work.on_failure
+        def report(run, error):
+            time.sleep(2.5)
+            journal.write(type(error).__name__)
+    """)
+    site.drain()
+    assert (site.marks(), [each.error.type for each in site.parked()]) == (["run", "KeyError"], ["KeyError"])
+
+
+def test_what_a_job_does_to_its_process_stays_with_it(app):
+    site = app("""
+        @unijob.job
+        def work():
+            if not (child := os.fork()):
+                raise SystemExit(3)
+            journal.write(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+            os.chdir("/")
+            closes.enqueue()
+
+        @unijob.job(timeout=5)
+        def closes():
+            os.closerange(3, 1000)
+            with open("mine", "w"), open("mine too", "w"), open("and mine", "w"):
+                time.sleep(1.2)
+            journal.write(os.getcwd())
+
+        unijob.on_failure(lambda run, error: journal.write("on_failure"))
+    """)
+    site.drain()
+    assert (site.marks(), site.parked()) == ([3, str(site.folder)], [])
+
+
+def test_a_program_in_a_session_of_its_own_does_not_outlive_the_timeout(app):
+    site = app("""
+        @unijob.job(timeout=0.5)
+        def work():
+            journal.write(int(subprocess.check_output("setsid sleep 60 >/dev/null & echo $!", shell=True)))
+            time.sleep(60)
+    """)
+    site.drain()
+    [pid] = site.marks()
+    assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_worker_whose_folder_is_deleted_exits_and_keeps_the_job(make_site):
+    site = make_site("huey+sqlite")
+    (release := site.folder / "release").mkdir()
+    worker = site.launch(["sh", "-c", f"cd release; exec {sys.executable} -m unijob worker"])
+    site.until(lambda: "Worker ready" in worker.log)
+    release.rmdir()
+    jobs.dies.enqueue("dies")
+    assert worker.wait() == 1
+    assert ("cannot be started" in worker.log, worker.log.count("Traceback") < 5, site.counts().ready) == (
+        True,
+        True,
+        1,
+    )
+
+
+def test_an_application_may_patch_with_gevent(app):
+    site = app("""
+        from gevent import monkey
+        monkey.patch_all()
+
+        @unijob.job(timeout=0.3, retry=unijob.Retry(attempts=2, wait=0))
+        def work():
+            journal.write(monkey.is_module_patched("socket"))
+            while unijob.current().attempt == 2:
+                pass
+            time.sleep(60)
+    """)
+    site.drain("-c", "2")
+    assert (site.marks(), [each.error.type for each in site.parked()]) == ([True, True], ["JobTimeout"])
+
+
+def test_a_failure_is_logged_after_dictconfig_has_disabled_the_loggers(app):
+    site = app("""
+        import logging.config, unijob_contract.configured
+        logging.config.dictConfig({"version": 1})
+
+        @unijob.job
+        def work():
+            raise KeyError
+    """)
+    assert "failed on attempt 1 (parked): KeyError" in site.drain().log
+
+
+def test_a_name_that_two_functions_have_had_runs_neither(app):
+    site = app("""
+        def make(table):
+            @unijob.job
+            def clear():
+                journal.write(table)
+            return clear
+
+        make("orders")
+        work = make("sessions")
+    """)
+    site.drain()
+    assert (site.marks(), "several functions" in site.parked()[0].error.message) == ([], True)
+    assert "app.clear is the name of several functions" in site.command("check", code=1).stdout

@@ -43,7 +43,7 @@ def run(site, command):
 
 
 def test_djangos_own_cases(site):
-    assert "Ran 18 tests" in run(site, [*MANAGE, "test", "cases", "--noinput"])
+    assert "Ran 20 tests" in run(site, [*MANAGE, "test", "cases", "--noinput"])
 
 
 # Each transaction stays open for a while after its enqueue: a job that was sent early would find no row.

@@ -92,3 +92,29 @@ def test_a_mail_that_cannot_be_sent_fails_in_the_caller(job_queue):
         with pytest.raises(unijob.InvalidArguments):
             mistake()
     job_queue.assert_none_enqueued()
+
+
+@pytest.mark.parametrize(
+    ("reply", "event"),
+    [
+        ("554 5.7.1 <a@example.org>: Relay access denied", "parked"),
+        ("530 5.7.0 Authentication required", "parked"),
+        ("553 5.7.1 <shop@example.org>: Sender address rejected: not owned by user", "parked"),
+        ("550 5.1.0 Sender address rejected: User unknown", "parked"),
+        ("550 relay not permitted", "parked"),
+        ("550 5.1.1 <a@example.org>: Recipient address rejected: User unknown in relay recipient table", "discarded"),
+        ("552 5.2.2 Mailbox full", "discarded"),
+    ],
+)
+def test_only_a_bad_mailbox_discards_a_mail(job_queue, mailbox, seen, reply, event):
+    mailbox.replies["a@example.org"] = reply
+    deliver_later(mail("a@example.org"))
+    job_queue.drain(raise_errors=False)
+    assert seen[-1] == event
+
+
+def test_those_beyond_the_servers_limit_of_recipients_get_it_later(job_queue, mailbox):
+    mailbox.most, to = 2, [f"{n}@example.org" for n in range(5)]
+    deliver_later(mail(", ".join(to)))
+    job_queue.drain(advance=60)
+    assert [each for each, _ in mailbox.received] == [to[:2], to[2:4], to[4:]]

@@ -56,7 +56,7 @@ def test_a_record_that_is_gone_is_not_found(Session, job_queue):
         ship.enqueue(order)
     with Session.begin() as session:
         session.delete(session.get(Order, 7))
-    with pytest.raises(unijob.RecordNotFound, match=r"Order with the key \(7,\)"):
+    with pytest.raises(unijob.RecordNotFound, match="the Order that the job was given"):
         job_queue.drain()
 
 

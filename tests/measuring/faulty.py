@@ -20,5 +20,7 @@ class Faulty(ThroughUnijob):
         super().__init__()
         adapter, fault = open_url("thread://?threads=1", None), FAULTS[actions.spec()["fault"]]
         send = adapter.send
-        adapter.send = lambda envelopes: send([sent for envelope in envelopes for sent in fault(envelope)])
+        adapter.send = adapter.resend = lambda envelopes, **how: send(
+            [sent for envelope in envelopes for sent in fault(envelope)]
+        )
         unijob.configure(adapter, queues=["*"])

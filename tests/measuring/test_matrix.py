@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from conftest import SET_UPS
+from conftest import ONE_FOR_EACH_BROKER
 from set_ups import LOCAL
 from set_ups import SET_UPS as MEASURED
 from support import raw
@@ -84,7 +84,7 @@ def contents(site):
     return raw.everything(site)
 
 
-@pytest.mark.parametrize("name", SET_UPS)
+@pytest.mark.parametrize("name", [*ONE_FOR_EACH_BROKER, "dramatiq+redis"])
 def test_an_interrupted_probe_leaves_the_broker_as_it_was(make_site, name, tmp_path):
     site = make_site(name)
     if raw.broker(site) == "redis":

@@ -75,7 +75,7 @@ def test_what_is_not_selected_keeps_its_place_and_its_time(make_site, name):
 
 
 @pytest.mark.parametrize(("name", "moment"), [*((name, "before") for name in ONE_OF_EACH_KIND), ("rq+redis", "after")])
-def test_a_killed_migration_loses_nothing(make_site, name, moment):
+def test_a_killed_migration_loses_nothing(hasty, make_site, name, moment):
     site = make_site(name)
     target, sent = elsewhere(site), notes(1300)
     site.adapter.send(sent)

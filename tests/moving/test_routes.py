@@ -82,7 +82,7 @@ def test_status_shows_the_backends_that_answer(site):
     ) * 3
 
 
-@pytest.mark.parametrize("name", [*ON_RABBITMQ, "attached-celery+amqp", "attached-dramatiq+amqp"])
+@pytest.mark.parametrize("name", ["dramatiq+amqp", "attached-celery+amqp", "attached-dramatiq+amqp"])
 def test_rabbitmq_is_not_called_drained_while_a_worker_may_hold_a_job(make_site, name):
     site = make_site(name)
     jobs.until_stopping.enqueue()

@@ -8,10 +8,10 @@ from zoneinfo import ZoneInfo
 import pytest
 
 import unijob
-from conftest import ATTACHED, SET_UPS
+from conftest import ATTACHED, ONE_FOR_EACH_BROKER
 from store import jobs
 from unijob import _clock
-from unijob.store.slots import LEASE
+from unijob._timings import timings
 from unijob.testing import JobQueue
 from unijob_contract import jobs as plain
 from unijob_contract import journal
@@ -22,7 +22,7 @@ def peak(site, *marks):
     return max(accumulate(steps))
 
 
-@pytest.mark.parametrize("name", [*SET_UPS, *ATTACHED, "thread"])
+@pytest.mark.parametrize("name", [*ONE_FOR_EACH_BROKER, *ATTACHED, "thread"])
 def test_a_limit_holds_across_workers_on_every_backend(make_site, name):
     site = make_site(name, app="store.jobs")
     if name.endswith("amqp"):
@@ -75,7 +75,7 @@ def test_a_limit_holds_across_backends(stored):
     assert (peak(stored, "pair"), len(stored.entries("pair"))) == (2, 8)
 
 
-def test_a_long_job_keeps_its_slot_through_an_outage_and_a_killed_one_loses_it(stored):
+def test_a_long_job_keeps_its_slot_through_an_outage_and_a_killed_one_loses_it(hasty, stored):
     jobs.alone.enqueue("long", None, "alive")
     stored.start()
     [began] = stored.wait("long")
@@ -92,12 +92,12 @@ def test_a_long_job_keeps_its_slot_through_an_outage_and_a_killed_one_loses_it(s
     if stored.store_server:
         with stored.store_server.stopped():
             sent = jobs.prices.enqueue()
-            stored.until(lambda: time.time() > killed + 16)  # every lease has run out by now
+            stored.until(lambda: time.time() > killed + timings.lease + 1)  # every lease has run out by now
             assert not stored.entries("prices")
         assert stored.until(lambda: unijob.result(sent.id).state == "succeeded")
     stored.until(lambda: stored.entries("after killed") or len(stored.entries("doomed")) > 1)
-    assert time.time() - killed < 30 + 10 * bool(stored.store_server)
-    assert (time.time() - began.at > 15, stored.entries("after alive")) == (True, [])
+    assert time.time() - killed < 20
+    assert (time.time() - began.at > timings.lease, stored.entries("after alive")) == (True, [])
     journal.open_gate()
     stored.wait("after alive")
 
@@ -151,7 +151,7 @@ def test_a_bad_limit_fails_where_it_is_declared(given):
         unijob.Limit(**given)
 
 
-def test_no_job_waits_behind_one_that_cannot_go_on(make_site):
+def test_no_job_waits_behind_one_that_cannot_go_on(hasty, make_site):
     site = make_site("huey+sqlite", app="store.jobs")
     jobs.alone.enqueue("holder", None)
     site.start("-c", "2", "-q", "default")
@@ -188,5 +188,24 @@ def test_a_job_that_ends_while_the_store_is_down_does_not_have_later_ones_droppe
         journal.open_gate()
         plain.note.enqueue("it has ended")
         site.wait("it has ended")
-    monkeypatch.setattr(_clock, "ahead", timedelta(seconds=LEASE))
+    monkeypatch.setattr(_clock, "ahead", timedelta(seconds=timings.lease))
     assert jobs.lonely.enqueue("next")
+
+
+@pytest.mark.parametrize(
+    "name", [*ONE_FOR_EACH_BROKER, "attached-rq+redis", "attached-huey+sqlite", "attached-huey+redis"]
+)
+def test_a_woken_job_does_not_queue_up_again(make_site, name):
+    site = make_site(name, app="store.jobs")
+    site.configure(store=f"sqlite:///{site.folder}/store.db")
+    jobs.alone.enqueue("first", None)
+    site.start()
+    site.wait("first")
+    jobs.alone.enqueue("woken")
+    plain.held.enqueue("busy", gate="never")
+    site.start()
+    site.wait("busy")
+    unijob.enqueue_all(plain.note.prepare("later") for _ in range(20))
+    journal.open_gate()
+    site.wait("woken")
+    assert site.marks()[:4] == ["first", "busy", "first done", "woken"]

@@ -56,7 +56,7 @@ def test_without_a_broker_and_from_a_coroutine(url):
     assert asyncio.run(ask()) == PRICES
 
 
-def test_a_result_waits_on_the_broker_while_the_store_is_down(make_site, server):
+def test_a_result_waits_on_the_broker_while_the_store_is_down(hasty, make_site, server):
     site, store = make_site("huey+sqlite", app="store.jobs"), server("redis")
     site.configure(store=store.url)
     sent = jobs.prices.enqueue(None)

@@ -1,5 +1,7 @@
 import json
 import sys
+import time
+from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 
@@ -103,3 +105,50 @@ def test_overrides_from_after_the_declaration_apply(make_site, set_clock):
 def test_a_bad_schedule_fails_where_it_is_declared(given, message):
     with pytest.raises(unijob.InvalidOption, match=message):
         unijob.schedule("bad", jobs.note.prepare(1), **given)
+
+
+def test_a_scheduler_whose_clock_is_a_day_fast_silences_no_other(stored, set_clock, caplog):
+    start = datetime.now(UTC).replace(minute=10, second=0, microsecond=0)
+    unijob.schedule("hourly", jobs.note.prepare("tick"), cron="0 * * * *")
+    right, fast = Scheduler(), Scheduler()
+    for which, hours in ((right, 0), (fast, 24), (right, 1), (right, 2)):
+        set_clock(start + timedelta(hours=hours))
+        which.look()
+    assert ticks(stored)[-2:] == [start + timedelta(hours=hours) for hours in (1, 2)]
+    assert "by a clock" in caplog.text
+
+
+def test_a_schedule_goes_by_the_clock_of_the_stores_server(stored, monkeypatch):
+    real = time.time
+    monkeypatch.setattr(time, "time", lambda: real() + 86_400)
+    monkeypatch.setattr(_clock, "ahead", timedelta(days=1))
+    stored.store.read("anything")
+    assert round((stored.store.now() - real()) / 3600) == (0 if stored.store_server else 24)
+
+
+def test_two_hosts_on_one_redis_keep_their_own_ticks_and_the_record_that_they_shared(make_site, set_clock):
+    def host(prefix):
+        options = {"broker_transport_options": {"global_keyprefix": prefix}}
+        return make_site("attached-celery+redis", tuning={"conf": options})
+
+    start = datetime.now(UTC).replace(minute=10, second=0, microsecond=0)
+    unijob.schedule("nightly", jobs.note.prepare("tick"), cron="0 * * * *")
+    host("")  # its record is where 0.2.0 kept everyone's
+    set_clock(start)
+    Scheduler().look()
+    set_clock(start + timedelta(hours=1))
+    for prefix in ("a:", "b:"):
+        site = host(prefix)
+        Scheduler().look()
+        assert len(ticks(site)) == 1
+
+
+def test_a_schedule_does_without_a_required_carried_value(job_queue, set_clock, own_hooks):
+    unijob.carry(ContextVar("account"), required=True)
+    unijob.schedule("often", prepared := jobs.note.prepare("tick"), every=20)
+    for seconds in (0, 20):
+        set_clock(datetime.now(UTC) + timedelta(seconds=seconds))
+        Scheduler().look()
+    job_queue.assert_enqueued(jobs.note, "tick")
+    with pytest.raises(unijob.MissingContext):
+        unijob.enqueue_all([prepared])

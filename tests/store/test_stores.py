@@ -1,10 +1,11 @@
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import unijob
 from store import jobs
-from support.servers import free_port
+from support.servers import PgBouncer, free_port
 from unijob.store import choosing
 
 
@@ -67,7 +68,7 @@ def test_a_job_that_needs_a_store_and_has_none_is_refused(make_site, several):
         ("sqlite:///store.db?timeout=abc", "cannot be used"),
         ("redis://localhost?foo=1", "rejects"),
         ("sqlite+aiosqlite:///store.db", "async driver"),
-        ("postgres://u:hunter2@localhost/db", "postgresql\\+psycopg"),
+        ("postgress://u:hunter2@localhost/db", "postgresql\\+psycopg"),
         ("redis://:hunter2@localhost/0?db=x", "rejects"),
     ],
 )
@@ -83,3 +84,22 @@ def test_an_error_has_no_password(scheme):
     with pytest.raises(unijob.StoreError) as raised:
         jobs.prices.enqueue()
     assert "hunter2" not in str(raised.value)
+
+
+def test_a_frozen_store_holds_up_no_send_for_long(make_site, server):
+    site, store = make_site("huey+sqlite"), server("postgresql")
+    site.configure(store=store.url.replace("postgresql", "postgres", 1))
+    jobs.prices.enqueue()
+    with store.frozen():
+        began = time.monotonic()
+        jobs.prices.enqueue()
+        assert time.monotonic() - began < 10
+    assert (site.counts().ready, unijob.result(jobs.prices.enqueue().id).state) == (2, "waiting")
+
+
+@pytest.mark.skipif(not PgBouncer.program, reason="needs pgbouncer")
+def test_a_store_behind_pgbouncer_in_transaction_mode(server):
+    with PgBouncer(server("postgresql")) as bouncer, ThreadPoolExecutor(6) as threads:
+        unijob.configure("inline://", store=bouncer.url)
+        sent = list(threads.map(jobs.planned.enqueue, range(60)))
+        assert [unijob.result(each.id).value for each in sent] == list(range(60))

@@ -110,6 +110,24 @@ class Redis(Server):
     def tls_url(self):
         return f"rediss://:{_ESCAPED}@localhost:{self.tls_port}/0?ssl_ca_certs={self.certificates / 'ca.pem'}"
 
+    @contextmanager
+    def full(self):
+        with self.client() as client:
+            client.config_set("maxmemory", 1)
+            try:
+                yield
+            finally:
+                client.config_set("maxmemory", 0)
+
+    @contextmanager
+    def read_only(self):
+        with self.client() as client:
+            client.replicaof("127.0.0.1", free_port())
+            try:
+                yield
+            finally:
+                client.replicaof("NO", "ONE")
+
     def client(self):
         return redis.Redis.from_url(self.url)
 
@@ -185,9 +203,20 @@ class RabbitMQ(Server):
     def list_names(self):
         """The queues and exchanges that unijob declared."""
         code = 'io:format("~p", [rabbit_amqqueue:list_names() ++ rabbit_exchange:list_names()]).'
-        command = [Path(self.program).with_name("rabbitmqctl"), "eval", code]
-        listed = subprocess.check_output(command, env=self.environment, text=True)
-        return sorted(re.findall(r'"(unijob[^"]*)"', listed))
+        return sorted(re.findall(r'"(unijob[^"]*)"', self._control("eval", code)))
+
+    @contextmanager
+    def full(self):
+        """With a memory alarm."""
+        self._control("set_vm_memory_high_watermark", "0.000001")
+        try:
+            yield
+        finally:
+            self._control("set_vm_memory_high_watermark", "0.4")
+
+    def _control(self, *arguments):
+        command = [Path(self.program).with_name("rabbitmqctl"), *arguments]
+        return subprocess.check_output(command, env=self.environment, text=True)
 
 
 class HastyRabbitMQ(RabbitMQ):
@@ -238,3 +267,24 @@ class PostgreSQL(Server):
         with suppress(psycopg.OperationalError):
             return super()._listening() and psycopg.connect(self.url).close() is None
         return False
+
+
+class PgBouncer(Server):
+    """In transaction mode, before a PostgreSQL server."""
+
+    program = shutil.which("pgbouncer", path=os.pathsep.join(["/usr/sbin", os.environ.get("PATH", "")]))
+    package = "pgbouncer"
+
+    def __init__(self, behind):
+        super().__init__(behind.folder / "pgbouncer")
+        self.behind = behind
+        self.url = behind.url.replace(str(behind.port), str(self.port))
+
+    def launch(self, **options):
+        (self.folder / "users").write_text(f'"tests" "{PASSWORD}"\n')
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\npostgres = host=127.0.0.1 port={self.behind.port}\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
+            f"listen_port = {self.port}\nunix_socket_dir =\nauth_type = plain\nauth_file = users\n"
+            "pool_mode = transaction\ndefault_pool_size = 2\nserver_round_robin = 1\n"
+        )
+        return subprocess.Popen([self.program, "pgbouncer.ini"], cwd=self.folder, user=self.behind.user, **options)

@@ -13,10 +13,16 @@ class Mailbox:
     def __init__(self):
         self.received = []
         self.greylisted = set()
+        self.replies = {}
+        self.most = None
 
     async def handle_RCPT(self, server, session, envelope, address, options):
         if address.startswith("unknown"):
             return "550 no such user"
+        if reply := self.replies.get(address):
+            return reply
+        if len(envelope.rcpt_tos) == self.most:
+            return "552 Too many recipients"
         if address.startswith("grey") and address not in self.greylisted:
             self.greylisted.add(address)
             return "451 try again later"

@@ -131,6 +131,13 @@ def mutates(items):
     assert unijob.current().attempt == 2
 
 
+@unijob.job(retry=Retry(attempts=2, wait=0), optional=["retry"])
+def fails_at_the_gate():
+    journal.write("run")
+    journal.pass_gate()
+    raise OSError
+
+
 @dataclass
 class Order:
     id: int

@@ -3,11 +3,15 @@
 import json
 import os
 import time
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
 import unijob
 from unijob_contract.waiting import wait_for
+
+if preload := os.environ.get("TEST_PRELOAD"):  # every process of a test imports the journal
+    import_module(preload)
 
 
 def _path():

@@ -2,19 +2,23 @@
 
 import asyncio
 from contextlib import suppress
-from unittest import mock
+from unittest import mock, skipIf
 
+import django
 import huey
 from asgiref.sync import async_to_sync, sync_to_async
 from django.core import checks, mail
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connection, transaction
+from django.db.models import TextChoices
 from django.test import TestCase, TransactionTestCase, override_settings
 from django.utils import timezone, translation
 from django.utils.functional import SimpleLazyObject
+from django.utils.safestring import mark_safe
 from shop.models import Order
 
 import unijob
+from support import smtp
 from unijob._config.settings import settings
 from unijob.errors import BrokerError
 from unijob.testing import JobQueue
@@ -26,6 +30,15 @@ seen = []
 @unijob.job
 def note(value):
     seen.append(value)
+
+
+class Size(TextChoices):
+    SMALL = "S"
+
+
+@unijob.job
+def sized(size: Size):
+    seen.append(size)
 
 
 @unijob.job
@@ -177,6 +190,24 @@ class InATestsTransaction(Held, TestCase):
         sent = self.jobs.arguments(*self.jobs.enqueued())
         self.assertEqual(sent["sender"], "shop@xn--mnchen-3ya.example")
         self.assertEqual(sent["recipients"], ["a@xn--bcher-kva.example"])
+
+    @skipIf(django.VERSION < (6, 1), "MAILERS comes with Django 6.1")
+    def test_each_mailer_has_its_own_server(self):
+        backend = "unijob.contrib.django.mail.EmailBackend"
+        with smtp.serving() as first, smtp.serving() as second:
+            boxes = {"default": first, "bulk": second}
+            options = {name: {"host": "127.0.0.1", "port": box.port} for name, box in boxes.items()}
+            with override_settings(MAILERS={name: {"BACKEND": backend, "OPTIONS": options[name]} for name in boxes}):
+                for name in boxes:
+                    mail.send_mail("Hi", "Text", "shop@example.org", [f"{name}@example.org"], using=name)
+                self.jobs.drain()
+        self.assertEqual([box.received[0][0] for box in boxes.values()], [[f"{name}@example.org"] for name in boxes])
+
+    def test_djangos_strings_and_choices_arrive_as_plain_values(self):
+        note.enqueue([mark_safe("<b>"), translation.gettext_lazy("a lazy text"), Size.SMALL])
+        sized.enqueue(Size.SMALL)
+        self.jobs.drain()
+        self.assertEqual(ascii(seen), ascii([["<b>", "a lazy text", "S"], Size.SMALL]))
 
     def test_async_to_sync_works_in_an_async_job_and_after_it(self):
         there_and_back.enqueue()

@@ -1,0 +1,65 @@
+"""Which set-ups a test runs on, when it asks for `site`, `waiting`, `remote` or `networked`.
+
+The four Redis URLs share one engine, and so do the two on RabbitMQ. So a test runs on one URL for each broker, and
+attached to one broker for each backend. Its name decides which, so the suite as a whole covers them all.
+`--every-set-up` runs each test on all.
+"""
+
+from collections import defaultdict
+from zlib import crc32
+
+FIXTURES = ("site", "waiting", "remote", "networked")
+
+# These check a backend's own message format or worker.
+EVERYWHERE = {
+    "test_a_job_runs_once_and_knows_its_run",
+    "test_a_delay_is_never_early_and_at_most_2_s_late_in_any_zones",
+    "test_with_no_rule_left_a_job_is_parked_with_its_traceback",
+    "test_the_backends_log_has_real_names_and_failures_but_no_arguments",
+    "test_a_stop_lets_running_jobs_finish_and_starts_no_others",
+    "test_jobs_past_the_grace_go_back_and_clean_stops_never_count_as_crashes",
+    "test_ten_priorities_in_order_and_equals_as_sent",
+    "test_concurrency_is_what_c_says",
+    "test_unreadable_messages_are_kept_and_the_jobs_behind_them_run",
+    "test_finished_jobs_leave_nothing_behind",
+}
+# These check rules of the core, so one URL and one host are enough.
+ONCE = {
+    "test_a_fractional_timeout_is_raised_in_the_job",
+    "test_a_job_does_not_make_its_worker_serve_the_queue_it_sends_to",
+    "test_a_job_learns_within_a_second_of_a_signal_to_every_process",
+    "test_a_job_that_kills_its_process_starts_five_times_and_spares_the_others",
+    "test_a_job_that_runs_on_is_killed_before_its_retry_starts",
+    "test_a_job_that_stays_unknown_for_half_an_hour_is_parked",
+    "test_a_rule_moves_its_retries",
+    "test_across_a_kill_only_the_work_since_the_last_save_repeats",
+    "test_an_async_job_is_told_too_and_may_clean_up",
+    "test_an_old_name_runs_through_its_alias",
+    "test_an_unknown_job_waits_for_a_worker_that_knows_it",
+    "test_async_jobs_share_one_loop",
+    "test_context_hooks_and_events",
+    "test_fields_of_a_later_release_survive_retries_and_parking",
+    "test_overrides_beat_the_decorator_and_using_beats_both",
+    "test_retries_and_discards_make_exactly_the_stated_runs",
+    "test_retries_wait_and_later_uses_no_attempt",
+    "test_steps_keep_values_and_cursors_through_retries_and_isolation",
+}
+
+
+def sample(items):
+    """Leave out the repeats."""
+    alike = defaultdict(list)
+    for item in items:
+        params = getattr(item, "callspec", None) and item.callspec.params
+        name = next((params[each] for each in FIXTURES if params and each in params), None)
+        test = item.originalname
+        alike[(test, _kind(test, name)) if name and test not in EVERYWHERE else item.nodeid].append(item)
+    chosen = {each[crc32(repr(key).encode()) % len(each)] for key, each in alike.items()}
+    return [item for item in items if item in chosen]
+
+
+def _kind(test, name):
+    backend, _, broker = name.partition("+")
+    if test in ONCE and broker:
+        return name.startswith("attached-")
+    return backend if name.startswith("attached-") or not broker else broker
