@@ -1,4 +1,4 @@
-"""Kills workers and restarts brokers at seeded moments, and counts what becomes of the jobs.
+"""Kills and pauses workers, and restarts and fills brokers, at seeded moments, and counts what becomes of the jobs.
 
 Run by itself, it does so on every set-up, alone and through unijob from a URL, and rewrites the matrix's last table.
 """
@@ -7,13 +7,14 @@ import json
 import os
 import random
 import signal
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from itertools import pairwise
@@ -41,6 +42,9 @@ class Plan:
     restarts: int = 2
     seed: int = 1
     window: float = 40
+    faults: bool = True
+    """Whether the broker is also full and read-only for a while, and a worker is paused."""
+    fault_length: float = 25
 
 
 def measure(name, view, plan):
@@ -64,10 +68,12 @@ class Run:
         events = [self.kill] * self.plan.kills
         for number in range(self.plan.restarts if self.server else 0):
             events.insert((number + 1) * len(events) // (self.plan.restarts + 1), self.restart)
+        for fault in (self.fill, self.refuse_writes, self.pause) if self.plan.faults else ():
+            events.insert(self.chance.randrange(1, len(events)), fault)
         for step, event in enumerate(events):
             for number in range(step, self.plan.jobs, len(events)):
                 self.send(number)
-            self.watch(self.chance.uniform(0.3, 1.2))
+            self.watch(self.chance.uniform(0.3, 1.2) if event in (self.kill, self.restart) else 0.1)
             event()
 
     def send(self, number):
@@ -112,6 +118,33 @@ class Run:
         self.restarts += 1
         with self.server.stopped(signal.SIGTERM if self.restarts % 2 else signal.SIGKILL):
             self.watch(1)
+
+    def fill(self):
+        """Redis is above maxmemory, or RabbitMQ has a memory alarm."""
+        if self.server:
+            with self.server.full():
+                self.watch(self.plan.fault_length)
+
+    def refuse_writes(self):
+        """Redis is a replica, or the SQLite file is locked."""
+        if isinstance(self.server, Redis):
+            with self.server.read_only():
+                self.watch(self.plan.fault_length)
+        elif not self.server:
+            file = next(self.bench.folder.glob("*.db"))
+            with closing(sqlite3.connect(file, timeout=30)) as db:
+                db.execute("begin immediate")
+                self.watch(self.plan.fault_length)
+
+    def pause(self):
+        """One worker is suspended with all its processes, as a virtual machine may be."""
+        self.watch(0)
+        family = _family(next(each for each in reversed(self.bench.workers) if each.poll() is None).pid)
+        for number, seconds in ((signal.SIGSTOP, self.plan.fault_length), (signal.SIGCONT, 0)):
+            for pid in family:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, number)
+            self.watch(seconds)
 
     def settle(self):
         """Wait until all have finished, or nothing has run for the whole window."""
@@ -188,7 +221,7 @@ def main(one, **options):
         advance()
         return {"set_up": set_up.title, "view": view, **result}
 
-    with progress("Chaos", len(pairs)) as advance, ThreadPoolExecutor(3) as threads:
+    with progress("Chaos", len(pairs)) as advance, ThreadPoolExecutor(5) as threads:
         rows = list(threads.map(row, pairs))
     data = asdict(plan) | {"date": f"{datetime.now(UTC):%Y-%m-%d}", "rows": rows}
     RESULTS.with_name("chaos.json").write_text(json.dumps(data, indent=1) + "\n")
