@@ -29,7 +29,7 @@ from subjects import Alone
 from support.servers import RabbitMQ, Redis
 from unijob._cli.common import progress
 from unijob._matrix.actions import SPEC
-from unijob._matrix.bench import Bench
+from unijob._matrix.harness import ProbeHarness
 from unijob._matrix.subject import ThroughUnijob
 
 WORKERS = 2
@@ -191,7 +191,7 @@ def run_one(name, view, plan):
         if view == "URL":
             spec["url"] = f"{host}+{server.url if server else f'sqlite:///{folder}/jobs.db'}"
         os.environ[SPEC] = json.dumps(spec | {"flags": ["--with-scheduler"] if host == "rq" else []})
-        bench = Bench(ThroughUnijob() if view == "URL" else Alone(), Path(folder))
+        bench = ProbeHarness(ThroughUnijob() if view == "URL" else Alone(), Path(folder))
         stack.callback(bench.close)
         run = Run(bench, server, plan)
         run.storm()

@@ -10,8 +10,8 @@ from support.sampling import sample
 from support.servers import PgBouncer, PostgreSQL, RabbitMQ, Redis
 from support.tidy import own_hooks, seen  # noqa: F401
 from unijob._timings import timings
+from unijob_contract.deployment import Deployment
 from unijob_contract.fixtures import clean_slate  # noqa: F401
-from unijob_contract.site import Site
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=300)
 settings.load_profile("seeded")
@@ -85,7 +85,7 @@ def make_site(server, tmp_path, monkeypatch):
             url = f"{backend}+{running.tls_url if tls else running.url}"
         else:
             url = f"{name}:///{tmp_path / 'jobs.db'}" if broker else f"{name}://"
-        sites.append(Site(url, tmp_path, running, **options))
+        sites.append(Deployment(url, tmp_path, running, **options))
         return sites[-1]
 
     yield make

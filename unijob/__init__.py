@@ -1,19 +1,22 @@
 """Write a background job once; run it on Celery, RQ, Dramatiq or Huey with the same meaning."""
 
-from unijob._around.context import carry
-from unijob._around.events import Event, subscribe, unsubscribe
-from unijob._around.hooks import after_enqueue, around_perform, before_enqueue, on_failure
-from unijob._config.limit import Limit
-from unijob._config.retry import Retry
+import unijob.store  # noqa: F401, I001
 from unijob._config.settings import configure
-from unijob._declare.job import Job, job
-from unijob._run.current import Later, Run, current
-from unijob._run.log_fields import LogFields
-from unijob._run.steps import Step, astep, step
-from unijob._send.enqueue import enqueue_all
-from unijob._send.prepared import Prepared
-from unijob._wire.envelope import Envelope
-from unijob._wire.registered import register_type
+from unijob._decorator import Job, job
+from unijob._enqueue.enqueue import enqueue_all
+from unijob._enqueue.prepared import Prepared
+from unijob._execute.current import Later, Run, current
+from unijob._execute.log_fields import LogFields
+from unijob._execute.steps import Step, astep, step
+from unijob._features.results.reading import AsyncResult, Result, aresult, result
+from unijob._features.schedules.declaring import schedule
+from unijob._hooks.context import carry
+from unijob._hooks.events import Event, subscribe, unsubscribe
+from unijob._hooks.hooks import after_enqueue, around_perform, before_enqueue, on_failure
+from unijob._job.limit import Limit
+from unijob._job.retry import Retry
+from unijob._serialization.envelope import Envelope
+from unijob._serialization.registered import register_type
 from unijob.errors import (
     ConfigurationError,
     EnqueueError,
@@ -29,8 +32,6 @@ from unijob.errors import (
     UnijobError,
     UnsupportedOption,
 )
-from unijob.store.result import AsyncResult, Result, aresult, result
-from unijob.store.schedules import schedule
 
 __all__ = [
     "AsyncResult",

@@ -10,7 +10,7 @@ import redis
 from redis.client import Pipeline
 from redis.exceptions import OutOfMemoryError, ReadOnlyError
 
-from unijob._seam.url import BackendURL
+from unijob._adapter.url import BackendURL
 from unijob.errors import ConfigurationError
 
 SCHEMES = ("redis", "rediss", "unix", "redis+socket")

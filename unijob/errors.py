@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from unijob._wire.envelope import Envelope
+    from unijob._serialization.envelope import Envelope
 
 
 class UnijobError(Exception):

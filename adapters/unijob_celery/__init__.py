@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from unijob_brokers.lazily import attribute_of
+from unijob_engine.lazily import attribute_of
 
 if TYPE_CHECKING:
-    from unijob_celery.attached import CeleryAdapter
+    from unijob_celery.adapter import CeleryAdapter
 else:
-    __getattr__ = attribute_of("unijob_celery.attached", "CeleryAdapter")
+    __getattr__ = attribute_of("unijob_celery.adapter", "CeleryAdapter")
 
 __all__ = ["CeleryAdapter"]

@@ -15,13 +15,13 @@ from unijob.adapter import (
     Verdict,
 )
 from unijob.errors import BrokerError
-from unijob_brokers.rabbitmq.address import Address
-from unijob_brokers.rabbitmq.link import Link, body_of
-from unijob_brokers.rabbitmq.queues import CONSUMER_TIMEOUT_RISK, RabbitMQQueues
-from unijob_brokers.rabbitmq.topology import HostTopology, show_holding, sizes
-from unijob_brokers.reach import url_of
 from unijob_celery import message, native
 from unijob_celery.host import capabilities_of, hosts_queues, namespace, nodes, our_name, queue_name, render_for
+from unijob_engine.rabbitmq.address import Address
+from unijob_engine.rabbitmq.connection import Connection, body_of
+from unijob_engine.rabbitmq.queues import CONSUMER_TIMEOUT_RISK, RabbitMQQueues
+from unijob_engine.rabbitmq.topology import HostTopology, show_holding, sizes
+from unijob_engine.timeouts import url_of
 
 
 class HostOnRabbitMQ(RabbitMQQueues):
@@ -54,7 +54,7 @@ class HostOnRabbitMQ(RabbitMQQueues):
     def show_stopping(self) -> None:
         """A stopping worker cancels its consumers before its jobs end, and `status` would no longer see it."""
         with suppress(BrokerError):
-            show_holding(self._for_good.enter_context(self.links.lend()).channel, self.topology)
+            show_holding(self._for_good.enter_context(self.pool.acquire()).channel, self.topology)
 
     def content(self, message: Any) -> native.Content:
         kind, encoding = (message.properties.get(name) for name in ("content_type", "content_encoding"))
@@ -64,8 +64,8 @@ class HostOnRabbitMQ(RabbitMQQueues):
         return [*super().queues(), *(our_name(self._app, name) for name in hosts_queues(self._app))]
 
     def verdict(self, queues: Sequence[str]) -> Verdict:
-        with self.links.lend() as link:
-            if any(sizes(link, map(level_name, range(MAX_NUMBER_OF_BITS_TO_USE))).values()):
+        with self.pool.acquire() as connection:
+            if any(sizes(connection, map(level_name, range(MAX_NUMBER_OF_BITS_TO_USE))).values()):
                 return Verdict(False, "Tasks wait in Celery's own celery_delayed queues. Let them come due.")
         return super().verdict(queues)
 
@@ -80,14 +80,14 @@ class HostOnRabbitMQ(RabbitMQQueues):
             return queues[name]
         return self._app.amqp.Queues([queues.new_missing(name)])[name] if queues.create_missing else None
 
-    def _declare(self, link: Link, queue: str) -> None:
+    def _declare(self, connection: Connection, queue: str) -> None:
         declared = self._queue(queue)
         if declared is not None and not declared.no_declare:
             arguments = to_rabbitmq_queue_arguments(
                 declared.queue_arguments or {},
                 **{name: getattr(declared, name) for name in _QUEUE_OPTIONS},
             )
-            link.channel.queue_declare(
+            connection.channel.queue_declare(
                 declared.name, durable=declared.durable, auto_delete=declared.auto_delete, arguments=arguments
             )
 

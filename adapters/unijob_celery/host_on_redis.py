@@ -24,12 +24,12 @@ from unijob.adapter import (
     Verdict,
     Waiting,
 )
-from unijob_brokers.reach import ANSWER_TIMEOUT, CONNECT_TIMEOUT, url_of
-from unijob_brokers.redis.client import borrow
-from unijob_brokers.redis.queues import RedisQueues
-from unijob_brokers.redis.shelf import Entry
 from unijob_celery import message, native
 from unijob_celery.host import capabilities_of, hosts_queues, namespace, nodes, our_name, queue_name, render_for
+from unijob_engine.redis.client import borrow
+from unijob_engine.redis.cursor import Entry
+from unijob_engine.redis.queues import RedisQueues
+from unijob_engine.timeouts import ANSWER_TIMEOUT, CONNECT_TIMEOUT, url_of
 
 
 class HostOnRedis(RedisQueues):

@@ -10,8 +10,8 @@ import msgspec
 from celery import Celery
 from kombu import compression, serialization
 
+from unijob._adapter.peeking import envelope_in
 from unijob.adapter import Native
-from unijob_brokers.peeking import envelope_in
 from unijob_celery.message import TASK
 
 Content = str | bytes | Callable[[], Native | str]

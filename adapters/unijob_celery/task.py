@@ -9,8 +9,8 @@ from celery import Celery
 from celery.app.trace import build_tracer
 from kombu import serialization
 
+from unijob._adapter.attached import surviving_sigterm
 from unijob.adapter import DEFAULT_QUEUE, Adapter, Native, convert, deliver, deliver_native, job_names
-from unijob_brokers.attached import surviving_sigterm
 from unijob_celery import native
 from unijob_celery.answer import answering
 from unijob_celery.message import TASK

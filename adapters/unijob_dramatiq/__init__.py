@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from unijob_brokers.lazily import attribute_of
+from unijob_engine.lazily import attribute_of
 
 if TYPE_CHECKING:
-    from unijob_dramatiq.attached import DramatiqAdapter
+    from unijob_dramatiq.adapter import DramatiqAdapter
 else:
-    __getattr__ = attribute_of("unijob_dramatiq.attached", "DramatiqAdapter")
+    __getattr__ = attribute_of("unijob_dramatiq.adapter", "DramatiqAdapter")
 
 __all__ = ["DramatiqAdapter"]

@@ -15,18 +15,18 @@ from dramatiq.brokers.redis import RedisBroker
 from dramatiq.common import dq_name, q_name, xq_name
 from redis.client import Pipeline
 
+from unijob._adapter.attached import dead_letters
 from unijob.adapter import PRIORITIES, Capabilities, Counts, Envelope, Native, TimeoutLevel, Verdict, Waiting
-from unijob_brokers.attached import dead_letters
-from unijob_brokers.rabbitmq.address import Address
-from unijob_brokers.rabbitmq.link import Link, body_of
-from unijob_brokers.rabbitmq.queues import CONSUMER_TIMEOUT_RISK, RabbitMQQueues
-from unijob_brokers.rabbitmq.topology import HostTopology, sizes
-from unijob_brokers.reach import url_of
-from unijob_brokers.redis.client import borrow
-from unijob_brokers.redis.queues import RedisQueues
-from unijob_brokers.redis.shelf import Entry, RedisShelf
 from unijob_dramatiq.message import BODY_SIZE, bodies, pushes
 from unijob_dramatiq.native import content_of, encode
+from unijob_engine.rabbitmq.address import Address
+from unijob_engine.rabbitmq.connection import Connection, body_of
+from unijob_engine.rabbitmq.queues import CONSUMER_TIMEOUT_RISK, RabbitMQQueues
+from unijob_engine.rabbitmq.topology import HostTopology, sizes
+from unijob_engine.redis.client import borrow
+from unijob_engine.redis.cursor import Entry, RedisCursor
+from unijob_engine.redis.queues import RedisQueues
+from unijob_engine.timeouts import url_of
 
 _RESERVED = (".DQ", ".XQ", ".msgs")
 _DEAD = "Dramatiq's .XQ queues"
@@ -83,8 +83,8 @@ class HostOnRedis(RedisQueues):
     def forget(self, key: str, pipe: Pipeline, item: bytes) -> None:
         pipe.execute_command("HDEL", f"{key}.msgs", item)
 
-    def shelves(self, queue: str) -> list[RedisShelf]:
-        return [*super().shelves(queue), self.shelf(queue, self._delays(queue), self.front)]
+    def cursors(self, queue: str) -> list[RedisCursor]:
+        return [*super().cursors(queue), self.cursor(queue, self._delays(queue), self.front)]
 
     def queues(self) -> list[str]:
         start = f"{self._broker.namespace}:"
@@ -150,13 +150,13 @@ class HostOnRabbitMQ(RabbitMQQueues):
         return [*super().queues(), *self._broker.get_declared_queues()]
 
     def verdict(self, queues: Sequence[str]) -> Verdict:
-        with self.links.lend() as link:
-            dead = sum(filter(None, sizes(link, map(xq_name, queues)).values()))
+        with self.pool.acquire() as connection:
+            dead = sum(filter(None, sizes(connection, map(xq_name, queues)).values()))
         return dead_letters(dead, _DEAD) or super().verdict(queues)
 
     def risks(self, queues: Sequence[str]) -> list[str]:
         return [_ENDLESS, CONSUMER_TIMEOUT_RISK]
 
-    def _declare(self, link: Link, queue: str) -> None:
+    def _declare(self, connection: Connection, queue: str) -> None:
         arguments = self._broker._build_queue_arguments(queue)
-        link.channel.queue_declare(queue, durable=True, auto_delete=False, arguments=arguments)
+        connection.channel.queue_declare(queue, durable=True, auto_delete=False, arguments=arguments)

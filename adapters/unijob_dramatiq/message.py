@@ -9,8 +9,8 @@ import msgspec
 from redis import Redis
 
 from unijob.adapter import Envelope
-from unijob_brokers.redis.express import Command
-from unijob_brokers.redis.shelf import Entry
+from unijob_engine.redis.cursor import Entry
+from unijob_engine.redis.raw_pipeline import Command
 
 BODY_SIZE = "redis.call('HSTRLEN', key .. '.msgs', item)"
 

@@ -1,6 +1,6 @@
 """unijob on Huey."""
 
-from unijob_huey.attached import HueyAdapter
+from unijob_huey.adapter import HueyAdapter
 from unijob_huey.leased import LeasedPriorityRedisHuey, LeasedRedisHuey, LeasedSqliteHuey
 
 __all__ = ["HueyAdapter", "LeasedPriorityRedisHuey", "LeasedRedisHuey", "LeasedSqliteHuey"]

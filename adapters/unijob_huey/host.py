@@ -29,14 +29,15 @@ from unijob.adapter import (
     Waiting,
 )
 from unijob.errors import ConfigurationError
-from unijob_brokers.parking import key_of, oldest_first
-from unijob_brokers.reach import url_of
-from unijob_brokers.redis.client import borrow, durability_risks, fields_of, place_of, url_for
-from unijob_brokers.redis.shelf import Entry, RedisShelf
-from unijob_brokers.shelves import Shelf, sweep
-from unijob_huey import leased, sqlite_file
+from unijob_engine.cursors import MessageCursor, sweep
+from unijob_engine.parking import key_of, oldest_first
+from unijob_engine.redis.client import borrow, durability_risks, fields_of, place_of, url_for
+from unijob_engine.redis.cursor import Entry, RedisCursor
+from unijob_engine.sqlite import file
+from unijob_engine.sqlite.cursor import SqlCursor, aside
+from unijob_engine.timeouts import url_of
+from unijob_huey import leased
 from unijob_huey.native import content_of
-from unijob_huey.sql_shelf import SqlShelf, aside
 
 _FAILED = "unijob:failed:"
 _FIXES = {
@@ -111,7 +112,7 @@ class HostStorage(Adapter):
 
     def sweep_waiting(self, queues: Sequence[str], choose: Choose, move: Move) -> None:
         if DEFAULT_QUEUE in queues:
-            sweep(self._shelves(), choose, move)
+            sweep(self._cursors(), choose, move)
 
     def verdict(self, queues: Sequence[str]) -> Verdict:
         if hasattr(self._huey.storage, "running"):
@@ -122,7 +123,7 @@ class HostStorage(Adapter):
         storage = self._huey.storage
         if isinstance(storage, RedisStorage):
             return lambda: borrow("huey", storage.conn)[1]
-        return sqlite_file.url_of(Path(storage.filename)) if isinstance(storage, SqliteStorage) else None
+        return file.url_of(Path(storage.filename)) if isinstance(storage, SqliteStorage) else None
 
     def place(self) -> Hashable:
         with self._storage() as storage:
@@ -154,7 +155,7 @@ class HostStorage(Adapter):
             else:
                 yield from (key for key in storage.result_items() if key.startswith(_FAILED))
 
-    def _shelves(self) -> Sequence[Shelf]:
+    def _cursors(self) -> Sequence[MessageCursor]:
         storage = self._huey.storage
 
         def read(delayed: bool, data: bytes, rank: float) -> Waiting:
@@ -166,7 +167,7 @@ class HostStorage(Adapter):
         if isinstance(storage, SqliteStorage):
             tables = {"task": False, "schedule": True}
             return [
-                SqlShelf(self._connection, name, storage.name, partial(read, late)) for name, late in tables.items()
+                SqlCursor(self._connection, name, storage.name, partial(read, late)) for name, late in tables.items()
             ]
         if not isinstance(storage, RedisStorage):
             raise ConfigurationError(
@@ -174,8 +175,8 @@ class HostStorage(Adapter):
             )
         ready = partial(read_all, False, _STAMP if storage.priority else 0)
         return [
-            RedisShelf(self._connection, storage.queue_key, "Z" if storage.priority else "R", self._stem, ready),
-            RedisShelf(self._connection, storage.schedule_key, "Z", self._stem, partial(read_all, True, 0)),
+            RedisCursor(self._connection, storage.queue_key, "Z" if storage.priority else "R", self._stem, ready),
+            RedisCursor(self._connection, storage.schedule_key, "Z", self._stem, partial(read_all, True, 0)),
         ]
 
     def _aside(self) -> int:

@@ -11,8 +11,8 @@ from typing import Any
 from huey import Huey
 from huey.api import Task
 
+from unijob._adapter.peeking import envelope_in
 from unijob.adapter import Native, job_names
-from unijob_brokers.peeking import envelope_in
 
 TASK = "unijob.run"
 

@@ -1,5 +1,5 @@
 """unijob on RQ."""
 
-from unijob_rq.attached import RQAdapter, run
+from unijob_rq.adapter import RQAdapter, run
 
 __all__ = ["RQAdapter", "run"]

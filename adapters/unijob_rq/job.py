@@ -9,8 +9,8 @@ from rq.job import Job, JobStatus
 from rq.results import Result
 from rq.serializers import JSONSerializer
 
-from unijob_brokers.redis.shelf import Entry
-from unijob_brokers.source import Ticket
+from unijob_engine.consumer import Ticket
+from unijob_engine.redis.cursor import Entry
 
 ENVELOPE = "unijob"
 """The field of the job's hash. The envelope is not among the arguments, which RQ and its dashboards show."""

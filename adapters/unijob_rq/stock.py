@@ -9,9 +9,9 @@ from redis import RedisError
 from rq import Worker
 from rq.job import Job
 
+from unijob._adapter.attached import surviving_sigterm
 from unijob.adapter import JobFailed
-from unijob_brokers.attached import surviving_sigterm
-from unijob_brokers.redis.client import borrow
+from unijob_engine.redis.client import borrow
 
 FAILURE_KEPT = 1
 _LOOK_EVERY = 0.25

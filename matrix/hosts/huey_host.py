@@ -4,7 +4,7 @@ from huey.exceptions import ConfigurationError
 import unijob_huey
 from hosts import BIN, attach, settings
 from unijob._matrix import actions
-from unijob._matrix.bench import NotApplicable
+from unijob._matrix.harness import NotApplicable
 from unijob._matrix.subject import Refused
 
 given = settings()

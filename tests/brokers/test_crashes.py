@@ -9,9 +9,9 @@ import unijob
 from conftest import ON_REDIS
 from support.servers import HastyRabbitMQ
 from unijob.adapter import MAX_CRASHES
-from unijob_brokers.rabbitmq.topology import ready_arguments
 from unijob_contract import jobs, journal
-from unijob_contract.site import Site
+from unijob_contract.deployment import Deployment
+from unijob_engine.rabbitmq.topology import ready_arguments
 
 
 @pytest.mark.parametrize("name", ["huey+sqlite", "dramatiq+redis", "celery+amqp"])  # in real time
@@ -67,7 +67,7 @@ def impatient(server, tmp_path_factory):
 
 
 def test_a_job_that_outlasts_the_consumer_timeout_runs_once(impatient, tmp_path):
-    site = Site(f"celery+{impatient.url}", tmp_path, impatient)
+    site = Deployment(f"celery+{impatient.url}", tmp_path, impatient)
     try:
         workers = [site.start_idle(), site.start_idle()]
         jobs.held.enqueue("long")

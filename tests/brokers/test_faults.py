@@ -15,10 +15,10 @@ from store import jobs as stored
 from support import raw
 from support.proxy import Proxy
 from support.servers import PASSWORD, Redis
-from unijob._moving.draining import standing
+from unijob._admin.status import standing
 from unijob._timings import timings
 from unijob.adapter import Failure, Parked
-from unijob.store import choosing
+from unijob.store import factory
 from unijob_contract import jobs, journal
 
 
@@ -224,7 +224,7 @@ def test_a_redis_on_a_unix_socket(server, make_site, tmp_path_factory, url):
         site.configure(overrides={"*.note": {"keep_result": 60}})
         sent = jobs.note.enqueue("local")
         site.drain()
-        assert (unijob.result(sent.id).state, "s3cret" in choosing.find().name) == ("succeeded", False)
+        assert (unijob.result(sent.id).state, "s3cret" in factory.find().name) == ("succeeded", False)
 
 
 FORKS = """

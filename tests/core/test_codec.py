@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import unijob
-from unijob._wire.arguments import ArgumentCodec
+from unijob._serialization.arguments import ArgumentCodec
 from unijob.errors import UnreadableMessage
 from unijob_contract.samples import Colour, Line
 

@@ -12,9 +12,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from unijob_brokers import inbox
 from unijob_contract import jobs
 from unijob_contract.waiting import wait_for
+from unijob_engine import lease_consumer
 
 
 @pytest.fixture
@@ -112,9 +112,9 @@ def test_an_application_may_set_a_default_socket_timeout(make_site):
 
 
 def test_an_idle_thread_goes_on_looking_when_another_takes_what_woke_it(monkeypatch):
-    monkeypatch.setattr(inbox, "_POLL_EVERY", 0.001)
+    monkeypatch.setattr(lease_consumer, "_POLL_EVERY", 0.001)
     worker, looks = SimpleNamespace(queues=["default"], concurrency=0, stopping=threading.Event()), []
-    source = inbox.Inbox(None, worker)
+    source = lease_consumer.LeaseConsumer(None, worker)
 
     def keep_looking():
         while not worker.stopping.is_set():

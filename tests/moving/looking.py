@@ -1,6 +1,6 @@
+from unijob._admin.migrate import Migration
+from unijob._admin.status import every_queue
 from unijob._config.adapters import open_url
-from unijob._moving.draining import every_queue
-from unijob._moving.migration import Migration
 from unijob.adapter import Envelope
 
 

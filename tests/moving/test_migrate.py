@@ -12,8 +12,8 @@ import unijob
 from conftest import ATTACHED, SET_UPS
 from moving.looking import elsewhere, migrate, waiting
 from support.servers import free_port
+from unijob._admin.status import standing
 from unijob._config.adapters import open_url
-from unijob._moving.draining import standing
 from unijob.adapter import Failure, Parked
 from unijob.errors import BrokerError
 from unijob_contract import jobs
@@ -81,7 +81,7 @@ def test_a_killed_migration_loses_nothing(hasty, make_site, name, moment):
     site.adapter.send(sent)
     (site.folder / "doomed.py").write_text(f"""
 import os, signal
-from unijob_huey.on_sqlite import HueyOnSqlite
+from unijob_engine.sqlite.engine import HueyOnSqlite
 send, sends = HueyOnSqlite.send, []
 def dying(self, envelopes):
     sends.append(1)
@@ -105,9 +105,9 @@ HueyOnSqlite.send = dying
 def test_a_worker_takes_back_what_an_abandoned_migration_set_aside(make_site, name, monkeypatch):
     site = make_site(name)
     site.adapter.send(notes(3))
-    for shelf in ("unijob_brokers.redis.shelf", "unijob_huey.sql_shelf"):
+    for shelf in ("unijob_engine.redis.cursor", "unijob_engine.sqlite.cursor"):
         monkeypatch.setattr(f"{shelf}.ASIDE", 0)
-    for shelf in ("unijob_brokers.redis.shelf.RedisShelf", "unijob_huey.sql_shelf.SqlShelf"):
+    for shelf in ("unijob_engine.redis.cursor.RedisCursor", "unijob_engine.sqlite.cursor.SqlCursor"):
         monkeypatch.setattr(f"{shelf}.drop", lambda self, handles: None)
     migrate(site.adapter, elsewhere(site))
     site.drain()
@@ -149,7 +149,7 @@ def test_when_the_target_is_down_everything_stays(make_site, name):
 
 @pytest.mark.parametrize("name", ["huey+sqlite", "rq+redis", "attached-huey+redis", "attached-huey+sqlite"])
 def test_parked_jobs_are_met_in_pages_oldest_first_and_once(make_site, name, monkeypatch):
-    monkeypatch.setattr("unijob_brokers.parking._HELD", 70)
+    monkeypatch.setattr("unijob_engine.parking._HELD", 70)
     adapter, met = make_site(name).adapter, []
     parked = [Parked.of(each, Failure("ValueError", "no")) for each in notes(200)]
     for each in parked:
@@ -202,7 +202,7 @@ def test_a_signal_ends_it_between_batches_and_repeats_nothing(make_site):
     site.adapter.send(notes(1300))
     (site.folder / "signalled.py").write_text("""
 import signal
-from unijob_huey.on_sqlite import HueyOnSqlite
+from unijob_engine.sqlite.engine import HueyOnSqlite
 send = HueyOnSqlite.send
 HueyOnSqlite.send = lambda *given: send(*given) or signal.raise_signal(signal.SIGTERM)
 """)

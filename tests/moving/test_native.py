@@ -18,9 +18,9 @@ from conftest import ATTACHED
 from moving import jobs
 from moving.looking import elsewhere, migrate, waiting
 from support.hosted import TUNED
+from unijob._admin.status import standing
 from unijob._matrix import actions
 from unijob._matrix.subject import Order
-from unijob._moving.draining import standing
 from unijob_huey import HueyAdapter
 
 

@@ -6,8 +6,8 @@ import unijob
 from conftest import ON_RABBITMQ
 from moving.looking import elsewhere, waiting
 from support.servers import free_port
+from unijob._admin.status import standing
 from unijob._config.settings import settings
-from unijob._moving.draining import standing
 from unijob.adapter import JobFailed, deliver
 from unijob.testing import JobQueue
 from unijob_contract import jobs, journal

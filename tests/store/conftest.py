@@ -1,12 +1,13 @@
 import pytest
 
-from unijob.store import choosing, schedules
+from unijob._features.schedules import declaring
+from unijob.store import factory
 
 
 @pytest.fixture(autouse=True)
 def no_schedules():
     yield
-    schedules.declared.clear()
+    declaring.declared.clear()
 
 
 @pytest.fixture(params=["redis", "sqlite", "postgresql"])
@@ -17,5 +18,5 @@ def stored(request, make_site, server):
     url = site.store_server.url if site.store_server else f"sqlite:///{site.folder}/store.db"
     site.store_url = url.replace("postgresql:", "postgresql+psycopg:")
     site.configure(store=site.store_url)
-    site.store = choosing.find()
+    site.store = factory.find()
     return site

@@ -10,8 +10,8 @@ import pytest
 import unijob
 from moving.looking import waiting
 from unijob import _clock
-from unijob.store import scheduler
-from unijob.store.scheduler import Scheduler
+from unijob._features.schedules import scheduler
+from unijob._features.schedules.scheduler import Scheduler
 from unijob_contract import jobs
 
 

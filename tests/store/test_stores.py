@@ -6,7 +6,7 @@ import pytest
 import unijob
 from store import jobs
 from support.servers import PgBouncer, free_port
-from unijob.store import choosing
+from unijob.store import factory
 
 
 def test_changes_are_atomic(stored):
@@ -26,7 +26,7 @@ def test_records_expire_and_prefixes_stay_apart(stored):
     assert stored.store.change("brief", lambda old: (b"y", 60, old)) is None
 
     unijob.configure(stored.url, store=stored.store_url, queue_prefix=f"{stored.prefix}x")
-    other = choosing.find()
+    other = factory.find()
     assert (other.read("lasting"), other.in_lines()) == (None, 0)
     other.destroy()
     assert (stored.store.read("lasting"), stored.store.heads("line", 5)) == (b"x", [("1", b"\xff data")])

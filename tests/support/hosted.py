@@ -9,7 +9,7 @@ import kombu.pools
 from support import raw
 from unijob._config.settings import settings
 from unijob.adapter import known_queues
-from unijob_contract.site import QUEUES, Site
+from unijob_contract.deployment import QUEUES, Deployment
 
 # Each host with the settings that give it the most options, and idle workers that look often.
 TUNED = {
@@ -25,7 +25,7 @@ TUNED = {
 }
 
 
-class Hosted(Site):
+class Hosted(Deployment):
     lateness = 4  # the stock schedulers look once a second
     remote = True
 

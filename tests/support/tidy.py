@@ -1,13 +1,13 @@
 import pytest
 
-from unijob._around import context, events, hooks
-from unijob._send import commit
+from unijob._enqueue import transactions
+from unijob._hooks import context, events, hooks
 
 
 @pytest.fixture
 def own_hooks():
     """Takes back the hooks, listeners and carried values that a test registers."""
-    lists = [(each, list(each)) for each in (hooks._registered, events._listeners, commit.finders)]
+    lists = [(each, list(each)) for each in (hooks._registered, events._listeners, transactions.finders)]
     carried = dict(context._carried)
     yield
     for each, before in lists:

@@ -3,7 +3,7 @@
 import pytest
 
 import unijob
-from unijob_contract.site import Site
+from unijob_contract.deployment import Deployment
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +23,7 @@ def broker():
 @pytest.fixture
 def site(backend_url, broker, tmp_path):
     """Any adapter."""
-    site = Site(backend_url, tmp_path, broker)
+    site = Deployment(backend_url, tmp_path, broker)
     yield site
     site.close()
     if site.adapter.has("destroy"):

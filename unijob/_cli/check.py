@@ -6,18 +6,19 @@ from typing import Any
 
 import click
 
+from unijob._adapter.base import Adapter
+from unijob._admin.comparison import changes
+from unijob._admin.live import unanswered
 from unijob._cli.common import json_option, name_or_url, print_json, with_app
-from unijob._cli.live import unanswered
 from unijob._config import registry
-from unijob._config.options import DEFAULT_BACKEND
 from unijob._config.settings import is_glob, settings
-from unijob._moving.comparison import changes
-from unijob._seam.base import Adapter
-from unijob._send.refusal import refusals
-from unijob._send.routing import refused_on_its_routes
+from unijob._enqueue.refusal import refusals
+from unijob._enqueue.routing import refused_on_its_routes
+from unijob._features.schedules import declaring
+from unijob._job.options import DEFAULT_BACKEND
 from unijob._worker.app import App
 from unijob.errors import BrokerError, ConfigurationError, UnijobError
-from unijob.store import choosing, schedules
+from unijob.store import factory
 
 
 @click.command()
@@ -85,7 +86,7 @@ def _examine(adapter: Adapter, queues: Sequence[str], patience: timedelta | None
 
 def _examine_store() -> tuple[list[str], list[str]]:
     try:
-        store = choosing.required("A schedule") if schedules.declared else registry.any_uses_store() and choosing.find()
+        store = factory.required("A schedule") if declaring.declared else registry.any_uses_store() and factory.find()
         return [], [f"The store: {risk}" for risk in store.risks()] if store else []
     except UnijobError as error:
         return [str(error)], []

@@ -10,9 +10,9 @@ from typing import Any
 
 import click
 
-from unijob._around.events import printable
+from unijob._adapter.base import Adapter
 from unijob._config.settings import settings
-from unijob._seam.base import Adapter
+from unijob._hooks.events import printable
 from unijob._worker.app import App, always_loaded, modules_in_environment
 
 _WRAPPED_ROWS = 1000  # rich needs kilobytes for each

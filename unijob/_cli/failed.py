@@ -7,17 +7,17 @@ from fnmatch import fnmatchcase
 import click
 import msgspec
 
-from unijob._around.events import printable
+from unijob._admin.lock import exclusively
+from unijob._admin.status import under_prefixes
 from unijob._cli.common import json_option, print_json, print_table, with_app
 from unijob._config.settings import settings
-from unijob._moving.draining import under_prefixes
-from unijob._moving.exclusive import exclusively
-from unijob._send.routing import send_again
-from unijob._wire.envelope import Envelope
-from unijob._wire.parked import Parked
+from unijob._enqueue.routing import send_again
+from unijob._features import base
+from unijob._hooks.events import printable
+from unijob._serialization.envelope import Envelope
+from unijob._serialization.parked import Parked
 from unijob._worker.app import App
 from unijob.errors import MissingKey, UnreadableMessage
-from unijob.store import keeper
 
 _job_option = click.option("--job", "pattern", metavar="GLOB", help="Select the jobs whose name matches.")
 _all_option = click.option("--all", "everything", is_flag=True, help="Select every parked job.")
@@ -91,7 +91,7 @@ def retry(app: App, ids: Sequence[str], pattern: str | None, everything: bool, a
 
     def send(parked: Parked) -> bool:
         try:
-            keeper.revived(envelope := parked.revived())
+            base.revived(envelope := parked.revived())
             send_again(app.adapter, envelope)
         except UnreadableMessage:
             unreadable.append(parked.id)

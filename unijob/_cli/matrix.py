@@ -7,12 +7,12 @@ from typing import Any
 import click
 
 from unijob._cli.common import json_option, print_json, print_table, progress, split, with_app
-from unijob._config import checks
 from unijob._config.adapters import open_url
 from unijob._config.settings import settings
+from unijob._job import checks
 from unijob._worker.app import App
 from unijob.errors import ConfigurationError
-from unijob.store import choosing
+from unijob.store import factory
 
 
 @click.command()
@@ -61,7 +61,7 @@ def probe(app: App, only: Sequence[str], as_json: bool) -> None:
             signal.signal(number, signal.SIG_IGN)
         for trial in trials if adapter.has("destroy") else ():
             (used := open_url(url, trial.name)).destroy()
-            if trial.probe in ("limit", "schedule") and (store := choosing.implied_by(used, trial.name)):
+            if trial.probe in ("limit", "schedule") and (store := factory.implied_by(used, trial.name)):
                 store.destroy()
 
     results = {trial.probe: trial.result for trial in trials}

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import click
 
+from unijob._adapter.base import Adapter, Counts
+from unijob._admin.migrate import Line, Migration
+from unijob._admin.status import every_queue, standing
 from unijob._cli.common import json_option, name_or_url, print_json, print_table, progress, split, with_app
 from unijob._config import registry
-from unijob._moving.draining import every_queue, standing
-from unijob._moving.migration import Line, Migration
-from unijob._seam.base import Adapter, Counts
 from unijob._worker.app import App
 from unijob.errors import ConfigurationError, suggestion
 

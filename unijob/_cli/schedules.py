@@ -11,10 +11,10 @@ import click
 
 from unijob import _clock
 from unijob._cli.common import json_option, print_json, print_table, with_app
+from unijob._features.schedules.declaring import declared
+from unijob._features.schedules.scheduler import Scheduler, last_tick
 from unijob._worker.app import App, set_up_logging
 from unijob.errors import ConfigurationError
-from unijob.store.scheduler import Scheduler, last_tick
-from unijob.store.schedules import declared
 
 log = logging.getLogger("unijob")
 

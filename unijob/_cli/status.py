@@ -4,12 +4,12 @@ from dataclasses import asdict, astuple
 
 import click
 
+from unijob._admin.status import Standing, standing
 from unijob._cli.common import json_option, print_json, print_table, with_app
 from unijob._config import registry
-from unijob._moving.draining import Standing, standing
 from unijob._worker.app import App
 from unijob.errors import BrokerError, StoreError
-from unijob.store import choosing
+from unijob.store import factory
 
 _VERDICTS = {True: "Drained.", False: "Not drained.", None: "Cannot tell whether it is drained."}
 
@@ -49,7 +49,7 @@ def status(app: App, as_json: bool) -> None:
 
 
 def _blocked() -> int | None:
-    store = choosing.find() if any(job.options.limit for job in registry.jobs()) else None
+    store = factory.find() if any(job.options.limit for job in registry.jobs()) else None
     try:
         return store.in_lines() if store else 0
     except StoreError:

@@ -9,7 +9,8 @@ import click
 
 from unijob._cli.common import split, with_app
 from unijob._cli.schedules import scheduling
-from unijob._config import checks, registry
+from unijob._config import registry
+from unijob._job import checks
 from unijob._worker.app import App, set_up_logging
 from unijob._worker.green import unpatched
 from unijob.errors import ConfigurationError

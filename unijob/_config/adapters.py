@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from unijob._seam.base import Adapter
-from unijob._seam.url import BackendURL
+from unijob._adapter.base import Adapter
+from unijob._adapter.url import BackendURL
 from unijob.errors import ConfigurationError, suggestion
 
 

@@ -6,11 +6,11 @@ from fnmatch import fnmatchcase
 from functools import cache, lru_cache
 from typing import Any
 
-from unijob._config.identity import Identity
-from unijob._config.options import Options
 from unijob._config.settings import Settings, is_glob, settings
-from unijob._wire.arguments import ArgumentCodec
-from unijob._wire.envelope import DEFAULT_QUEUE
+from unijob._job.identity import Identity
+from unijob._job.options import Options
+from unijob._serialization.arguments import ArgumentCodec
+from unijob._serialization.envelope import DEFAULT_QUEUE
 from unijob.errors import ConfigurationError, InvalidOption, suggestion
 
 

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
 from typing import Any, Never
 
-from unijob._config import checks, keeping, options
+from unijob._adapter.base import Adapter
+from unijob._config import middleware
 from unijob._config.adapters import open_url
-from unijob._config.options import DEFAULT_BACKEND, GivenOptions, Options
-from unijob._seam.base import Adapter
-from unijob._wire.sealing import Keys
+from unijob._job import checks, options
+from unijob._job.options import DEFAULT_BACKEND, GivenOptions, Options
+from unijob._serialization.encryption import Keys
 from unijob.errors import ConfigurationError, suggestion
 
 log = logging.getLogger("unijob")
@@ -36,7 +37,7 @@ class Settings:
     @property
     def chosen(self) -> str | Adapter | None:
         """The default backend as it was named: by `--url`, else `configure`, else UNIJOB_URL."""
-        for named in (_imposed, self.backend):
+        for named in (_overridden, self.backend):
             if named is not None:
                 return named
         return os.environ.get("UNIJOB_URL", "").strip() or None
@@ -44,7 +45,7 @@ class Settings:
     @property
     def in_a_test(self) -> bool:
         """Whether a test's queue stands in for every backend, and for the store."""
-        return isinstance(_imposed, Adapter)
+        return isinstance(_overridden, Adapter)
 
     @property
     def names(self) -> list[str]:
@@ -85,17 +86,17 @@ class Settings:
 
 
 _settings = Settings()
-_imposed: str | Adapter | None = None
+_overridden: str | Adapter | None = None
 
 
 def settings() -> Settings:
     return _settings
 
 
-def impose(backend: str | Adapter | None) -> str | Adapter | None:
+def override_backend(backend: str | Adapter | None) -> str | Adapter | None:
     """Use this backend whatever `configure` says, for `--url` or a test. Returns the one imposed before."""
-    global _imposed, _settings
-    earlier, _imposed, _settings = _imposed, backend, replace(_settings)
+    global _overridden, _settings
+    earlier, _overridden, _settings = _overridden, backend, replace(_settings)
     return earlier
 
 
@@ -148,7 +149,7 @@ def configure(
         if isinstance(changes.get("backend"), str):
             new.require_backend(changes["backend"])
     if store is not None:
-        keeping.keeper.vet(new)
+        middleware.keeper.vet(new)
     _settings = new
 
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from unijob._adapter.capabilities import Capabilities, TimeoutLevel
 from unijob._matrix.actions import STALL
 from unijob._matrix.probes import BACKLOG, DELAYS, LIMIT, LIMITED, TICKS, WINDOW, Result
-from unijob._seam.capabilities import Capabilities, TimeoutLevel
 
 Row = dict[str, Any]
 

@@ -1,12 +1,12 @@
 """The probes' actions as unijob jobs. Importing this configures the URL of the current probe, if it has one."""
 
-from unijob._config.limit import Limit
-from unijob._config.retry import Retry
 from unijob._config.settings import configure
-from unijob._declare.job import job
+from unijob._decorator import job
+from unijob._execute.current import current
+from unijob._features.schedules.declaring import schedule
+from unijob._job.limit import Limit
+from unijob._job.retry import Retry
 from unijob._matrix import actions
-from unijob._run.current import current
-from unijob.store.schedules import schedule
 
 _spec = actions.spec()
 _name = _spec["name"]

@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from unijob._matrix.actions import STALL, STALLS, TICK, WORK
-from unijob._matrix.bench import Bench, NotApplicable
+from unijob._matrix.harness import NotApplicable, ProbeHarness
 from unijob._matrix.subject import Refused, ThroughUnijob
 
 Result = dict[str, Any]
@@ -24,13 +24,13 @@ LIMITED = 4
 TICKS = 8
 
 
-def outside(bench: Bench) -> Result:
+def outside(bench: ProbeHarness) -> Result:
     bench.start()
     run = bench.flush("job")
     return {"outside": (run.pid, run.thread) != (os.getpid(), threading.get_ident())}
 
 
-def queues(bench: Bench) -> Result:
+def queues(bench: ProbeHarness) -> Result:
     _needs_workers(bench)
     bench.send("note", "other", queue="other")
     bench.start_idle()
@@ -41,7 +41,7 @@ def queues(bench: Bench) -> Result:
     return {"separate": not taken}
 
 
-def order(bench: Bench) -> Result:
+def order(bench: ProbeHarness) -> Result:
     _needs_workers(bench)
     for queue in ("other", "default"):
         for _ in range(40):
@@ -52,7 +52,7 @@ def order(bench: Bench) -> Result:
     return {"ran": len(marks), "first": marks[0] if marks else None, "turns": sum(a != b for a, b in pairwise(marks))}
 
 
-def priority(bench: Bench) -> Result:
+def priority(bench: ProbeHarness) -> Result:
     """With the worker held, a backlog at the last priority, and then one job of each other, the most urgent last."""
     if not outside(bench)["outside"]:
         raise NotApplicable
@@ -74,7 +74,7 @@ def priority(bench: Bench) -> Result:
     }
 
 
-def delay(bench: Bench) -> Result:
+def delay(bench: ProbeHarness) -> Result:
     bench.start_idle()
     due = {}
     for seconds in DELAYS:
@@ -84,7 +84,7 @@ def delay(bench: Bench) -> Result:
     return {"late": [round(run.at - at, 2) for mark, at in due.items() for run in bench.seen(mark)]}
 
 
-def long_delay(bench: Bench) -> Result:
+def long_delay(bench: ProbeHarness) -> Result:
     _needs_workers(bench)
     bench.start_idle()
     bench.start()
@@ -93,7 +93,7 @@ def long_delay(bench: Bench) -> Result:
     return {"runs": len(bench.seen("job")), "workers_exited": sum(each.poll() is not None for each in bench.workers)}
 
 
-def timeout(bench: Bench) -> Result:
+def timeout(bench: ProbeHarness) -> Result:
     """For each way to stall, the seconds until the job ended. A killed one has ended when the next one starts."""
     bench.start_idle()
     took = {}
@@ -108,7 +108,7 @@ def timeout(bench: Bench) -> Result:
     return {"took": took, "others_unlimited": bench.wait(partial(bench.seen, "unlimited finished"), WORK + STALL)}
 
 
-def retries(bench: Bench) -> Result:
+def retries(bench: ProbeHarness) -> Result:
     bench.start_idle()
     for attempts in (2, 3):
         bench.send("fail", str(attempts), attempts=attempts)
@@ -117,7 +117,7 @@ def retries(bench: Bench) -> Result:
     return {"runs": [len(bench.seen("2")), len(bench.seen("3"))]}
 
 
-def failure(bench: Bench) -> Result:
+def failure(bench: ProbeHarness) -> Result:
     bench.start_idle()
     bench.send("fail", "job")
     bench.expect("job")
@@ -126,14 +126,14 @@ def failure(bench: Bench) -> Result:
     return {"again_after": round(runs[1].at - runs[0].at) if runs[1:] else None, "remains": _remains(bench)}
 
 
-def coroutine(bench: Bench) -> Result:
+def coroutine(bench: ProbeHarness) -> Result:
     bench.start_idle()
     bench.send("note", "job", coroutine=True)
     bench.flush("after")
     return {"ran": bench.wait(partial(bench.seen, "job"), 3)}
 
 
-def limit(bench: Bench) -> Result:
+def limit(bench: ProbeHarness) -> Result:
     """Jobs with a limit of one on two workers. Then the holder's worker is killed, with another job waiting."""
     _needs_store(bench)
     try:  # on a queue of its own, or its worker would fetch the others ahead and die with them
@@ -161,7 +161,7 @@ def limit(bench: Bench) -> Result:
     }
 
 
-def schedule(bench: Bench) -> Result:
+def schedule(bench: ProbeHarness) -> Result:
     _needs_store(bench)
     for _ in range(2):
         bench.start()
@@ -171,7 +171,7 @@ def schedule(bench: Bench) -> Result:
     return {"ran": len(ticks), "doubled": len(ticks) - len(set(ticks))}
 
 
-def _interrupted(strike: Callable[[Bench, Any, int], None], bench: Bench) -> Result:
+def _interrupted(strike: Callable[[ProbeHarness, Any, int], None], bench: ProbeHarness) -> Result:
     """Strike at a running job, and start a new worker as soon as the old one has gone, as a process manager would."""
     _needs_workers(bench)
     bench.start()
@@ -197,24 +197,24 @@ def _interrupted(strike: Callable[[Bench, Any, int], None], bench: Bench) -> Res
     }
 
 
-def _remains(bench: Bench) -> str | None:
+def _remains(bench: ProbeHarness) -> str | None:
     waiting, failed = bench.subject.remains()
     return "failed" if failed else "waiting" if waiting else None
 
 
-def _needs_workers(bench: Bench) -> None:
+def _needs_workers(bench: ProbeHarness) -> None:
     if not bench.has_workers:
         raise NotApplicable
 
 
-def _needs_store(bench: Bench) -> None:
+def _needs_store(bench: ProbeHarness) -> None:
     _needs_workers(bench)
     if not isinstance(bench.subject, ThroughUnijob):
         raise NotApplicable
     bench.subject.require_store()
 
 
-PROBES: dict[str, Callable[[Bench], Result]] = {
+PROBES: dict[str, Callable[[ProbeHarness], Result]] = {
     "delay": delay,
     "timeout": timeout,
     "limit": limit,

@@ -15,7 +15,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from unijob._matrix import actions
-from unijob._matrix.bench import PATIENCE, Bench, NotApplicable, Silent
+from unijob._matrix.harness import PATIENCE, NotApplicable, ProbeHarness, Silent
 from unijob._matrix.probes import PROBES, TIMED, Result
 from unijob._matrix.subject import Refused
 from unijob.errors import UnijobError
@@ -77,7 +77,7 @@ def run_all(trials: Sequence[Trial], *, lanes: int, on_done: Callable[[], object
 def _main() -> None:
     spec = actions.spec()
     folder, subject = Path(spec["folder"]), resolve_name(spec["subject"])()
-    bench = Bench(subject, folder, spec.get("patience", PATIENCE))
+    bench = ProbeHarness(subject, folder, spec.get("patience", PATIENCE))
 
     signal.signal(signal.SIGTERM, lambda number, frame: threading.Thread(target=bench.abandon).start())
     try:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+from unijob._adapter.base import Counts
 from unijob._config.settings import settings
 from unijob._matrix import actions
-from unijob._seam.base import Counts
-from unijob._wire.parked import Parked
+from unijob._serialization.parked import Parked
 from unijob.errors import JobTimeout, UnsupportedOption
-from unijob.store import choosing
+from unijob.store import factory
 
 
 class Refused(Exception):
@@ -58,7 +58,7 @@ class ThroughUnijob:
         return None
 
     def require_store(self) -> None:
-        if not choosing.find():
+        if not factory.find():
             raise Refused("it needs store=")
 
     def remains(self) -> tuple[int, int]:

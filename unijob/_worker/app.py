@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 
-from unijob._config.options import DEFAULT_BACKEND
+from unijob._adapter.base import Adapter
 from unijob._config.registry import load_libraries
-from unijob._config.settings import impose, settings
-from unijob._seam.base import Adapter
+from unijob._config.settings import override_backend, settings
+from unijob._job.options import DEFAULT_BACKEND
 from unijob.errors import ConfigurationError
 
 _WORKERS_LOGGERS = ("unijob", "celery", "dramatiq", "huey", "rq")
@@ -29,7 +29,7 @@ class App:
     """Where the command was started. The application may move on from there as it loads."""
 
     def load(self) -> None:
-        impose(self.url)
+        override_backend(self.url)
         if str(Path.cwd()) not in sys.path:
             sys.path.insert(0, str(Path.cwd()))
         for module in self.modules:

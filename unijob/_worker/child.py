@@ -13,9 +13,9 @@ from collections.abc import Iterator
 import msgspec
 
 from unijob._config import registry
-from unijob._run import rules
-from unijob._run.perform import report_failure, run
-from unijob._wire.envelope import Envelope
+from unijob._execute import rules
+from unijob._execute.perform import report_failure, run
+from unijob._serialization.envelope import Envelope
 from unijob._worker.app import set_up_logging
 from unijob._worker.channel import Channel
 from unijob._worker.messages import TIMED, UNTIMED, Start, encode_outcome

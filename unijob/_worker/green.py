@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 
-from unijob._run.deadline import is_green
+from unijob._execute.deadline import is_green
 from unijob.errors import ConfigurationError
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from unijob._run.outcome import Outcome
-from unijob._wire.envelope import Envelope
-from unijob._wire.parked import Failure
+from unijob._execute.outcome import Outcome
+from unijob._serialization.envelope import Envelope
+from unijob._serialization.parked import Failure
 from unijob._worker.app import App
 
 # A job process sends these around the part of a run that its timeout covers.

@@ -11,12 +11,12 @@ import time
 from contextlib import suppress
 from queue import SimpleQueue
 
+from unijob._adapter.base import Adapter
 from unijob._config.registry import Declaration
-from unijob._run import rules
-from unijob._run.delivery import NotSettled
-from unijob._run.outcome import Outcome
-from unijob._seam.base import Adapter
-from unijob._wire.envelope import Envelope
+from unijob._execute import rules
+from unijob._execute.execute import NotSettled
+from unijob._execute.outcome import Outcome
+from unijob._serialization.envelope import Envelope
 from unijob._worker.messages import Start, decode_outcome
 from unijob._worker.process import Died, JobProcess
 from unijob.errors import ConfigurationError

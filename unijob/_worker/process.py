@@ -15,7 +15,7 @@ from pathlib import Path
 
 import msgspec
 
-from unijob._run.deadline import CLEAN_UP_TIME
+from unijob._execute.deadline import CLEAN_UP_TIME
 from unijob._worker.channel import Channel
 from unijob._worker.messages import TIMED, UNTIMED, Start
 

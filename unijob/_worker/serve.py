@@ -11,7 +11,7 @@ from concurrent.futures import Future, wait
 from contextlib import closing
 from types import FrameType
 
-from unijob._seam.base import Adapter
+from unijob._adapter.base import Adapter
 from unijob._worker.app import App
 from unijob._worker.messages import Start
 from unijob._worker.pool import Pool

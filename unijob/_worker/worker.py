@@ -5,8 +5,8 @@ import threading
 import time
 from collections.abc import Sequence
 
-from unijob._run.delivery import Runner, announced, deliver_to, park_unreadable
-from unijob._seam.base import Adapter
+from unijob._adapter.base import Adapter
+from unijob._execute.execute import Runner, announced, deliver_to, park_unreadable
 
 log = logging.getLogger("unijob")
 

@@ -7,12 +7,12 @@ from opentelemetry import context as otel_context
 from opentelemetry import propagate, trace
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
-from unijob._around import context
-from unijob._around.events import Event, subscribe
-from unijob._around.hooks import around_perform, before_enqueue
-from unijob._run.current import Later, Run
-from unijob._run.progress import Interrupted
-from unijob._wire.envelope import Envelope
+from unijob._execute.current import Later, Run
+from unijob._execute.progress import Interrupted
+from unijob._hooks import context
+from unijob._hooks.events import Event, subscribe
+from unijob._hooks.hooks import around_perform, before_enqueue
+from unijob._serialization.envelope import Envelope
 from unijob.errors import Skip
 
 _CARRIED_AS = "opentelemetry"

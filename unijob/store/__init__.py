@@ -1,8 +1,9 @@
 """Limits, schedules and results, on one store for all backends. The public names are in `unijob`."""
 
-from unijob._config import keeping
-from unijob._run import chores
-from unijob.store import keeper, lines, results
+from unijob._config import middleware
+from unijob._features import base, control_messages
+from unijob._features.limits import waitlist
+from unijob._features.results import records
 
-keeping.keeper = keeper
-chores.handlers |= {lines.WAKE: lines.wake, results.RECORD: results.record_late}
+middleware.keeper = base
+control_messages.handlers |= {waitlist.WAKE: waitlist.wake, records.RECORD: records.record_late}

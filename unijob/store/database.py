@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import sqlalchemy as sql
 from sqlalchemy.exc import SQLAlchemyError
 
+from unijob._adapter.url import BackendURL
 from unijob._fork import ClosedAtFork, PerProcess
-from unijob._seam.url import BackendURL
 from unijob.errors import ConfigurationError, StoreError
 
 T = TypeVar("T")

@@ -10,21 +10,22 @@ from typing import Any, Self
 import msgspec
 
 from unijob import _clock
-from unijob._config import checks, registry
+from unijob._adapter.base import Adapter
+from unijob._adapter.capabilities import TimeoutLevel
+from unijob._config import registry
 from unijob._config.registry import Declaration
-from unijob._config.settings import impose, settings
-from unijob._declare.job import Sender
-from unijob._run.delivery import announced, settle
-from unijob._run.outcome import Outcome
-from unijob._run.perform import run
-from unijob._run.progress import in_progress
-from unijob._seam.base import Adapter
-from unijob._seam.capabilities import TimeoutLevel
-from unijob._send.enqueue import aside
-from unijob._wire.envelope import Envelope
-from unijob._wire.parked import Parked
+from unijob._config.settings import override_backend, settings
+from unijob._decorator import Sender
+from unijob._enqueue.enqueue import to_thread
+from unijob._execute.execute import announced, settle
+from unijob._execute.outcome import Outcome
+from unijob._execute.perform import run
+from unijob._execute.progress import in_progress
+from unijob._job import checks
+from unijob._serialization.envelope import Envelope
+from unijob._serialization.parked import Parked
 from unijob.errors import ConfigurationError, InvalidArguments
-from unijob.testing.held import Held
+from unijob.testing.adapter import TestAdapter
 
 _RUNS_OF_ONE_JOB = 1_000
 _RUNS_IN_ALL = 50_000
@@ -41,11 +42,11 @@ class JobQueue:
     """
 
     def __init__(self) -> None:
-        self._entered: Held | None = None
+        self._entered: TestAdapter | None = None
         self._interruptions: list[tuple[str, str, Any]] = []
 
     @property
-    def _held(self) -> Held:
+    def _held(self) -> TestAdapter:
         if self._entered is None:
             raise ConfigurationError(
                 "This JobQueue is not entered, so jobs go to the real backend. "
@@ -54,12 +55,12 @@ class JobQueue:
         return self._entered
 
     def __enter__(self) -> Self:
-        self._entered = Held()
-        self._before = impose(self._held), _clock.ahead
+        self._entered = TestAdapter()
+        self._before = override_backend(self._held), _clock.ahead
         return self
 
     def __exit__(self, *error: object) -> None:
-        impose(self._before[0])
+        override_backend(self._before[0])
         _clock.ahead = self._before[1]
 
     def enqueued(self, job: Sender[...] | None = None) -> list[Envelope]:
@@ -137,7 +138,7 @@ class JobQueue:
 
     async def adrain(self, **options: Any) -> int:
         """`drain` for an async test. Async jobs run on the test's event loop."""
-        return await aside(lambda: self.drain(**options))
+        return await to_thread(lambda: self.drain(**options))
 
     def interrupt(self, job: Sender[...], *, step: str, cursor: Any = _ANY) -> None:
         """Stop the job once, as a deploy would, at a checkpoint in that step. The next `drain` resumes it."""

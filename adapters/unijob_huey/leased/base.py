@@ -14,7 +14,7 @@ from huey.utils import utcnow
 
 from unijob._fork import PerProcess
 from unijob._timings import timings
-from unijob_brokers.leases import Reaper
+from unijob_engine.leases import Reaper
 
 log = logging.getLogger("unijob")
 

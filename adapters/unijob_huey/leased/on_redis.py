@@ -10,8 +10,8 @@ from huey.storage import PriorityRedisStorage, RedisStorage
 
 from unijob._redis import EVEN_WHEN_FULL, DrainingRedis
 from unijob._timings import timings
-from unijob_brokers.leases import digest
-from unijob_brokers.redis.scripts import NOW
+from unijob_engine.leases import digest
+from unijob_engine.redis.scripts import NOW
 from unijob_huey.leased.base import LeasedHuey, Leasing, Receipt
 
 # KEYS: the queue, the leases, what they hold, and the crash counts. A list's items have the score 0.

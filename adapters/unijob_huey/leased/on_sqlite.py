@@ -7,8 +7,8 @@ from datetime import datetime
 from huey.storage import SqliteStorage
 
 from unijob._timings import timings
-from unijob_brokers.leases import digest
-from unijob_huey import task_table
+from unijob_engine.leases import digest
+from unijob_engine.sqlite import task_table
 from unijob_huey.leased.base import LeasedHuey, Leasing, Receipt
 
 

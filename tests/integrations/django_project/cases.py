@@ -51,7 +51,7 @@ async def there_and_back():
     seen.append(await sync_to_async(async_to_sync(asyncio.sleep))(0, "back"))
 
 
-class Held:
+class TestAdapter:
     def setUp(self):
         seen.clear()
         self.jobs = self.enterContext(JobQueue())
@@ -60,7 +60,7 @@ class Held:
         return [self.jobs.arguments(each)["value"] for each in self.jobs.enqueued()]
 
 
-class Commits(Held, TransactionTestCase):
+class Commits(TestAdapter, TransactionTestCase):
     databases = "__all__"
 
     def test_savepoints(self):
@@ -174,7 +174,7 @@ class Commits(Held, TransactionTestCase):
         self.assertEqual(translation.get_language(), "en-us")
 
 
-class InATestsTransaction(Held, TestCase):
+class InATestsTransaction(TestAdapter, TestCase):
     databases = "__all__"
 
     def test_only_the_applications_own_atomic_defers(self):

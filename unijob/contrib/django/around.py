@@ -12,11 +12,11 @@ from django.conf import settings
 from django.db import close_old_connections, reset_queries
 from django.utils import timezone, translation
 
-from unijob._around.context import carry
-from unijob._around.hooks import around_perform
 from unijob._config import registry
-from unijob._run import coroutines
-from unijob._run.current import Run
+from unijob._execute import coroutines
+from unijob._execute.current import Run
+from unijob._hooks.context import carry
+from unijob._hooks.hooks import around_perform
 
 
 def install() -> None:

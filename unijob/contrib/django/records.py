@@ -8,7 +8,7 @@ from django.db.models import Choices, Model
 from django.utils.functional import Promise
 from django.utils.safestring import SafeString
 
-from unijob._wire.registered import plain, register_type
+from unijob._serialization.registered import plain, register_type
 from unijob.errors import RecordNotFound
 
 

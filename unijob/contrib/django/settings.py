@@ -9,10 +9,10 @@ from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.utils.module_loading import import_string
 
+from unijob._adapter.base import Adapter
 from unijob._config import registry
 from unijob._config.settings import configure, settings
-from unijob._seam.base import Adapter
-from unijob._send.routing import refused_on_its_routes
+from unijob._enqueue.routing import refused_on_its_routes
 from unijob.errors import ConfigurationError, UnijobError
 
 # By the package that the host's object, or one of its base classes, comes from.

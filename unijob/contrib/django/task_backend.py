@@ -14,16 +14,18 @@ from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist
 from django.utils import timezone
 from django.utils.module_loading import autodiscover_modules, import_string
 
-from unijob._around import context
-from unijob._config import checks, options, registry
+from unijob._adapter.capabilities import Capabilities
+from unijob._config import registry
 from unijob._config.settings import settings
-from unijob._seam.capabilities import Capabilities
-from unijob._send.enqueue import enqueue
-from unijob._wire.envelope import DEFAULT_QUEUE, Envelope, new_id
-from unijob._wire.parked import Failure
+from unijob._enqueue.enqueue import enqueue
+from unijob._features.results import records
+from unijob._hooks import context
+from unijob._job import checks, options
+from unijob._serialization.envelope import DEFAULT_QUEUE, Envelope, new_id
+from unijob._serialization.parked import Failure
 from unijob.contrib.django.task_jobs import CARRIED_AS, TaskJob, declared, our_priority, plain_json
 from unijob.errors import ConfigurationError, InvalidOption, JobTimeout
-from unijob.store import choosing, results
+from unijob.store import factory
 
 _DEFAULTS = {"after_commit": False, "keep_result": 7 * 24 * 3600}
 _STATUSES = {"waiting": "READY", "running": "RUNNING", "succeeded": "SUCCESSFUL"}
@@ -75,7 +77,7 @@ class UnijobBackend(BaseTaskBackend):
 
     @property
     def supports_get_result(self) -> bool:
-        return bool((_DEFAULTS | self._options)["keep_result"] and choosing.find())
+        return bool((_DEFAULTS | self._options)["keep_result"] and factory.find())
 
     def validate_task(self, task: Any) -> None:
         """Django calls it for each `@task`, so a worker knows a task without importing what a message names."""
@@ -117,9 +119,9 @@ class UnijobBackend(BaseTaskBackend):
         return self._ran_inline(envelope.id) or known.result(sent or envelope, status)
 
     def get_result(self, result_id: str) -> Any:
-        if not (store := choosing.find()):
-            raise NotImplementedError(f"Results need a store. {choosing.why_none()}")
-        record = results.read(store, str(result_id))
+        if not (store := factory.find()):
+            raise NotImplementedError(f"Results need a store. {factory.why_none()}")
+        record = records.read(store, str(result_id))
         if not (record and record.call and record.job in declared):
             raise TaskResultDoesNotExist(result_id)
         known, unkept = declared[record.job], [record.value] if isinstance(record.value, Failure) else []
@@ -129,14 +131,14 @@ class UnijobBackend(BaseTaskBackend):
             record.errors + unkept,
             started_at=record.started_at,
             last_attempted_at=record.attempted_at,
-            finished_at=record.changed_at if record.state in results.FINISHED else None,
+            finished_at=record.changed_at if record.state in records.FINISHED else None,
             worker_ids=record.workers,
             value=known.job._declaration.codec.decode_result(record.value) if isinstance(record.value, str) else None,
         )
 
     def _ran_inline(self, id: str) -> Any:
-        store = choosing.find() if not settings().backends and settings().adapter.in_caller else None
-        return self.get_result(id) if store and results.read(store, id) else None
+        store = factory.find() if not settings().backends and settings().adapter.in_caller else None
+        return self.get_result(id) if store and records.read(store, id) else None
 
 
 def _on_change(setting: str, **details: Any) -> None:

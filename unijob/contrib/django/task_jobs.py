@@ -17,14 +17,14 @@ from django.utils import timezone
 from django.utils.json import normalize_json
 
 from unijob import _clock
-from unijob._around import context
-from unijob._declare.job import Job, job
-from unijob._run.current import Run, current
-from unijob._run.rules import kept_value
-from unijob._wire.annotated import signature_of
-from unijob._wire.envelope import DEFAULT_PRIORITY, Envelope
-from unijob._wire.parked import Failure
-from unijob.store.limits import worker_name
+from unijob._decorator import Job, job
+from unijob._execute.current import Run, current
+from unijob._execute.rules import kept_value
+from unijob._features.limits.middleware import worker_name
+from unijob._hooks import context
+from unijob._serialization.annotated import signature_of
+from unijob._serialization.envelope import DEFAULT_PRIORITY, Envelope
+from unijob._serialization.parked import Failure
 
 CARRIED_AS = "django.tasks"
 """Among the carried values: the backend's alias, and the priority as Django has it."""

@@ -15,16 +15,16 @@ from typing import Any
 from asgiref.sync import AsyncToSync, sync_to_async
 from django.db import connections
 
-from unijob._send import commit
-from unijob._send.commit import Pending
+from unijob._enqueue import transactions
+from unijob._enqueue.transactions import Pending
 
 _ticks = itertools.count()
 
 
 def install() -> None:
-    if _open_transactions not in commit.finders:
-        commit.finders.append(_open_transactions)
-        commit.thread_finders.append(_thread_in_a_transaction)
+    if _open_transactions not in transactions.finders:
+        transactions.finders.append(_open_transactions)
+        transactions.thread_finders.append(_thread_in_a_transaction)
 
 
 class _Waiting:
@@ -38,10 +38,10 @@ class _Waiting:
 
     def __call__(self) -> None:
         """TestCase.captureOnCommitCallbacks calls it."""
-        commit.release(self.take())
+        transactions.release(self.take())
 
 
-def _open_transactions() -> Iterator[commit.Transaction]:
+def _open_transactions() -> Iterator[transactions.Transaction]:
     for connection in connections.all(initialized_only=True):
         if in_a_real_transaction(connection):
             yield partial(_hold, connection)
@@ -52,7 +52,7 @@ def in_a_real_transaction(connection: Any) -> bool:
     return connection.in_atomic_block and not all(block._from_testcase for block in connection.atomic_blocks)
 
 
-async def _thread_in_a_transaction() -> commit.OnThread | None:
+async def _thread_in_a_transaction() -> transactions.OnThread | None:
     """Under `async_to_sync`, the async ORM works on the caller's thread, in its transaction."""
     if not getattr(AsyncToSync.executors, "current", None):
         return None
@@ -83,12 +83,12 @@ class _Watch:
         try:
             run_the_hosts()
         finally:
-            commit.release(jobs)
+            transactions.release(jobs)
 
     def commit(self, own: Callable[[], None]) -> None:
         own()
         if not self._connection.commit_on_exit:  # autocommit is off, and the callbacks wait until it is back on
-            commit.release(self._take())
+            transactions.release(self._take())
 
     def savepoint(self, own: Callable[[], str]) -> str:
         if not self._connection.run_on_commit:
@@ -101,7 +101,7 @@ class _Watch:
         own(sid)
         # In a test, that was the commit.
         if self._connection.atomic_blocks and not in_a_real_transaction(self._connection):
-            commit.release(self._take())
+            transactions.release(self._take())
 
     def savepoint_rollback(self, own: Callable[[str], None], sid: str | None) -> None:
         if sid is None:  # the database has no savepoints

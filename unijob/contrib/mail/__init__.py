@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from unijob._config.retry import Retry
-from unijob._declare.job import job
-from unijob._run.steps import step
-from unijob._wire.envelope import Envelope
+from unijob._decorator import job
+from unijob._execute.steps import step
+from unijob._job.retry import Retry
+from unijob._serialization.envelope import Envelope
 from unijob.contrib.mail.errors import MailRefused, RecipientRejected, TemporaryFailure
 from unijob.contrib.mail.server import DEFAULT_MAILER, Server, configure, current_server
 from unijob.errors import InvalidArguments, JobTimeout

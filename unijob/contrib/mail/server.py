@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from unijob._seam.url import BackendURL
+from unijob._adapter.url import BackendURL
 from unijob.errors import ConfigurationError
 
 DEFAULT_MAILER = "default"

@@ -12,7 +12,7 @@ from email.utils import formatdate, getaddresses, make_msgid
 from io import BytesIO
 from typing import Any
 
-from unijob._run.steps import Step
+from unijob._execute.steps import Step
 from unijob.contrib.mail.errors import MailRefused, RecipientRejected, TemporaryFailure
 from unijob.contrib.mail.server import Server
 from unijob.errors import InvalidArguments

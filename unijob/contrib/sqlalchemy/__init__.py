@@ -5,8 +5,8 @@ from typing import Any
 from sqlalchemy.ext.asyncio import async_sessionmaker
 from sqlalchemy.orm import sessionmaker
 
-from unijob._around.hooks import around_perform
-from unijob._wire.registered import register_type
+from unijob._hooks.hooks import around_perform
+from unijob._serialization.registered import register_type
 from unijob.contrib.sqlalchemy import records, sessions, transactions
 from unijob.contrib.sqlalchemy.sessions import session
 from unijob.errors import ConfigurationError

@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy.orm import Session
 
-from unijob._run.current import Run, current
+from unijob._execute.current import Run, current
 from unijob.contrib.sqlalchemy.transactions import forget_sessions
 from unijob.errors import ConfigurationError
 

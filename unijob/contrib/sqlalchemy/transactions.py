@@ -12,8 +12,8 @@ from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.util import await_only
 from sqlalchemy.util.concurrency import in_greenlet
 
-from unijob._send import commit
-from unijob._send.enqueue import aside
+from unijob._enqueue import transactions
+from unijob._enqueue.enqueue import to_thread
 
 _WRITES = re.compile(
     r"\b(insert|delete|merge|create|alter|drop|truncate|call|copy|replace)\b|(?<!for )(?<!key )\bupdate\b", re.I
@@ -24,8 +24,8 @@ _used_here: ContextVar[tuple[weakref.ref[Session], ...]] = ContextVar("unijob.sq
 
 
 def watch(target: type[Session]) -> None:
-    if _open_transactions not in commit.finders:
-        commit.finders.append(_open_transactions)
+    if _open_transactions not in transactions.finders:
+        transactions.finders.append(_open_transactions)
     event.listen(target, "after_transaction_create", lambda session, transaction: note_use(session))
     event.listen(target, "after_attach", lambda session, instance: note_use(session))
     event.listen(target, "do_orm_execute", lambda state: note_use(state.session))
@@ -45,7 +45,7 @@ class _State:
     def __init__(self) -> None:
         self.wrote = False
         self.committed: set[int] = set()
-        self.pending: dict[int, list[commit.Pending]] = {}  # by id: a transaction would keep its session alive
+        self.pending: dict[int, list[transactions.Pending]] = {}  # by id: a transaction would keep its session alive
         self.watched: list[Any] = []
 
     def see(self, connection: Any, cursor: Any, statement: str, *rest: object) -> None:
@@ -59,7 +59,7 @@ def _state(session: Session) -> _State:
     return session.info["unijob"]  # type: ignore[no-any-return]
 
 
-def _abandon(pending: dict[Any, list[commit.Pending]]) -> None:
+def _abandon(pending: dict[Any, list[transactions.Pending]]) -> None:
     for jobs in pending.values():
         for job in jobs:
             job.rolled_back()
@@ -77,7 +77,7 @@ def _watch_statements(session: Session, transaction: SessionTransaction, connect
         event.listen(connection, "before_cursor_execute", state.see)
 
 
-def _open_transactions() -> Iterator[commit.Transaction]:
+def _open_transactions() -> Iterator[transactions.Transaction]:
     for reference in _used_here.get():
         used = reference()
         # A mere SELECT opens a transaction too, and that one is never committed.
@@ -93,7 +93,7 @@ def _innermost(session: Session) -> SessionTransaction | None:
     return session.get_nested_transaction() or session.get_transaction()
 
 
-def _hold(session: Session, pending: commit.Pending) -> None:
+def _hold(session: Session, pending: transactions.Pending) -> None:
     _state(session).pending.setdefault(id(_innermost(session)), []).append(pending)
 
 
@@ -116,6 +116,6 @@ def _end(session: Session, transaction: SessionTransaction) -> None:
     elif transaction.parent is not None:
         state.pending.setdefault(id(_innermost(session)), []).extend(jobs)
     elif jobs and in_greenlet():
-        await_only(aside(partial(commit.release, jobs)))
+        await_only(to_thread(partial(transactions.release, jobs)))
     else:
-        commit.release(jobs)
+        transactions.release(jobs)

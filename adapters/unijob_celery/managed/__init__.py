@@ -1,0 +1,1 @@
+"""Celery's key layout, message format and worker, for the engine."""

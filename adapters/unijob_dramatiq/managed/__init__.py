@@ -1,0 +1,1 @@
+"""Dramatiq's key layout, message format and worker, for the engine."""

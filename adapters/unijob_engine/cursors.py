@@ -1,0 +1,54 @@
+"""Handing waiting messages over to another backend, from Redis or SQLite, beside live workers.
+
+A batch is first set aside in one step, so that no worker runs it as well, and is deleted once the other backend has
+it. What a killed migration has set aside goes back at the start of the next one, or by a worker after `ASIDE` seconds.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from unijob.adapter import Choose, Move, Waiting
+
+ASIDE = 60.0
+BATCH = 500
+BATCH_BYTES = 4 * 1024 * 1024
+
+
+class MessageCursor(Protocol):
+    """One list, sorted set or table of messages."""
+
+    def size(self) -> int: ...
+
+    def page(self, after: Any, most: int) -> Sequence[tuple[Any, Waiting | None]]:
+        """The messages that follow `after`, each with what tells it from the others. None is one that is gone.
+
+        A page ends early at about `BATCH_BYTES`.
+        """
+
+    def set_aside(self, after: Any, handles: Sequence[Any]) -> list[int]:
+        """Returns the places in `handles` of those that no worker has taken meanwhile."""
+
+    def drop(self, handles: Sequence[Any]) -> None:
+        """Delete what is set aside."""
+
+    def put_back(self) -> None:
+        """Return all that is set aside of this queue, to the front."""
+
+
+def sweep(cursors: Sequence[MessageCursor], choose: Choose, move: Move) -> None:
+    """Go through the cursors of one queue."""
+    cursors[0].put_back()
+    for cursor in cursors:
+        unseen, after = cursor.size(), None  # so that producers cannot keep this going
+        while unseen > 0 and (page := cursor.page(after, min(unseen, BATCH))):
+            unseen -= len(page)
+            chosen = [(handle, choose(waiting) if waiting else None) for handle, waiting in page]
+            if wanted := [(handle, envelope) for handle, envelope in chosen if envelope]:
+                try:
+                    taken = [wanted[place] for place in cursor.set_aside(after, [handle for handle, _ in wanted])]
+                    move([envelope for _, envelope in taken])
+                except BaseException:
+                    cursor.put_back()
+                    raise
+                cursor.drop([handle for handle, _ in taken])
+            after = next((handle for handle, envelope in reversed(chosen) if not envelope), after)

@@ -1,0 +1,242 @@
+"""Connections for sending and operating.
+
+The backends' own producers don't wait for confirms, block without limit on a frozen broker, and break after a fork
+or leak a connection for each thread.
+"""
+
+import logging
+import re
+import select
+import ssl
+import sys
+import time
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import amqp
+
+from unijob._fork import PerProcess
+from unijob.adapter import BackendURL
+from unijob.errors import BrokerError
+from unijob_engine.rabbitmq.address import Address
+from unijob_engine.timeouts import ANSWER_TIMEOUT, CONNECT_TIMEOUT
+
+log = logging.getLogger("unijob")
+
+ERRORS = (amqp.exceptions.AMQPError, amqp.exceptions.MessageNacked, OSError)
+_LONGEST_REST = 60.0  # firewalls forget a silent connection without telling either end
+_MOMENT = 0.02
+_WARM = 0.01
+_KEPT = 8
+_ALARM = "has a memory or disk alarm, and takes no messages. Free some of either, or let workers drain its queues."
+
+
+class _ContextTransport(amqp.transport.SSLTransport):  # type: ignore[misc]
+    def _wrap_socket(self, sock: Any, context: Any = None, **options: Any) -> Any:
+        return context.wrap_socket(sock, do_handshake_on_connect=False, **options)
+
+
+class _Connection(amqp.Connection):  # type: ignore[misc]
+    """Also takes a finished SSLContext, which is all that a host's pika can give."""
+
+    def Transport(self, host: str, timeout: float, tls: Any, *timeouts: Any, **options: Any) -> Any:
+        if isinstance(tls, dict) and isinstance(tls.get("context"), ssl.SSLContext):
+            return _ContextTransport(host, connect_timeout=timeout, ssl=tls)
+        return super().Transport(host, timeout, tls, *timeouts, **options)
+
+
+class Connection:
+    """One connection with one channel in confirm mode, for one thread at a time."""
+
+    def __init__(self, address: Address, heartbeat: int = 0) -> None:
+        host = f"[{address.host}]" if ":" in address.host else address.host
+        self._connection = _Connection(
+            host=f"{host}:{address.port}",
+            userid=address.user,
+            password=address.password,
+            virtual_host=address.vhost,
+            ssl=address.tls,
+            connect_timeout=CONNECT_TIMEOUT,
+            heartbeat=heartbeat,
+            on_blocked=lambda *reason: self._on_alarm(True),
+            on_unblocked=lambda: self._on_alarm(False),
+        )
+        self.blocked = False
+        """Whether the broker has stopped reading from it, for a memory or disk alarm."""
+        self.patient = False
+        """Whether a publish waits without limit. One that is given up may still land, and must not be repeated."""
+        self.channel: Any = None
+        self.rested_since = 0.0
+
+    def open(self) -> None:
+        self._connection.connect()
+        self._connection.sock.settimeout(ANSWER_TIMEOUT)
+        self.channel = self._connection.channel()
+        self.channel.confirm_select()
+        self._published = 0
+        self._unconfirmed: set[int] = set()
+        self._returned: list[Any] = []
+        self.channel.events["basic_ack"].add(self._on_ack)
+        self.channel.events["basic_nack"].add(self._on_nack)
+        self.channel.events["basic_return"].add(self._on_return)
+
+    @property
+    def server_version(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", self._connection.server_properties.get("version", ""))[:3]))
+
+    @contextmanager
+    def side_channel(self) -> Iterator[Any]:
+        """A channel for requests that may be refused, since a refusal closes the channel."""
+        channel = self._connection.channel()
+        yield channel
+        channel.close()
+
+    def publish(self, messages: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
+        """Send each message to its queue and wait for the confirms. Returns those whose queue is missing."""
+        if self.patient:
+            self._connection.sock.settimeout(None)
+        for queue, message in messages:
+            self._published += 1
+            self._unconfirmed.add(self._published)
+            # `basic_publish` would first look for news from the broker, for each message.
+            self.channel.send_method(amqp.spec.Basic.Publish, "Bssbb", (0, "", queue, True, False), message)
+        while self._unconfirmed:
+            self._connection.drain_events()
+        if self.patient:
+            self._connection.sock.settimeout(ANSWER_TIMEOUT)
+        returned, self._returned = self._returned, []
+        return returned
+
+    def read(self) -> bool:
+        """Handle one thing that the broker has said, without waiting. Returns whether there was one."""
+        sock = self._connection.sock
+        if not (readable(sock.fileno(), 0) or (isinstance(sock, ssl.SSLSocket) and sock.pending())):
+            return False
+        try:
+            self._connection.drain_events(timeout=_MOMENT)  # with none, py-amqp spins on half a frame
+        except TimeoutError:
+            return False
+        return True
+
+    def beat(self) -> None:
+        self._connection.heartbeat_tick()
+
+    def fileno(self) -> int:
+        return int(self._connection.sock.fileno())
+
+    def usable(self) -> bool:
+        rested = time.monotonic() - self.rested_since
+        with suppress(*ERRORS):  # it is if the broker has said nothing, not even goodbye
+            return rested < _WARM or (rested < _LONGEST_REST and not self.read())
+        return False
+
+    def close(self, patience: float) -> None:
+        with suppress(*ERRORS):
+            if self._connection.connected:
+                self._connection.sock.settimeout(patience)
+                self._connection.close()
+        self._connection.collect()
+
+    def is_blocked(self) -> bool:
+        with suppress(*ERRORS):
+            while self._connection.connected and self.read():
+                pass
+            return self.blocked
+        return False
+
+    def _on_alarm(self, blocked: bool) -> None:
+        self.blocked = blocked
+        if blocked and self.patient:
+            log.warning("RabbitMQ has a memory or disk alarm. A job waits to be stored until that ends.")
+
+    def _on_ack(self, tag: int, multiple: bool) -> None:
+        self._unconfirmed -= {each for each in self._unconfirmed if each <= tag} if multiple else {tag}
+
+    def _on_nack(self, tag: int, multiple: bool) -> None:
+        raise amqp.exceptions.MessageNacked("the broker refused the message; a queue may be full")
+
+    def _on_return(self, error: Exception, exchange: str, queue: str, message: Any) -> None:
+        self._returned.append((queue, message))
+
+
+class ConnectionPool:
+    """A pool. Nobody waits for a connection: when none is idle, another is opened."""
+
+    def __init__(self, url: BackendURL, addresses: Sequence[Address]) -> None:
+        self._url = url
+        self._addresses = deque(addresses)
+        self._idle = PerProcess[deque[Connection]](deque)
+        self._blocked = PerProcess[deque[Connection]](deque)
+        weakref.finalize(self, _close_all, self._idle)
+
+    def require_no_alarm(self) -> None:
+        """Refuse a send at once during an alarm, in which it would time out and yet land afterwards."""
+        blocked = self._blocked.get()
+        with suppress(IndexError):
+            while not (connection := blocked.pop()).is_blocked():
+                connection.close(patience=0.05)
+            blocked.append(connection)
+            raise BrokerError(f"{self._url} {_ALARM}")
+
+    @contextmanager
+    def acquire(self, *, patient: bool = False) -> Iterator[Connection]:
+        idle = self._idle.get()
+        with self._url.translating(*ERRORS):
+            connection = _first_usable(idle) or self._open()
+            connection.patient = patient
+            try:
+                yield connection
+            except BaseException as error:
+                if isinstance(error, TimeoutError) and connection.is_blocked():
+                    self._blocked.get().append(connection)  # it will hear when the alarm ends
+                    raise BrokerError(f"{self._url} {_ALARM}") from None
+                connection.close(patience=0.05)
+                raise
+        if len(idle) < _KEPT:
+            connection.rested_since = time.monotonic()
+            idle.append(connection)
+        else:
+            connection.close(patience=0.5)
+
+    def _open(self) -> Connection:
+        """A host may name several nodes. The one that answers stays first."""
+        for others in reversed(range(len(self._addresses))):
+            connection = Connection(self._addresses[0])
+            try:
+                connection.open()
+                break
+            except BaseException as error:
+                connection.close(patience=0.05)
+                self._addresses.rotate(-1)
+                if not (others and isinstance(error, ERRORS)):
+                    raise
+        return connection
+
+
+def readable(descriptor: int, seconds: float) -> bool:
+    if sys.platform == "win32":  # elsewhere, select refuses high descriptors
+        return bool(select.select([descriptor], [], [], seconds)[0])
+    poll = select.poll()
+    poll.register(descriptor, select.POLLIN)
+    return bool(poll.poll(seconds * 1000))
+
+
+def body_of(message: Any) -> bytes:
+    """py-amqp leaves an empty one as text."""
+    return bytes(message.body or b"")
+
+
+def _first_usable(idle: deque[Connection]) -> Connection | None:
+    with suppress(IndexError):
+        while not (connection := idle.pop()).usable():
+            connection.close(patience=0.05)
+        return connection
+    return None
+
+
+def _close_all(idle: PerProcess[deque[Connection]]) -> None:
+    for connection in idle.peek() or ():
+        connection.close(patience=0.2)

@@ -1,0 +1,165 @@
+"""Consuming a worker's queues over one channel, for both backends.
+
+Their own consumers hold messages for each queue apart, where they wait behind a long job while other workers are idle.
+They also pass each message and each acknowledgement between threads, which takes longer than a short job. Here the
+thread that is free reads the socket, and another only keeps the connection alive while all are busy.
+"""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Self
+
+import amqp
+
+from unijob._timings import timings
+from unijob.adapter import Worker
+from unijob.errors import BrokerError
+from unijob_engine.consumer import Consumer, Delivery
+from unijob_engine.rabbitmq.connection import ERRORS, Connection, body_of, readable
+from unijob_engine.rabbitmq.engine import RabbitMQAdapter
+from unijob_engine.rabbitmq.redeliveries import Redeliveries
+from unijob_engine.rabbitmq.topology import FRONT, show_holding
+
+log = logging.getLogger("unijob")
+
+_LOOK_EVERY = 0.2
+
+
+class AmqpConsumer(Consumer):
+    """Use it as a context manager. A delivery's token is its py-amqp message."""
+
+    def __init__(self, adapter: RabbitMQAdapter, worker: Worker) -> None:
+        super().__init__(worker)
+        self._adapter = adapter
+        self._redeliveries = Redeliveries(adapter, worker)
+        self._translating = adapter.url.translating(*ERRORS)
+        self._free = threading.Semaphore(worker.concurrency)
+        self._waiting = threading.Lock()  # one thread waits on the socket for all that are free
+        self._talking = threading.RLock()
+        self._connection: Connection | None = None
+        self._consumers: list[str] = []
+        self._arrived: deque[Delivery] = deque()
+        self._closed = threading.Event()
+        self._keeper = threading.Thread(target=self._keep_alive, name="unijob-subscription", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._redeliveries.start()
+        self._keeper.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._closed.set()
+        self._keeper.join()
+        with self._connected() as connection:
+            if connection:
+                self._stop_consuming(connection)
+                connection.close(patience=1)
+        self._redeliveries.stop()
+
+    def deliver(self, payload: str, delivery: Delivery) -> None:
+        message = delivery.token
+        self._redeliveries.deliver(
+            payload,
+            delivery.queue,
+            message.headers or {},
+            redelivered=message.delivery_info["redelivered"],
+            in_touch=lambda: self._came_by_this_link(delivery),
+        )
+
+    def release(self, delivery: Delivery, *, settled: bool) -> None:
+        with self._connected() as connection:
+            if connection and self._came_by_this_link(delivery):  # on a new one, its tag would mean another message
+                if self.worker.stopping.is_set():
+                    self._stop_consuming(connection)
+                tag = delivery.token.delivery_tag
+                connection.channel.basic_ack(tag) if settled else connection.channel.basic_reject(tag, requeue=True)
+        self._free.release()
+
+    def _claim(self, deadline: float) -> Delivery | None:
+        stopping = self.worker.stopping
+        if not self._free.acquire(timeout=_LOOK_EVERY):
+            return None
+        with self._waiting:
+            while not stopping.is_set() and time.monotonic() < deadline:
+                with self._connected() as existing:
+                    connection = existing or self._subscribe()
+                    if not self._arrived:
+                        connection.read()
+                    if self._arrived:
+                        return self._arrived.popleft()
+                    descriptor = connection.fileno()
+                readable(descriptor, _LOOK_EVERY) if self._connection else stopping.wait(timings.reconnect)
+        self._free.release()
+        if stopping.is_set():
+            time.sleep(_LOOK_EVERY / 4)  # callers ask again at once
+        return None
+
+    def _subscribe(self) -> Connection:
+        """Only a free thread does this: a message that waited behind a long job would time out in turn."""
+        self._adapter.declare(self.worker.queues)
+        connection = self._connection = Connection(self._adapter.address, heartbeat=self._adapter.address.heartbeat)
+        connection.open()
+        connection.channel.auto_decode = False
+        # One limit for all queues. It is slower than one for each, and RabbitMQ 4 is retiring it.
+        shared = len(self.worker.queues) > 1 and connection.server_version < (4,)
+        connection.channel.basic_qos(0, self.worker.concurrency, shared)
+        self._consumers = [
+            connection.channel.basic_consume(
+                self._adapter.topology.ready(queue), callback=partial(self._on_message, queue)
+            )
+            for queue in self.worker.queues
+        ]
+        return connection
+
+    def _on_message(self, queue: str, message: Any) -> None:
+        self._arrived.append(Delivery(queue, 0, message, body_of(message), 0))
+
+    def _came_by_this_link(self, delivery: Delivery) -> bool:
+        return (connection := self._connection) is not None and delivery.token.channel is connection.channel
+
+    def _keep_alive(self) -> None:
+        while not self._closed.wait(_LOOK_EVERY):
+            with self._connected() as connection:
+                if connection:
+                    connection.beat()
+                    if not self._waiting.locked():
+                        connection.read()
+                    if self.worker.stopping.is_set():
+                        self._stop_consuming(connection)
+
+    def _stop_consuming(self, connection: Connection) -> None:
+        if self._consumers:
+            show_holding(connection.channel, self._adapter.topology)
+        while self._consumers:
+            connection.channel.basic_cancel(self._consumers.pop())
+        while self._arrived:
+            delivery = self._arrived.popleft()
+            message = delivery.token
+            if message.delivery_info["redelivered"]:
+                connection.channel.basic_reject(message.delivery_tag, requeue=True)
+                continue
+            # Rejected, it would come back as redelivered, and a clean stop would count as a crash.
+            copy = amqp.Message(delivery.item, **message.properties | {"priority": FRONT})
+            if not connection.publish([(self._adapter.topology.ready(delivery.queue), copy)]):
+                connection.channel.basic_ack(message.delivery_tag)
+
+    @contextmanager
+    def _connected(self) -> Iterator[Connection | None]:
+        """After an error, RabbitMQ has every message back, and the next free thread connects again."""
+        with self._talking:
+            try:
+                with self._translating:
+                    yield self._connection
+            except BrokerError as error:
+                log.warning("%s", error)
+                connection, self._connection = self._connection, None
+                self._arrived.clear()
+                self._redeliveries.lost_touch()
+                if connection:
+                    self.losses += 1
+                    connection.close(patience=0.05)

@@ -1,0 +1,126 @@
+"""A Redis list or sorted set, as a cursor that jobs are moved from."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from unijob._redis import EVEN_WHEN_FULL
+from unijob.adapter import Waiting
+from unijob_engine.cursors import ASIDE, BATCH, BATCH_BYTES
+
+Entry = tuple[bytes, float]
+"""An item, and in a sorted set its score."""
+
+# KEYS[1] is the cursor. ARGV: its kind, and the item to start after. If a worker has taken that one, it has taken those
+# before it too. An index would be of no use, since workers shift it.
+_WINDOW = """
+local key, kind = KEYS[1], ARGV[1]
+local function window(most, bytes, size)
+    local start, items = 0, {}
+    if ARGV[2] ~= '' then
+        local found
+        if kind == 'Z' then found = redis.call('ZRANK', key, ARGV[2])
+        else found = redis.call('LPOS', key, ARGV[2], 'RANK', kind == 'L' and 1 or -1) end
+        if found then start = kind == 'R' and redis.call('LLEN', key) - found or found + 1 end
+    end
+    for n = start, start + most - 1 do
+        local item, score
+        if kind == 'Z' then item, score = unpack(redis.call('ZRANGE', key, n, n, 'WITHSCORES'))
+        else item = redis.call('LINDEX', key, kind == 'L' and n or -n - 1) end
+        if not item then break end
+        items[#items + 1] = item
+        items[#items + 1] = score
+        bytes = bytes - size(item)
+        if bytes <= 0 then break end
+    end
+    return items, start
+end
+"""
+
+# KEYS: the cursor, the set of what is aside, and the key that the movers of due jobs watch.
+# ARGV goes on with the time at which the batch is abandoned, and the items.
+_SET_ASIDE = f"""{EVEN_WHEN_FULL} {_WINDOW}
+local taken, indexes = {{}}, {{}}
+if kind ~= 'Z' then
+    local items, start = window({2 * BATCH}, {2 * BATCH_BYTES}, string.len)
+    for n = #items, 1, -1 do
+        indexes[items[n]] = indexes[items[n]] or {{}}
+        table.insert(indexes[items[n]], kind == 'L' and start + n - 1 or -start - n)
+    end
+end
+for n = 4, #ARGV do
+    local item, where = ARGV[n]
+    if kind == 'Z' then
+        where = redis.call('ZSCORE', key, item)
+        redis.call('ZREM', key, item)
+    else
+        where = table.remove(indexes[item] or {{}})
+        if where then redis.call('LSET', key, where, 'unijob-gap') end
+    end
+    if where then
+        redis.call('ZADD', KEYS[2], ARGV[3], string.format('%04d', n) .. cmsgpack.pack(key, kind, where, item))
+        taken[#taken + 1] = n - 4
+    end
+end
+if kind ~= 'Z' and #taken > 0 then redis.call('LREM', key, kind == 'L' and #taken or -#taken, 'unijob-gap') end
+redis.call('SET', KEYS[3], 1)
+redis.call('DEL', KEYS[3])
+return taken
+"""
+
+PUT_BACK = f"""
+for _, entry in ipairs(redis.call('ZREVRANGEBYSCORE', KEYS[1], ARGV[1], '-inf')) do
+    {EVEN_WHEN_FULL}
+    local key, kind, score, item = cmsgpack.unpack(string.sub(entry, 5))
+    if kind == 'Z' then redis.call('ZADD', key, score, item) else redis.call(kind .. 'PUSH', key, item) end
+    redis.call('ZREM', KEYS[1], entry)
+end
+"""
+"""KEYS: the set of what is aside. ARGV: the time up to which batches count as abandoned."""
+
+
+@dataclass
+class RedisCursor:
+    talking: Callable[[], AbstractContextManager[Any]]
+    key: str
+    kind: Literal["L", "R", "Z"]
+    """The end of a list that workers pop, or Z for a sorted set."""
+    stem: str
+    """How the queue's own keys start."""
+    read: Callable[[list[Entry]], Sequence[Waiting | None]]
+    forget: Callable[[Any, bytes], None] = lambda pipe, item: None
+    """Adds the commands that delete what the backend stores of an item elsewhere."""
+    body_size: str = "0"
+    _abandoned_at = 0.0
+
+    def size(self) -> int:
+        with self.talking() as client:
+            return int(client.zcard(self.key) if self.kind == "Z" else client.llen(self.key))
+
+    def page(self, after: bytes | None, most: int) -> list[tuple[bytes, Waiting | None]]:
+        size = f"function(item) return #item + {self.body_size} end"
+        script = f"{_WINDOW} return (window(ARGV[3], {BATCH_BYTES}, {size}))"
+        with self.talking() as client:
+            reply = client.eval(script, 1, self.key, self.kind, after or "", most)
+        items = reply[::2] if self.kind == "Z" else reply
+        scores = map(float, reply[1::2]) if self.kind == "Z" else [0.0] * len(items)
+        return list(zip(items, self.read(list(zip(items, scores, strict=True))), strict=True))
+
+    def set_aside(self, after: bytes | None, handles: Sequence[bytes]) -> list[int]:
+        self._abandoned_at = time.time() + ASIDE
+        keys = self.key, f"{self.stem}moving", f"{self.stem}mover"
+        with self.talking() as client:
+            return list(client.eval(_SET_ASIDE, 3, *keys, self.kind, after or "", self._abandoned_at, *handles))
+
+    def drop(self, handles: Sequence[bytes]) -> None:
+        with self.talking() as client, client.pipeline() as pipe:
+            pipe.zremrangebyscore(f"{self.stem}moving", self._abandoned_at, self._abandoned_at)
+            for item in handles:
+                self.forget(pipe, item)
+            pipe.execute()
+
+    def put_back(self) -> None:
+        with self.talking() as client:
+            client.eval(PUT_BACK, 1, f"{self.stem}moving", "+inf")

@@ -1,0 +1,235 @@
+"""Sending to Redis and operating on it, the same for every backend, owned or attached.
+
+Ready jobs stand in the backend's own lists, in its own format. Delayed and parked jobs have keys of their own beside
+them: no backend holds a long delay safely, or keeps a failed job for good.
+"""
+
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any, ClassVar, Literal, cast
+
+from redis import Redis, RedisError, ResponseError
+from redis.client import Pipeline
+
+from unijob._redis import DrainingRedis, flatten
+from unijob.adapter import JOB_ID, PRIORITIES, Adapter, BackendURL, Choose, Counts, Envelope, Move, Parked, Waiting
+from unijob.errors import ConfigurationError, UnreadableMessage
+from unijob_engine.cursors import BATCH_BYTES, sweep
+from unijob_engine.parking import key_of, oldest_first
+from unijob_engine.redis import scripts
+from unijob_engine.redis.client import durability_risks, fields_of, place_of
+from unijob_engine.redis.cursor import PUT_BACK, Entry, RedisCursor
+
+_MOVED_AT_ONCE = 200
+
+
+class RedisQueues(Adapter):
+    url: BackendURL
+    namespace: str
+    client: Redis
+    _vetted = False
+
+    # What each backend says about its own format.
+
+    front: ClassVar[Literal["L", "R"]]
+    """The end of its lists that the backend pops."""
+
+    body_size: ClassVar[str] = "0"
+    """A Lua expression for the bytes that the backend stores of `item` outside the list `key`."""
+
+    @abstractmethod
+    def ready_key(self, queue: str, priority: int) -> str: ...
+
+    @abstractmethod
+    def push(self, pipe: Pipeline, envelope: Envelope) -> None:
+        """Add the commands that enqueue it, as the backend would."""
+
+    @abstractmethod
+    def read(self, queue: str, key: str, entries: list[Entry]) -> Sequence[Waiting | None]:
+        """What stands in one of its lists."""
+
+    def forget(self, key: str, pipe: Pipeline, item: bytes) -> None:
+        """Add the commands that delete what the backend stores of an item outside its list."""
+
+    def cursors(self, queue: str) -> list[RedisCursor]:
+        """Where the queue's jobs wait, in the order in which they would run."""
+
+        def read_delayed(entries: list[Entry]) -> list[Waiting]:
+            return [Waiting(queue, payload, delayed=due > time.time()) for payload, due in entries]
+
+        delayed = RedisCursor(self.talking, self.key(queue, "delayed"), "Z", self.key(queue, ""), read_delayed)
+        return [*(self.cursor(queue, key, self.front) for key in self._ready_keys(queue)), delayed]
+
+    def hold(self, pipe: Pipeline, envelope: Envelope, due: float) -> None:
+        """Add the commands that keep it until it is due."""
+        pipe.zadd(self.key(envelope.queue, "delayed"), {envelope.dumps(): due})
+
+    def on_park(self, pipe: Pipeline, field: str, parked: Parked) -> None:
+        """Add the commands that show a parked job in the backend's monitoring."""
+
+    def on_unpark(self, pipe: Pipeline, field: str, parked: Parked) -> None:
+        """Add the commands that undo `on_park`."""
+
+    # Sending and operating.
+
+    def send(self, envelopes: Sequence[Envelope]) -> None:
+        with self.talking(), self.client.pipeline() as pipe:  # a full Redis refuses new jobs
+            pipe.multi()
+            self._add(pipe, envelopes)
+            pipe.execute()
+
+    def resend(self, envelopes: Sequence[Envelope], *, front: bool = False) -> None:
+        with self.transaction() as pipe:
+            self._add(pipe, envelopes)
+            for n, ((name, *arguments), options) in enumerate(pipe.command_stack if front else ()):
+                if name in ("LPUSH", "RPUSH", b"LPUSH", b"RPUSH"):
+                    pipe.command_stack[n] = (f"{self.front}PUSH", *arguments), options
+
+    def _add(self, pipe: Pipeline, envelopes: Sequence[Envelope]) -> None:
+        now = time.time()
+        pipe.sadd(self._queues_key, *{envelope.queue for envelope in envelopes})
+        for envelope in envelopes:
+            if envelope.run_at and (due := envelope.run_at.timestamp()) > now:
+                self.hold(pipe, envelope, due)
+            else:
+                self.push(pipe, envelope)
+
+    def park(self, parked: Parked) -> None:
+        with self.transaction() as pipe:
+            self._park(pipe, parked)
+
+    def queues(self) -> list[str]:
+        return self._sent_to()
+
+    def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
+        with self.talking() as client, client.pipeline() as pipe:
+            for queue in queues:
+                pipe.zcount(self.key(queue, "delayed"), "-inf", time.time()).zcard(self.key(queue, "delayed"))
+                pipe.hlen(self.key(queue, "failed"))
+                pipe.zcard(self.key(queue, "leases")).zcard(self.key(queue, "moving"))
+                for key in self._ready_keys(queue):
+                    pipe.llen(key)
+            replies = iter(pipe.execute())
+        counts = {}
+        for queue in queues:
+            due, delayed, failed, running, *ready = (next(replies) for _ in range(5 + len(self._ready_keys(queue))))
+            counts[queue] = Counts(sum(ready) + due, delayed - due, running, failed)
+        return counts
+
+    def risks(self, queues: Sequence[str]) -> list[str]:
+        with self.talking() as client:
+            return durability_risks(client)
+
+    def store(self) -> Callable[[], object]:
+        return lambda: self.client
+
+    def place(self) -> Hashable:
+        with self.talking() as client:
+            return place_of(client), self.namespace
+
+    def sweep_waiting(self, queues: Sequence[str], choose: Choose, move: Move) -> None:
+        for queue in queues:
+            sweep(self.cursors(queue), choose, move)
+
+    def cursor(self, queue: str, key: str, kind: Literal["L", "R", "Z"]) -> RedisCursor:
+        read, forget = partial(self.read, queue, key), partial(self.forget, key)
+        return RedisCursor(self.talking, key, kind, self.key(queue, ""), read, forget, self.body_size)
+
+    def sweep_parked(self, visit: Callable[[Parked], bool]) -> None:
+        def scan() -> Iterator[tuple[str, str]]:
+            with self.talking() as client:
+                for queue in self._sent_to():
+                    yield from ((field, queue) for field in fields_of(client, self.key(queue, "failed")))
+
+        for field, queue in oldest_first(scan):
+            self.visit_parked(queue, field, visit)
+
+    def find_parked(self, id: str, visit: Callable[[Parked], bool]) -> None:
+        for queue in self._sent_to() if JOB_ID.match(id) else ():
+            with self.talking() as client:
+                fields = set(fields_of(client, self.key(queue, "failed"), f"{'?' * 16}-{id}"))
+            for field in sorted(fields):
+                self.visit_parked(queue, field, visit)
+
+    def visit_parked(self, queue: str, field: str, visit: Callable[[Parked], bool]) -> None:
+        with self.talking() as client:
+            record = client.hget(self.key(queue, "failed"), field)
+        if record is not None and visit(parked := Parked.loads(record, queue)):
+            with self.transaction() as pipe:
+                pipe.hdel(self.key(queue, "failed"), field)
+                self.on_unpark(pipe, field, parked)
+
+    def promote_due(self) -> None:
+        """Move the delayed jobs that are due, on every queue."""
+        for queue in self._sent_to():
+            with self.talking() as client:
+                client.eval(PUT_BACK, 1, self.key(queue, "moving"), time.time())
+                self._promote(queue)
+
+    def _promote(self, queue: str) -> None:
+        delayed, client = self.key(queue, "delayed"), self.draining
+        while payloads := cast(Any, client.eval(scripts.DUE, 1, delayed, time.time(), _MOVED_AT_ONCE, BATCH_BYTES)):
+            arguments = []
+            for payload in payloads:
+                with client.pipeline() as pipe:
+                    pipe.multi()
+                    try:
+                        self.push(pipe, Envelope.loads(payload))
+                    except UnreadableMessage as error:
+                        self._park(pipe, Parked.unreadable(payload, queue, str(error)))
+                    commands = flatten([command for command, _ in pipe.command_stack])
+                arguments += [payload, len(commands), *commands]
+            client.eval(scripts.PROMOTE, 2, delayed, self.key(queue, "mover"), *arguments)
+
+    # Keys and connections.
+
+    def key(self, queue: str, kind: str | int) -> str:
+        return f"{self.namespace}:{queue}:{kind}"
+
+    @contextmanager
+    def talking(self) -> Iterator[Any]:
+        with self.url.translating(RedisError, OSError):
+            if not self._vetted:
+                self._refuse_cluster()
+            yield self.draining
+
+    @cached_property
+    def draining(self) -> Redis:
+        return DrainingRedis(connection_pool=self.client.connection_pool)
+
+    @contextmanager
+    def transaction(self) -> Iterator[Any]:
+        with self.talking() as client, client.pipeline() as pipe:
+            pipe.multi()  # or RQ would try to start the transaction itself
+            yield pipe
+            pipe.execute()
+
+    @property
+    def _queues_key(self) -> str:
+        return f"{self.namespace}:queues"
+
+    def _sent_to(self) -> list[str]:
+        with self.talking() as client:
+            return [name.decode() for name in client.smembers(self._queues_key)]
+
+    def _ready_keys(self, queue: str) -> list[str]:
+        return list(dict.fromkeys(self.ready_key(queue, priority) for priority in PRIORITIES))
+
+    def _park(self, pipe: Pipeline, parked: Parked) -> None:
+        field = key_of(parked)
+        pipe.sadd(self._queues_key, parked.queue)
+        pipe.hset(self.key(parked.queue, "failed"), mapping={field: parked.dumps()})
+        self.on_park(pipe, field, parked)
+
+    def _refuse_cluster(self) -> None:
+        try:
+            info: Any = self.client.info("cluster")
+        except ResponseError as error:
+            # Some servers hide INFO. A cluster also shows itself by refusing any database but 0.
+            info = {"cluster_enabled": "cluster mode" in str(error)}
+        if info.get("cluster_enabled"):
+            raise ConfigurationError(f"{self.url} is a Redis Cluster, which unijob cannot use; give a single server.")
+        self._vetted = True

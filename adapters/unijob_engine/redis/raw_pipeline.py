@@ -1,0 +1,52 @@
+"""Commands on the hot paths, sent straight over one of redis-py's connections.
+
+For each command, redis-py's client checks out a connection, probes it, packs the command piece by piece and records
+metrics. That takes several times as long as Redis does.
+"""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from redis import Redis
+
+from unijob._fork import PerProcess
+
+Command = Sequence[bytes]
+
+_WARM = 0.1  # after a longer rest, the pool looks whether the server has closed the connection
+
+
+def pack(command: Command) -> bytes:
+    return b"*%d\r\n%b" % (len(command), b"".join([b"$%d\r\n%b\r\n" % (len(part), part) for part in command]))
+
+
+class RawPipeline:
+    def __init__(self, client: Redis) -> None:
+        self._pool = client.connection_pool
+        self._warm: PerProcess[deque[tuple[Any, float]]] = PerProcess(deque)
+
+    def run(self, packed: list[bytes]) -> Any:
+        """Send them at once, and return the last one's reply. Nothing is sent twice."""
+        connection = self._connection(warm := self._warm.get())
+        try:
+            connection.send_packed_command([b"".join(packed)], check_health=False)
+            for _ in packed:
+                reply = connection.read_response()
+        except BaseException:
+            connection.disconnect()  # replies may be left unread
+            self._pool.release(connection)
+            raise
+        warm.append((connection, time.monotonic()))
+        return reply
+
+    def _connection(self, warm: deque[tuple[Any, float]]) -> Any:
+        while True:
+            try:
+                connection, since = warm.pop()
+            except IndexError:
+                return self._pool.get_connection()
+            if time.monotonic() - since < _WARM:
+                return connection
+            self._pool.release(connection)

@@ -1,0 +1,1 @@
+"""SQLite, in the tables of Huey."""

@@ -1,0 +1,248 @@
+"""`huey+sqlite:///`.
+
+Ready jobs stand in Huey's own `task` table. Delayed jobs, leases and parked jobs have tables beside it, and every
+move between them is one transaction: Huey's own storage deletes a task as it hands it out.
+"""
+
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from unijob._adapter.peeking import envelope_in
+from unijob._timings import timings
+from unijob.adapter import BackendURL, Choose, Counts, Envelope, Move, Parked, Verdict, Waiting, Worker
+from unijob.errors import UnreadableMessage
+from unijob_engine.consumer import Delivery
+from unijob_engine.cursors import sweep
+from unijob_engine.leases import digest
+from unijob_engine.managed import ManagedAdapter
+from unijob_engine.sqlite import task_table
+from unijob_engine.sqlite.cursor import SqlCursor, put_back, up_to_bytes
+from unijob_engine.sqlite.file import SqliteFile, url_of
+from unijob_huey.managed import message
+from unijob_huey.managed.worker import work
+
+_MOVED_AT_ONCE = 500
+
+_REUSE_LEASE = "update unijob_leases set queue = ?, expiry = ?, priority = ?, data = ? where token = ?"
+_COUNTS = """select
+    (select count(*) from task where queue = :name) + (select count(*) from unijob_moving where queue = :name),
+    (select count(*) from unijob_delayed where queue = :name and due <= :now),
+    (select count(*) from unijob_delayed where queue = :name and due > :now),
+    (select count(*) from unijob_leases where queue = :name),
+    (select count(*) from unijob_failed where queue = :name)"""
+_NEEDS_TENDING = """select 1 from unijob_leases where queue = :name and expiry not between :now and :latest
+    union all select 1 from unijob_moving where queue = :name and expiry <= :now
+    union all select 1 from unijob_delayed where queue = :name and due <= :now limit 1"""
+_NEXT_PARKED = "select id, queue, cast(record as blob) from unijob_failed where id > ? and id <= ? order by id limit 1"
+_PARKED_BY_START = "select id, queue, record from unijob_failed where substr(record, 1, 45) between ? and ? order by id"
+_TABLES = ("task", "unijob_delayed", "unijob_leases", "unijob_crashes", "unijob_failed", "unijob_moving")
+_QUEUES = " union ".join(f"select queue from {table}" for table in _TABLES)
+
+
+class HueyOnSqlite(ManagedAdapter):
+    can = replace(ManagedAdapter.can, supplied=ManagedAdapter.can.supplied - {"priority"})
+
+    def __init__(self, url: BackendURL, prefix: str | None) -> None:
+        super().__init__(url, prefix)
+        self._file = SqliteFile(url)
+
+    def send(self, envelopes: Sequence[Envelope]) -> None:
+        self.resend(envelopes)
+
+    def resend(self, envelopes: Sequence[Envelope], *, front: bool = False) -> None:
+        ready, delayed = [], []
+        for envelope in envelopes:
+            if envelope.run_at and (due := envelope.run_at.timestamp()) > time.time():
+                delayed.append((self._name(envelope.queue), due, envelope.dumps().encode()))
+            else:
+                ready.append(self._task(envelope))
+        with self._file.writing() as db:
+            db.executemany(task_table.PUSH_TO_FRONT if front else task_table.PUSH, ready)
+            if delayed:
+                db.executemany("insert into unijob_delayed (queue, due, envelope) values (?, ?, ?)", delayed)
+
+    def park(self, parked: Parked) -> None:
+        with self._file.writing() as db:
+            self._park(db, parked)
+
+    def work(self, worker: Worker) -> None:
+        work(self.namespace, self, worker)
+
+    def queues(self) -> list[str]:
+        with self._file.looking() as db:
+            return [queue for (name,) in db.execute(_QUEUES) if (queue := self._queue(name))]
+
+    def prefixes(self) -> list[str]:
+        with self._file.looking() as db:
+            spaces = {name.partition(":")[0] for (name,) in db.execute(_QUEUES)}
+        return [each.removeprefix(f"{self.namespace}.") for each in spaces if each.startswith(f"{self.namespace}.")]
+
+    def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
+        counts = {}
+        with self._file.looking() as db:
+            for queue in queues:
+                ready, due, *others = db.execute(_COUNTS, {"name": self._name(queue), "now": time.time()}).fetchone()
+                counts[queue] = Counts(ready + due, *others)
+        return counts
+
+    def sweep_parked(self, visit: Callable[[Parked], bool]) -> None:
+        with self._file.looking() as db:
+            id, [last] = 0, db.execute("select max(id) from unijob_failed").fetchone()
+        while last:
+            with self._file.reading() as db:
+                if not (row := db.execute(_NEXT_PARKED, (id, last)).fetchone()):
+                    return
+            id = row[0]
+            self._visit(row, visit)
+
+    def find_parked(self, id: str, visit: Callable[[Parked], bool]) -> None:
+        start = f'{{"v":1,"id":"{id}"'.encode()[:45]
+        with self._file.looking() as db:
+            rows = db.execute(_PARKED_BY_START, (start, start + b"\xff")).fetchall()
+        for row in rows:
+            self._visit(row, lambda parked: parked.id == id and visit(parked))
+
+    def _visit(self, row: tuple[int, str, bytes], visit: Callable[[Parked], bool]) -> None:
+        id, name, record = row
+        if (queue := self._queue(name)) and visit(Parked.loads(record, queue)):
+            with self._file.writing() as db:
+                db.execute("delete from unijob_failed where id = ?", (id,))
+
+    def sweep_waiting(self, queues: Sequence[str], choose: Choose, move: Move) -> None:
+        def ready(queue: str, data: bytes, priority: float) -> Waiting:
+            return Waiting(queue, envelope_in(data) or data)
+
+        def delayed(queue: str, payload: bytes, due: float) -> Waiting:
+            return Waiting(queue, payload, delayed=due > time.time())
+
+        for queue in queues if self._file.path.exists() else ():
+            tables = {"task": partial(ready, queue), "unijob_delayed": partial(delayed, queue)}
+            sweep(
+                [SqlCursor(self._file.writing, name, self._name(queue), read) for name, read in tables.items()],
+                choose,
+                move,
+            )
+
+    def verdict(self, queues: Sequence[str]) -> Verdict:
+        path = self._file.path
+        return Verdict(True, None if path.exists() else f"There is no file {path} yet; check the path.")
+
+    def store(self) -> str:
+        return url_of(self._file.path)
+
+    def place(self) -> Hashable:
+        return self._file.path.resolve(), self.namespace
+
+    def destroy(self) -> None:
+        names = [(self._name(queue),) for queue in self.queues()]
+        with self._file.writing() as db:
+            for table in _TABLES:
+                db.executemany(f"delete from {table} where queue = ?", names)
+
+    # The store of a worker's consumer.
+
+    def ack_and_fetch(self, done: Delivery | None, queues: Sequence[str]) -> Delivery | None:
+        if not done:
+            with self._file.reading() as db:  # an idle worker takes no write lock
+                if not self._first(db, queues):
+                    return None
+        # A power cut may undo this, and the job then runs again. What it sent was synced, with all before it.
+        with self._file.writing(synced=False) as db:
+            found, token = self._first(db, queues), os.urandom(12).hex()
+            if done and done.crashes:
+                db.execute("delete from unijob_crashes where digest = ?", (digest(done.item),))
+            if not found:
+                db.execute("delete from unijob_leases where token = ?", (done and done.token,))
+                return None
+            queue, (id, priority, data) = found
+            db.execute(task_table.DELETE, (id,))
+            lease = (self._name(queue), time.time() + timings.lease, priority, data)
+            if done and db.execute(_REUSE_LEASE, (*lease, done.token)).rowcount:  # that leaves the index alone
+                token = done.token
+            else:
+                db.execute("insert into unijob_leases values (?, ?, ?, ?, ?)", (token, *lease))
+            crashes = db.execute("select count from unijob_crashes where digest = ?", (digest(data),)).fetchone()
+        return Delivery(queue, 9 - int(priority), token, data, crashes[0] if crashes else 0)
+
+    def message(self, delivery: Delivery) -> bytes:
+        return delivery.item
+
+    def renew(self, deliveries: Sequence[Delivery]) -> None:
+        with self._file.writing() as db:
+            rows = [(time.time() + timings.lease, delivery.token) for delivery in deliveries]
+            db.executemany("update unijob_leases set expiry = ? where token = ? and expiry > 0", rows)
+
+    def expire(self, delivery: Delivery) -> None:
+        with self._file.writing() as db:
+            db.execute("update unijob_leases set expiry = 0 where token = ?", (delivery.token,))
+
+    def requeue_due(self, queues: Sequence[str], overdue: Collection[str]) -> list[str]:
+        with self._file.reading() as db:
+            untended = [queue for queue in queues if db.execute(_NEEDS_TENDING, self._now(queue)).fetchone()]
+        expired = []
+        for queue in untended:
+            with self._file.writing() as db:
+                put_back(db, self._name(queue), time.time())
+                expired += self._recover(db, queue, overdue)
+                more = self._promote(db, queue)
+            while more:
+                with self._file.writing() as db:
+                    more = self._promote(db, queue)
+        return expired
+
+    def _now(self, queue: str) -> dict[str, object]:
+        """A lease that ends after `latest` is from before the clock went back, and counts as expired."""
+        return {"name": self._name(queue), "now": time.time(), "latest": time.time() + 2 * timings.lease}
+
+    def _first(self, db: sqlite3.Connection, queues: Sequence[str]) -> tuple[str, tuple[int, float, bytes]] | None:
+        for queue in queues:
+            if row := db.execute(task_table.FIRST, (self._name(queue),)).fetchone():
+                return queue, row
+        return None
+
+    def _recover(self, db: sqlite3.Connection, queue: str, overdue: Collection[str]) -> list[str]:
+        query = "select token, expiry, priority, data from unijob_leases where queue = :name"
+        name, others = self._name(queue), []
+        expired = db.execute(f"{query} and expiry not between :now and :latest order by rowid desc", self._now(queue))
+        for token, expiry, priority, data in expired.fetchall():
+            if expiry and token not in overdue:
+                others.append(token)
+                continue
+            db.execute(task_table.PUSH_TO_FRONT, (name, data, priority))
+            db.execute("delete from unijob_leases where token = ?", (token,))
+            if expiry:  # its worker died, and did not give it back
+                count = (
+                    "insert into unijob_crashes values (?, ?, 1) on conflict (digest) do update set count = count + 1"
+                )
+                db.execute(count, (digest(data), name))
+        return others
+
+    def _promote(self, db: sqlite3.Connection, queue: str) -> bool:
+        query = "select id, envelope from unijob_delayed where queue = ? and due <= ? order by due, id limit ?"
+        due = up_to_bytes(db.execute(query, (self._name(queue), time.time(), _MOVED_AT_ONCE)))
+        for id, payload in due:
+            try:
+                db.execute(task_table.PUSH, self._task(Envelope.loads(payload)))
+            except UnreadableMessage as error:
+                self._park(db, Parked.unreadable(payload, queue, str(error)))
+            db.execute("delete from unijob_delayed where id = ?", (id,))
+        return bool(due)
+
+    def _task(self, envelope: Envelope) -> tuple[str, bytes, int]:
+        return self._name(envelope.queue), message.render(envelope), 9 - envelope.priority  # Huey runs largest first
+
+    def _park(self, db: sqlite3.Connection, parked: Parked) -> None:
+        db.execute(
+            "insert into unijob_failed (queue, record) values (?, ?)", (self._name(parked.queue), parked.dumps())
+        )
+
+    def _name(self, queue: str) -> str:
+        return f"{self.namespace}:{queue}"
+
+    def _queue(self, name: str) -> str | None:
+        namespace, _, queue = name.partition(":")
+        return queue if namespace == self.namespace else None

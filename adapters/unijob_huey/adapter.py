@@ -1,0 +1,80 @@
+"""Attaching to a host's Huey. Jobs go through its own storage and schedule, whichever storage that is."""
+
+import inspect
+import threading
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from huey import Huey
+from huey.api import Task
+from huey.consumer import Worker
+
+from unijob._adapter.attached import AttachedAdapter, callers_name_for
+from unijob.adapter import DEFAULT_QUEUE, Adapter, InlineAdapter, JobFailed, deliver, deliver_native
+from unijob.errors import ConfigurationError
+from unijob_huey.host import HostStorage
+from unijob_huey.native import adopt_tasks, call_in
+
+
+class HueyAdapter(AttachedAdapter):
+    """Runs jobs on the host's Huey, by the stock `huey_consumer`. The host's other tasks are left as they are.
+
+        unijob.configure(HueyAdapter(huey))
+
+    With `adopt`, a job also takes the messages of the task that has its name, or one of its aliases.
+    """
+
+    def __init__(self, huey: Huey, *, adopt: bool = False) -> None:
+        if not isinstance(huey, Huey):
+            raise ConfigurationError(f"HueyAdapter takes a Huey, and was given a {type(huey).__name__}.")
+        self._huey = huey
+        self._variable = callers_name_for(huey) or "huey"
+        self.name = f"the Huey {huey.name!r}"
+        self._immediate = InlineAdapter(self.name, "It runs tasks in the caller; turn its immediate mode off.")
+
+        def run(name: str, payload: str, task: Any) -> None:
+            deliver(self, payload, DEFAULT_QUEUE, **_circumstances(task))
+
+        def run_adopted(name: str, task: Any) -> object:
+            task.retries = 0  # the job has rules of its own
+            message = partial(huey.serialize_task, task)
+            return deliver_native(self, call_in(name, task), message, **_circumstances(task))
+
+        run.__module__ = "unijob"  # stored messages name the task unijob.run
+        try:
+            self._stored = HostStorage(huey, huey.task(task_base=_Task, context=True)(run))
+        except ValueError:
+            raise ConfigurationError(f"{self.name} has a HueyAdapter already; use that one.") from None
+
+        @huey.post_execute(name="unijob")  # type: ignore[untyped-decorator]
+        def forget_the_error(task: Any, value: Any, error: Any) -> None:
+            if isinstance(error, JobFailed) and isinstance(task, _Task):  # Huey would keep it for ever
+                huey.delete(task.id)
+
+        if adopt:
+            adopt_tasks(huey, run_adopted)
+
+    @property
+    def behind(self) -> Adapter:
+        return self._immediate if self._huey.immediate else self._stored
+
+    def worker_command(self, queues: Sequence[str]) -> str:
+        return f"huey_consumer MODULE.{self._variable} --worker-type process --graceful-signal TERM"
+
+
+def _circumstances(task: Any) -> dict[str, Any]:
+    return {"crashes": getattr(task.receipt, "crashes", 0), "hold": True, "stopping": _stop_flag().is_set}
+
+
+def _stop_flag() -> Any:
+    """The consumer's, which Huey passes to no task and no hook. The worker that holds it is on the stack."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not Worker.loop.__code__:
+        frame = frame.f_back
+    return frame.f_locals["self"].stop_flag if frame else threading.Event()
+
+
+class _Task(Task):
+    def __repr__(self) -> str:
+        return f"{self.args[0]}: {self.id}" if self.args else str(super().__repr__())

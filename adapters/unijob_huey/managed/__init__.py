@@ -1,0 +1,1 @@
+"""Huey's key layout, message format and worker, for the engine."""

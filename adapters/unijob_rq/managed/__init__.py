@@ -1,0 +1,1 @@
+"""RQ's key layout, message format and worker, for the engine."""

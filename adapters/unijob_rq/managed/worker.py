@@ -1,0 +1,153 @@
+"""RQ's workers, one for each thread, fed from an consumer."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+from redis import Redis, RedisError
+from rq import Queue, SimpleWorker
+from rq.job import Job
+from rq.serializers import JSONSerializer
+from rq.timeouts import BaseDeathPenalty
+from rq.worker import WorkerStatus
+from rq.worker_registration import clean_worker_registry
+
+from unijob.adapter import PRIORITIES, Parked, Worker, send_again
+from unijob.errors import UnreadableMessage
+from unijob_engine.consumer import Delivery, Ticket, set_log_level
+from unijob_engine.lease_consumer import LeaseConsumer
+from unijob_rq.job import ENVELOPE, PARKED, DeliveredJob
+
+if TYPE_CHECKING:
+    from unijob_rq.managed.on_redis import RQOnRedis
+
+log = logging.getLogger("unijob")
+
+_HEARTBEAT_EVERY = 30.0
+
+
+def work(adapter: RQOnRedis, core: Worker) -> None:
+    set_log_level(core.log_level, "rq", "rq.worker", "rq.job", "rq.queue")
+    current: dict[int, _Worker] = {}
+
+    def keep_working(slot: int) -> None:
+        while not core.stopping.is_set():
+            try:
+                current[slot] = _Worker(adapter, consumer, core)
+                current[slot].work()  # RQ's worker quits at any error from Redis
+            except RedisError as error:
+                log.warning("RQ's worker lost Redis, and starts again: %s", adapter.url.scrub(str(error)))
+            core.stopping.wait(1)
+
+    with LeaseConsumer(adapter, core) as consumer:
+        threads = [threading.Thread(target=keep_working, args=[n], daemon=True) for n in range(core.concurrency)]
+        for thread in threads:
+            thread.start()
+        while not core.stopping.wait(_HEARTBEAT_EVERY):
+            for worker in list(current.values()):
+                worker.show_alive()
+        for thread in threads:
+            thread.join()
+
+
+class _NoDeathPenalty(BaseDeathPenalty):
+    """Timeouts are the core's, and RQ's alarm works only on the main thread."""
+
+    def setup_death_penalty(self) -> None:
+        pass
+
+    def cancel_death_penalty(self) -> None:
+        pass
+
+
+class _Worker(SimpleWorker):
+    death_penalty_class = _NoDeathPenalty
+    log_result_lifespan = False
+
+    def __init__(self, adapter: RQOnRedis, consumer: LeaseConsumer, core: Worker) -> None:
+        queues = [adapter.rq_queue(queue, priority) for queue in core.queues for priority in PRIORITIES]
+        # With no default handler, RQ counts and logs a failure but keeps no job for it: the core has parked it.
+        super().__init__(
+            queues,
+            connection=adapter.draining,
+            serializer=JSONSerializer,
+            default_result_ttl=0,
+            disable_default_exception_handler=True,
+        )
+        self._adapter = adapter
+        self._consumer = consumer
+        self._core = core
+
+    def dequeue_job_and_maintain_ttl(self, timeout: int | None, max_idle_time: int | None = None) -> Any:
+        while not self._core.stopping.is_set():
+            if found := self._consumer.take(self._read):
+                job, queue = found
+                self.log.info("Worker %s: %s: %s (%s)", self.name, queue.name, job.description, job.id)
+                return found
+            self.set_state(WorkerStatus.IDLE)
+        return None
+
+    def execute_job(self, job: Any, queue: Queue) -> None:
+        try:
+            super().execute_job(job, queue)
+        finally:
+            job.ticket.release()
+
+    def show_alive(self) -> None:
+        """Keep RQ's monitoring from taking an idle worker or a long job for a dead one."""
+        with suppress(RedisError):
+            self.heartbeat()
+            for execution in list(self.executions.values()):
+                with self.connection.pipeline() as pipe:
+                    execution.heartbeat(execution.job.started_job_registry, self.worker_ttl, pipe)
+                    pipe.execute()
+
+    def run_maintenance_tasks(self) -> None:
+        """Forget dead workers and their runs. RQ's own would fail those jobs, and tidy the host's keys too."""
+        self.last_cleaned_at = datetime.now(UTC)  # type: ignore[assignment]
+        for queue in self.queues:
+            clean_worker_registry(queue)
+            self.connection.zremrangebyscore(queue.started_job_registry.key, 0, time.time())
+
+    def _read(self, delivery: Delivery) -> tuple[Job, Queue] | None:
+        id = delivery.item.decode()
+        if id.startswith(PARKED):  # somebody requeued it with RQ's own tools
+            self._adapter.visit_parked(delivery.queue, id.removeprefix(PARKED), self._retry)
+            return None
+        job = DeliveredJob(id, self.connection, JSONSerializer)
+        fields = self._adapter.fields(delivery)
+        if not fields:  # its lease ran out, and then its first worker finished it
+            return None
+        job.restore(fields)
+        job.func_name  # noqa: B018 (RQ reads it outside its error handling)
+        job.ticket = Ticket(self._consumer, delivery, fields[ENVELOPE.encode()].decode())
+        return job, self._adapter.rq_queue(delivery.queue, delivery.priority)
+
+    def register_death(self) -> None:
+        super().register_death()  # type: ignore[no-untyped-call]
+        self.connection.delete(self.key)  # RQ would keep it for a minute
+
+    def _retry(self, parked: Parked) -> bool:
+        with suppress(UnreadableMessage):
+            send_again(self._adapter, parked.revived())
+            return True
+        return False
+
+    # `unijob worker` has the signals, and a host's `rq suspend` or shutdown commands are not meant for it.
+
+    def _install_signal_handlers(self) -> None:
+        pass
+
+    def subscribe(self) -> None:
+        pass
+
+    def check_for_suspension(self, burst: bool) -> None:
+        pass
+
+    def _set_connection(self, connection: Redis) -> Redis:
+        return connection  # RQ would stretch its timeout to minutes

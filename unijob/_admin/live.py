@@ -1,0 +1,50 @@
+"""`unijob check --live`: a real message through each queue."""
+
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+
+from unijob import _clock
+from unijob._adapter.base import Adapter
+from unijob._features import control_messages
+from unijob._serialization.envelope import Envelope
+from unijob._serialization.parked import Parked
+
+
+def unanswered(adapter: Adapter, queues: Sequence[str], patience: timedelta) -> list[str]:
+    if not adapter.has("sweep_parked"):
+        raise adapter._lacks("has no workers to ask")
+    asked: dict[str, dict[str, Envelope]] = {}
+    for queue in queues:
+        waits = {"now": 0.0} | ({"later": 0.5} if adapter.capabilities(queue).delay else {})
+        asked[queue] = {
+            when: control_messages.message(control_messages.PING, adapter, queue, timedelta(seconds=wait)).replace(
+                timeout=patience
+            )
+            for when, wait in waits.items()
+        }
+    waiting = {envelope.id: envelope for pings in asked.values() for envelope in pings.values()}
+    adapter.send(list(waiting.values()))
+
+    def collect(parked: Parked) -> bool:
+        abandoned = (
+            parked.job == control_messages.PING and _clock.now() - parked.failed_at > patience
+        )  # by an interrupted check
+        return waiting.pop(parked.id, None) is not None or abandoned
+
+    deadline = time.monotonic() + patience.total_seconds() + 1  # so that no answer comes after the last look
+    while waiting and time.monotonic() < deadline:
+        time.sleep(0.25)
+        adapter.sweep_parked(collect)
+
+    problems, seconds = [], f"{patience.total_seconds():g} s"
+    for queue, pings in asked.items():
+        if pings["now"].id in waiting:
+            problems.append(
+                f"No worker answered on the queue {queue} within {seconds}: none reads it, or all are busy."
+            )
+        elif "later" in pings and pings["later"].id in waiting:
+            problems.append(
+                f"A delayed job on the queue {queue} did not run within {seconds}: no scheduler is running."
+            )
+    return problems

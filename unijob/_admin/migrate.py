@@ -1,0 +1,178 @@
+"""Moving waiting and parked jobs from one backend to another."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from unijob import _clock
+from unijob._adapter.base import Adapter, Counts
+from unijob._adapter.waiting import Native, Waiting
+from unijob._admin.lock import exclusively
+from unijob._config import registry
+from unijob._config.settings import settings
+from unijob._enqueue.enqueue import BATCH_BYTES
+from unijob._enqueue.refusal import check_capabilities
+from unijob._execute.native import convert
+from unijob._features.limits.waitlist import WAKE
+from unijob._features.results.records import RECORD
+from unijob._serialization.envelope import Envelope
+from unijob._serialization.parked import Failure, Parked
+from unijob.errors import UnijobError, UnreadableMessage
+from unijob.store import factory
+
+_UNNAMED = "?"
+_IN_WORKERS = (
+    "workers hold them; they come back when those stop gracefully, or after a kill at a running worker's "
+    "visibility timeout or maintenance"
+)
+_MOST_REASONS = 200  # an error's text may differ for each job
+
+
+class Line(NamedTuple):
+    """What a report counts jobs by."""
+
+    queue: str
+    job: str
+    state: str
+    reason: str = ""
+    selected: bool = True
+
+
+class _Stays(Exception):
+    def __init__(self, job: str, reason: str, *, selected: bool = True) -> None:
+        self.job, self.reason, self.selected = job, reason, selected
+
+
+@dataclass
+class Migration:
+    source: Adapter
+    target: Adapter
+    queues: Sequence[str]
+    pattern: str | None = None
+    native: bool = False
+    dry_run: bool = False
+    advance: Callable[[], None] = lambda: None
+    """Called before each message is looked at. No job is on both backends then, so it may raise to stop."""
+    moved: Counter[Line] = field(default_factory=Counter)
+    left: Counter[Line] = field(default_factory=Counter)
+    _delayed_seen: Counter[str] = field(default_factory=Counter)
+    _has_own_store: bool = False
+    _came_from: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def complete(self) -> bool:
+        return not any(line.selected for line in self.left)
+
+    def run(self, before: dict[str, Counts]) -> dict[str, Counts]:
+        """Takes the source's counts, and returns them as they are afterwards."""
+        with exclusively(self.source) as self._check_lock:
+            self.source.sweep_waiting(self.queues, self._choose, self._move)
+            self.source.sweep_parked(self._move_parked)
+        after = self.source.counts(self.queues)
+        for queue in self.queues:
+            stayed = sum(n for line, n in self.left.items() if (line.queue, line.state) == (queue, "delayed"))
+            unseen = min((before[queue].delayed or 0) - self._delayed_seen[queue], (after[queue].delayed or 0) - stayed)
+            if unseen > 0:  # Celery's and Dramatiq's own delayed tasks wait inside a worker
+                self.left[Line(queue, _UNNAMED, "delayed", _IN_WORKERS, self.native)] = unseen
+        store = self._has_own_store and factory.implied_by(self.source, settings().queue_prefix)
+        if store and (blocked := store.in_lines()):
+            reason = "they wait for a limit in this backend's own store; name that in store=, or let a worker run them"
+            self.left[Line(_UNNAMED, _UNNAMED, "blocked", reason)] = blocked
+        return after
+
+    def _choose(self, waiting: Waiting) -> Envelope | None:
+        self.advance()
+        self._check_lock()
+        self._delayed_seen[waiting.queue] += waiting.delayed
+        try:
+            envelope = self._fitted(self._read(waiting.content))
+        except _Stays as stays:
+            self._leave(waiting.queue, "delayed" if waiting.delayed else "ready", stays)
+            return None
+        if waiting.queue != envelope.queue:
+            self._came_from[envelope.id] = waiting.queue
+        if self.dry_run:
+            self._count(envelope)
+        return None if self.dry_run else envelope
+
+    def _move(self, envelopes: list[Envelope]) -> None:
+        start = size = 0
+        for end, envelope in enumerate(envelopes, 1):
+            size += len(envelope.sealed or envelope.arguments)
+            if end == len(envelopes) or end - start >= self.target.batch_size or size >= BATCH_BYTES:
+                self.target.send(envelopes[start:end])
+                start, size = end, 0
+        for envelope in envelopes:
+            self._count(envelope)
+
+    def _move_parked(self, parked: Parked) -> bool:
+        if parked.queue not in self.queues:
+            return False
+        self.advance()
+        self._check_lock()
+        try:
+            self._select(parked.job or _UNNAMED)
+            if parked.job:
+                self._fitted(self._read(parked.payload))
+        except _Stays as stays:
+            self._leave(parked.queue, "parked", stays)
+            return False
+        if not self.dry_run:
+            self.target.park(parked)
+        self.moved[Line(parked.queue, parked.job or _UNNAMED, "parked")] += 1
+        return not self.dry_run
+
+    def _read(self, content: str | bytes | Callable[[], Native | str]) -> Envelope:
+        found = self._decode(content) if callable(content) else content
+        if isinstance(found, Native):
+            return self._convert(found)
+        try:
+            envelope = Envelope.loads(found)
+        except UnreadableMessage as error:
+            raise _Stays(_UNNAMED, str(error), selected=self.pattern is None) from None
+        if envelope.job in (WAKE, RECORD) and settings().store is None:
+            self._has_own_store = True
+            raise _Stays(envelope.job, "it belongs to this backend's own store", selected=envelope.job == RECORD)
+        self._select(envelope.job)
+        return envelope
+
+    def _decode(self, read: Callable[[], Native | str]) -> Native | str:
+        if not self.native:
+            raise _Stays(_UNNAMED, "native tasks move only with --native", selected=False)
+        try:
+            return read()
+        except Exception as error:  # its text may quote the message
+            raise _Stays(_UNNAMED, f"the backend's decoder cannot read it ({type(error).__name__})") from None
+
+    def _convert(self, native: Native) -> Envelope:
+        job = registry.find(native.name)
+        self._select(native.name, *([job.name] if job else []))
+        if native.ties or native.expires:
+            raise _Stays(native.name, f"it {native.ties or 'expires, which a job cannot'}")
+        try:
+            return settings().keys.seal(convert(native))
+        except Exception as error:  # a function for its queue may raise anything
+            raise _Stays(native.name, str(error if isinstance(error, UnijobError) else Failure.of(error))) from None
+
+    def _select(self, *names: str) -> None:
+        if self.pattern and not any(fnmatchcase(name, self.pattern) for name in names):
+            raise _Stays(names[0], "not selected", selected=False)
+
+    def _fitted(self, envelope: Envelope) -> Envelope:
+        try:
+            return check_capabilities(envelope, registry.options_of(envelope.job), self.target)
+        except UnijobError as error:
+            raise _Stays(envelope.job, str(error).removeprefix(f"{envelope.job}: ")) from None
+
+    def _count(self, envelope: Envelope) -> None:
+        delayed = envelope.run_at and envelope.run_at > _clock.now()
+        note = (queue := self._came_from.pop(envelope.id, "")) and f"it was on the queue {queue}"
+        self.moved[Line(envelope.queue, envelope.job, "delayed" if delayed else "ready", note)] += 1
+
+    def _leave(self, queue: str, state: str, stays: _Stays) -> None:
+        line = Line(queue, stays.job, state, stays.reason, stays.selected)
+        if line not in self.left and len(self.left) >= _MOST_REASONS:
+            line = line._replace(job=_UNNAMED, reason="other reasons")
+        self.left[line] += 1

@@ -1,0 +1,80 @@
+"""What a job can know about its own run, and how it asks for another."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from datetime import datetime
+
+from msgspec import Struct
+
+from unijob._adapter.base import Adapter
+from unijob._clock import Duration, duration
+from unijob._serialization.envelope import Envelope
+from unijob.errors import NoCurrentJob
+
+Stopping = Callable[[], bool]
+
+
+def never() -> bool:
+    return False
+
+
+class Run(Struct, frozen=True, kw_only=True):
+    """One run of a job. `attempt` starts at 1 and grows with each retry."""
+
+    id: str
+    name: str
+    queue: str
+    priority: int
+    attempt: int
+    enqueued_at: datetime
+    inline: bool
+    """Whether the job runs in its enqueuer or in a test, whose connections it then shares."""
+    envelope: Envelope
+    _stopping: Stopping = never
+
+    def __repr__(self) -> str:
+        return f"Run(id={self.id!r}, name={self.name!r}, queue={self.queue!r}, attempt={self.attempt})"
+
+    @staticmethod
+    def of(name: str, envelope: Envelope, adapter: Adapter, stopping: Stopping) -> "Run":
+        return Run(
+            id=envelope.id,
+            name=name,
+            queue=envelope.queue,
+            priority=envelope.priority,
+            attempt=envelope.attempt,
+            enqueued_at=envelope.enqueued_at,
+            inline=adapter.in_caller or adapter.shares_callers_state,
+            envelope=envelope,
+            _stopping=stopping,
+        )
+
+    @property
+    def stopping(self) -> bool:
+        """Whether the worker has been asked to stop. A long job should then end soon, or use `unijob.step`."""
+        return self._stopping()
+
+
+running: ContextVar[Run] = ContextVar("unijob.running")
+
+
+def current() -> Run:
+    """The run that this code is part of.
+
+    log.info("attempt %d of %s", unijob.current().attempt, unijob.current().id)
+    """
+    run = running.get(None)
+    if run is None:
+        raise NoCurrentJob("unijob.current() works only inside a run. A plain call of a job is not one; enqueue it.")
+    return run
+
+
+class Later(BaseException):
+    """Raise it in a job to run the job again after `wait`. It uses no attempt, and passes through `except Exception`.
+
+    raise unijob.Later(30)
+    """
+
+    def __init__(self, wait: Duration) -> None:
+        super().__init__(wait)
+        self.wait = duration("wait", wait)

@@ -1,0 +1,74 @@
+"""`inline://`: the whole path, in the caller."""
+
+import logging
+from collections.abc import Sequence
+
+from unijob._adapter.base import Adapter
+from unijob._adapter.capabilities import Capabilities
+from unijob._adapter.url import BackendURL
+from unijob._config.registry import Declaration
+from unijob._execute import rules
+from unijob._execute.deadline import GREEN_FIX, deadlines, timeout_level
+from unijob._execute.execute import announced, settle
+from unijob._execute.outcome import Outcome
+from unijob._execute.perform import run
+from unijob._hooks.events import printable, title
+from unijob._serialization.envelope import Envelope
+from unijob._serialization.parked import Parked
+from unijob.errors import ConfigurationError
+
+log = logging.getLogger("unijob")
+
+_RUNS_OF_AN_UNLIMITED_RULE = 5
+
+
+def from_url(url: BackendURL, prefix: str | None) -> "InlineAdapter":
+    if url.location.strip("/"):
+        raise ConfigurationError("inline:// takes no host, path or options; write just inline://")
+    fix = "Inline jobs run at once; configure thread:// or a broker, such as huey+sqlite:///jobs.db."
+    return InlineAdapter("inline://", fix)
+
+
+class InlineAdapter(Adapter):
+    """Runs jobs in the caller. It also stands in for a host's eager mode."""
+
+    in_caller = in_process = True
+    batch_size = 1  # so that enqueue_all knows which job raised
+
+    def __init__(self, name: str, fix: str) -> None:
+        """`fix` says what would give jobs a delay."""
+        self.name = name
+        self._fixes = {"delay": fix, "timeout": GREEN_FIX}
+
+    def capabilities(self, queue: str) -> Capabilities:
+        return Capabilities(delay=False, timeout=timeout_level(), fixes=self._fixes)
+
+    def send(self, envelopes: Sequence[Envelope]) -> None:
+        for envelope in envelopes:
+            self.call(envelope)
+
+    def park(self, parked: Parked) -> None:
+        raise self._lacks("has no failed set")
+
+    def call(self, envelope: Envelope) -> object:
+        """Run the job and its retries, and return its value. An error that would park it goes to the caller."""
+        outcome = Outcome("retried", Envelope.loads(envelope.dumps()))
+        while outcome.runs_again:
+            outcome = settle(announced(_run_without_waiting), self, outcome.envelope.replace(run_at=None))
+        if outcome.kind == "parked" and outcome.exception:
+            raise outcome.exception
+        if outcome.kind == "discarded" and outcome.error:
+            log.warning("%s was discarded: %s", title(envelope), printable(str(outcome.error)))
+        return outcome.value
+
+
+def _run_without_waiting(job: Declaration, envelope: Envelope, adapter: Adapter) -> Outcome:
+    outcome = run(job, envelope, adapter)
+    error = outcome.exception
+    if error and any(each.rung for each in deadlines.get()):
+        raise error  # the timeout of the job that enqueued this one
+    if error and outcome.kind == "retried":
+        index = rules.rule_for(job, error) or 0
+        if job.options.retry[index].attempts is None and outcome.envelope.failures[index] >= _RUNS_OF_AN_UNLIMITED_RULE:
+            return Outcome.of("parked", envelope, error)
+    return outcome

@@ -1,0 +1,68 @@
+"""A backend's own task messages, as the jobs of the same name."""
+
+from collections.abc import Callable
+from hashlib import sha256
+
+from unijob._adapter.base import Adapter
+from unijob._adapter.waiting import Native
+from unijob._config import registry
+from unijob._enqueue.prepared import prepare
+from unijob._enqueue.refusal import check_capabilities
+from unijob._execute.current import Stopping, never
+from unijob._execute.deadline import Watchdog
+from unijob._execute.execute import JobFailed, deliver, deliver_to, park_unreadable
+from unijob._execute.inline import InlineAdapter
+from unijob._execute.outcome import Outcome
+from unijob._serialization.envelope import ABSENT, DEFAULT_QUEUE, JOB_ID, Envelope
+from unijob._serialization.parked import Failure
+from unijob.errors import UnknownJob, UnsupportedOption
+
+_IN_A_CHAIN = InlineAdapter("a native chain", "The backend runs the chain; make its steps one job with unijob.step.")
+
+
+def convert(native: Native) -> Envelope:
+    """The call with its id, arguments and due time, under the job's own options."""
+    job = registry.find(native.name)
+    if job is None:
+        raise UnknownJob("no job has its name or alias")
+    envelope = prepare(job, {"wait_until": native.due}, native.args, dict(native.kwargs), ABSENT).envelope()
+    id = native.id if JOB_ID.match(native.id) else sha256(native.id.encode()).hexdigest()[:32]
+    return envelope.replace(id=id)
+
+
+def deliver_native(
+    adapter: Adapter,
+    native: Native,
+    message: Callable[[], bytes],
+    *,
+    crashes: int = 0,
+    hold: bool = False,
+    stopping: Stopping = never,
+    watchdog: Watchdog | None = None,
+) -> object:
+    """`deliver`, for a task that a job has adopted. `message` gives what to park if it cannot become that job.
+
+    One that has ties runs inline, and its value or its own error goes to the backend: only that can go on with a
+    chain, and it would do so long before a retry.
+    """
+    if native.ties:
+        return _IN_A_CHAIN.call(convert(native))
+    try:
+        envelope = convert(native)
+    except Exception as error:  # a function for its queue may raise anything
+        reason = f"the native task {native.name} cannot become a job: {Failure.of(error)}"
+        raise JobFailed(park_unreadable(adapter, message(), DEFAULT_QUEUE, reason, hold=lambda: hold)) from None
+    try:
+        envelope = check_capabilities(envelope, registry.options_of(envelope.job), adapter)
+    except UnsupportedOption as error:
+        refused = error.with_traceback(None)
+        return deliver_to(
+            lambda job, opened, _: Outcome.of("parked", opened, refused),
+            adapter,
+            envelope.dumps(),
+            "",
+            hold=lambda: hold,
+        )
+    return deliver(
+        adapter, envelope.dumps(), envelope.queue, crashes=crashes, hold=hold, stopping=stopping, watchdog=watchdog
+    )

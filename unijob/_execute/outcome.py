@@ -1,0 +1,36 @@
+"""What becomes of a job after a delivery."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from unijob._serialization.envelope import Envelope
+from unijob._serialization.parked import Failure
+
+Kind = Literal["succeeded", "retried", "postponed", "blocked", "interrupted", "discarded", "parked"]
+
+
+class Outcome(Struct, frozen=True):
+    """`envelope` is the one to send again or to park. `exception` and `value` are there only in the job's process."""
+
+    kind: Kind
+    envelope: Envelope
+    error: Failure | None = None
+    exception: BaseException | None = None
+    value: object = None
+    result: str | Failure | None = None
+    """With `keep_result`, the value as it is encoded, or why it is not."""
+
+    @staticmethod
+    def of(kind: Kind, envelope: Envelope, error: BaseException) -> "Outcome":
+        return Outcome(kind, envelope, Failure.of(error), error)
+
+    @property
+    def runs_again(self) -> bool:
+        return self.kind in ("retried", "postponed", "interrupted")
+
+    def __str__(self) -> str:
+        if not self.runs_again:
+            return self.kind
+        run_at = self.envelope.run_at
+        return f"runs again {f'at {run_at:%Y-%m-%d %H:%M:%S} UTC' if run_at else 'now'}"

@@ -1,0 +1,1 @@
+"""Features of jobs. Each is a middleware over the store."""

@@ -1,0 +1,146 @@
+"""Writing and reading what became of a job."""
+
+import logging
+from datetime import datetime, timedelta
+from typing import Literal
+
+import msgspec
+
+from unijob import _clock
+from unijob._adapter.base import Adapter
+from unijob._config.registry import Declaration
+from unijob._config.settings import settings
+from unijob._execute.outcome import Outcome
+from unijob._features import control_messages
+from unijob._features.limits.middleware import worker_name
+from unijob._hooks.events import printable
+from unijob._serialization.envelope import JOB_ID, Envelope
+from unijob._serialization.parked import Failure
+from unijob._timings import timings
+from unijob.errors import ConfigurationError, MissingKey, StoreError
+from unijob.store import factory
+from unijob.store.base import Store
+
+log = logging.getLogger("unijob")
+
+State = Literal["waiting", "running", "succeeded", "failed", "discarded", "unknown"]
+
+FINISHED = ("succeeded", "failed", "discarded")
+RECORD = "unijob.record"
+
+_STATES: dict[str, State] = {"succeeded": "succeeded", "parked": "failed", "discarded": "discarded"}
+_UNFINISHED_KEPT = timedelta(days=7)
+_MOST_ERRORS = 20
+
+
+class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
+    job: str
+    state: State
+    changed_at: datetime
+    kept_until: datetime
+    enqueued_at: datetime
+    started_at: datetime | None = None
+    attempted_at: datetime | None = None
+    workers: list[str] = []
+    """One for each attempt."""
+    errors: list[Failure] = []
+    value: str | Failure | None = None
+    call: str | None = None
+    """The envelope, for a job that asks for that."""
+
+
+def read(store: Store, id: str) -> Record | None:
+    try:
+        return _decode(store.read(f"result:{id}") if JOB_ID.match(id) else None)
+    except MissingKey:
+        raise MissingKey(f"The result of {id} is encrypted; add its key to configure(keys=...).") from None
+
+
+def note(store: Store, job: Declaration, envelope: Envelope, state: State) -> None:
+    _write(store, envelope.id, _news(job, envelope, state), envelope.attempt)
+
+
+def note_outcome(store: Store, job: Declaration, outcome: Outcome, adapter: Adapter) -> None:
+    envelope = outcome.envelope
+    news = _news(job, envelope, _STATES.get(outcome.kind, "waiting"))
+    news.value, news.errors = outcome.result, [outcome.error] if outcome.error else []
+    if isinstance(outcome.result, Failure):
+        log.error(
+            "%s[%s] succeeded, but its value is not kept: %s", job.name, envelope.id, printable(str(outcome.result))
+        )
+    try:
+        _write(store, envelope.id, news)
+    except StoreError:
+        if news.state not in FINISHED or adapter.in_caller:
+            raise
+        # It waits on the broker, so that the job need not run again, nor its worker wait.
+        late = control_messages.message(
+            RECORD, adapter, envelope.queue, timedelta(seconds=timings.store_retry), (envelope.id, news)
+        )
+        adapter.resend([settings().keys.seal(late)])
+
+
+def reopen(store: Store, id: str) -> None:
+    if record := _decode(store.peek(f"result:{id}")):
+        now = _clock.now()
+        until = now + _UNFINISHED_KEPT + (record.kept_until - record.changed_at)
+        _write(store, id, msgspec.structs.replace(record, state="waiting", changed_at=now, kept_until=until, errors=[]))
+
+
+def record_late(message: Envelope, adapter: Adapter) -> None:
+    try:
+        id, news = msgspec.json.decode(settings().keys.open(message).arguments, type=tuple[str, Record])
+        _write(factory.required("A result"), id, news, late=True)
+    except msgspec.DecodeError:
+        return
+    except (StoreError, ConfigurationError, MissingKey) as error:
+        log.warning("A result cannot be stored yet. %s", error)
+        adapter.resend([message.replace(run_at=_clock.now() + timedelta(seconds=timings.store_retry))])
+
+
+def _news(job: Declaration, envelope: Envelope, state: State) -> Record:
+    now, kept = _clock.now(), job.options.keep_result or timedelta()
+    end = now if state in FINISHED else max(envelope.run_at or now, now) + _UNFINISHED_KEPT
+    return Record(
+        job=job.name,
+        state=state,
+        changed_at=now,
+        kept_until=now if state == "unknown" else end + kept,
+        enqueued_at=envelope.enqueued_at,
+        call=envelope.dumps() if job.keeps_call else None,
+    )
+
+
+def _write(store: Store, id: str, news: Record, attempt: int = 1, *, late: bool = False) -> None:
+    def merge(stored: bytes | None) -> tuple[bytes, float, None]:
+        try:
+            old = _decode(stored) or msgspec.structs.replace(news, errors=[])
+        except MissingKey:
+            old = msgspec.structs.replace(news, errors=[])
+        new = msgspec.structs.replace(
+            news,
+            started_at=old.started_at,
+            attempted_at=old.attempted_at,
+            workers=old.workers,
+            errors=(old.errors + news.errors)[-_MOST_ERRORS:],
+        )
+        if news.state == "running":
+            new.started_at, new.attempted_at = old.started_at or news.changed_at, news.changed_at
+            new.workers = [*old.workers[: attempt - 1], worker_name()]
+        if (late and old.changed_at > news.changed_at) or (news.state == "unknown" and old.started_at):
+            new = old  # a later run has written, or a send that was not confirmed did arrive
+        keys = settings().keys
+        encoded = keys.encrypt(new).encode() if keys else msgspec.json.encode(new)
+        return encoded, (new.kept_until - _clock.now()).total_seconds(), None
+
+    store.change(f"result:{id}", merge)
+
+
+def _decode(stored: bytes | None) -> Record | None:
+    if stored is None:
+        return None
+    plain = stored.startswith(b"{")
+    record: Record = (
+        msgspec.json.decode(stored, type=Record) if plain else settings().keys.decrypt(stored.decode(), Record)
+    )
+    return None if record.state == "unknown" else record

@@ -1,0 +1,57 @@
+"""`unijob.schedule`, and the schedules that are declared."""
+
+from dataclasses import dataclass
+from datetime import tzinfo
+from typing import Never
+
+from unijob._clock import Duration
+from unijob._enqueue.prepared import Prepared
+from unijob._features.schedules.triggers import Cron, Every, timetable
+from unijob._job import checks
+from unijob.errors import ConfigurationError, InvalidArguments, InvalidOption
+
+
+@dataclass(frozen=True)
+class Schedule:
+    name: str
+    prepared: Prepared
+    timetable: Every | Cron
+
+    @property
+    def gist(self) -> object:
+        return self.prepared.job.name, bytes(self.prepared.arguments), self.prepared.call[0], self.timetable
+
+
+declared: dict[str, Schedule] = {}
+
+
+def schedule(
+    name: str,
+    job: Prepared,
+    *,
+    cron: str | None = None,
+    every: Duration | None = None,
+    timezone: str | tzinfo | None = None,
+    **misspelt: Never,
+) -> None:
+    """Enqueue a call at each tick: once, however many workers there are. This needs no configuration.
+
+        unijob.schedule("nightly", cleanup.prepare(days=30), cron="30 2 * * *", timezone="Europe/Berlin")
+
+    The zone is UTC unless given. After downtime only the latest missed tick runs, and a new schedule starts with its
+    next one.
+    """
+    checks.known(misspelt, ("cron", "every", "timezone"), "schedule")
+    if not isinstance(name, str) or not 0 < len(name) <= 200:
+        raise InvalidOption('A schedule starts with its name, of up to 200 characters: schedule("nightly", ...).')
+    if not isinstance(job, Prepared):
+        raise InvalidArguments(f"The schedule {name!r} takes job.prepare(...), and was given a {type(job).__name__}.")
+    try:
+        if job.wait_until:
+            raise InvalidOption("wait_until names one moment; the schedule says when the job runs.")
+        new = Schedule(name, job, timetable(cron, every, timezone))
+    except InvalidOption as error:
+        raise InvalidOption(f"The schedule {name!r}: {error}") from None
+    if declared.get(name, new).gist != new.gist:  # the same one comes twice when its module also runs as __main__
+        raise ConfigurationError(f"Two different schedules are named {name!r}; give each its own name.")
+    declared[name] = new

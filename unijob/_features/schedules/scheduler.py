@@ -1,0 +1,129 @@
+"""Enqueuing the ticks of the declared schedules. Any number of processes may do so at once."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+import msgspec
+
+from unijob._enqueue.enqueue import enqueue
+from unijob._enqueue.prepared import prepare
+from unijob._features.limits.semaphore import digest
+from unijob._features.schedules.declaring import Schedule, declared
+from unijob._hooks.events import printable
+from unijob.errors import BrokerError, StoreError
+from unijob.store import factory
+from unijob.store.base import Store
+
+log = logging.getLogger("unijob")
+
+T = TypeVar("T")
+
+_CLAIM = 15.0  # longer than a send may take
+_SOON = 1.0
+_AFTER_A_FAILURE = 3.0
+_CLOCKS_DIFFER = 60.0
+_FORGOTTEN = 90 * 24 * 3600.0
+
+
+class Ticks(msgspec.Struct):
+    timetable: str
+    since: float
+    """No tick up to here is to run any more."""
+    last: float | None = None
+    claimed: float | None = None
+    """A tick that somebody is sending. If the claim runs out, another sends it."""
+    claimed_until: float = 0
+
+
+def last_tick(schedule: Schedule) -> float | None:
+    store = factory.required("A schedule")
+    stored = store.read(_key(store, schedule)) or _unscoped(store, schedule)
+    return msgspec.json.decode(stored, type=Ticks).last if stored else None
+
+
+class Scheduler:
+    def __init__(self) -> None:
+        self._store = factory.required("A schedule")
+        self._looks = dict.fromkeys(declared, 0.0)
+        self._sent: dict[str, float] = {}
+        self._looked: dict[str, float] = {}
+        self._warned = False
+
+    def run(self, stop: threading.Event) -> None:
+        # Never for long, since the wall clock may jump.
+        while not stop.wait(min(max(self.look() - self._store.now(), 0.01), _SOON)):
+            pass
+
+    def look(self) -> float:
+        """Send what is due, and return when to look again."""
+        now = self._store.now()
+        # A look that was planned before the clock went back would come too late.
+        for name in [name for name, at in self._looks.items() if at <= now or self._looked.get(name, 0) > now + 1]:
+            try:
+                self._looks[name] = self._advance(declared[name])
+            except Exception as error:
+                unexpected = not isinstance(error, StoreError | BrokerError)
+                log.error("The schedule %s is held up: %s", printable(name), error, exc_info=unexpected)
+                self._looks[name] = self._store.now() + _AFTER_A_FAILURE
+        if abs(self._store.skew) > _CLOCKS_DIFFER and not self._warned:
+            self._warned = True
+            log.warning("This machine's clock is %.0f s off the store's, which schedules go by.", -self._store.skew)
+        return min(self._looks.values())
+
+    def _advance(self, schedule: Schedule) -> float:
+        while True:
+            tick, again = self._change(schedule, lambda ticks: self._claim(schedule, ticks))
+            self._looked[schedule.name] = self._store.now()
+            if tick is None:
+                return again
+            try:
+                _send(schedule, tick)
+            except Exception:
+                with suppress(StoreError):  # so that it is the latest tick that is sent, once that works again
+                    self._change(schedule, lambda ticks: setattr(ticks, "claimed", None))
+                raise
+            self._sent[schedule.name] = tick
+
+    def _claim(self, schedule: Schedule, ticks: Ticks) -> tuple[float | None, float]:
+        """Note the tick that was just sent, and claim the next. Returns that, or else when to look again."""
+        at, timetable = self._store.now(), schedule.timetable
+        # Only at the first look, or two releases would take turns.
+        if schedule.name not in self._looked and ticks.timetable != str(timetable):
+            ticks.timetable, ticks.since = str(timetable), at
+        if (ahead := max(ticks.since, ticks.claimed or 0) - at) > _CLOCKS_DIFFER:
+            log.warning("The schedule %s last ran by a clock %.0f s fast; it goes on.", printable(schedule.name), ahead)
+            ticks.since, ticks.claimed = min(self._looked.get(schedule.name, at), at), None
+        if ticks.claimed is not None and ticks.claimed == self._sent.get(schedule.name):
+            ticks.since, ticks.last, ticks.claimed = max(ticks.since, ticks.claimed), ticks.claimed, None
+        if ticks.claimed is not None and ticks.claimed_until > at:
+            return None, min(at + _SOON, timetable.after(at))
+        ticks.claimed, ticks.claimed_until = ticks.claimed or timetable.latest(ticks.since, at), at + _CLAIM
+        return ticks.claimed, timetable.after(max(ticks.since, at))
+
+    def _change(self, schedule: Schedule, function: Callable[[Ticks], T]) -> T:
+        def apply(old: bytes | None) -> tuple[bytes, float, T]:
+            old, now = old or _unscoped(self._store, schedule), self._store.now()
+            ticks = msgspec.json.decode(old, type=Ticks) if old else Ticks(str(schedule.timetable), now)
+            value = function(ticks)
+            return msgspec.json.encode(ticks), schedule.timetable.after(now) - now + _FORGOTTEN, value
+
+        return self._store.change(_key(self._store, schedule), apply)
+
+
+def _key(store: Store, schedule: Schedule) -> str:
+    return f"schedule:{digest(store.scoped(schedule.name))}"
+
+
+def _unscoped(store: Store, schedule: Schedule) -> bytes | None:
+    """The record that 0.2.0 wrote, without a scope. A scoped one starts as its copy."""
+    return store.read(f"schedule:{digest(schedule.name)}") if store.scope else None
+
+
+def _send(schedule: Schedule, tick: float) -> None:
+    """Under today's options, which may be from after the declaration. A tick that is sent twice has one id."""
+    given = schedule.prepared
+    id = digest(f"{schedule.name} {tick!r}")
+    enqueue(prepare(given.job, *given.call, given.context).replace(id=id, arguments=given.arguments))

@@ -1,0 +1,94 @@
+"""Hooks, for all jobs or for one."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from unijob._job import checks
+from unijob._serialization.envelope import Envelope
+from unijob.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from unijob._execute.current import Run
+
+Hook = TypeVar("Hook", bound=Callable[..., Any])
+OnEnvelope = TypeVar("OnEnvelope", bound=Callable[[Envelope], object])
+Around = TypeVar("Around", bound="Callable[[Run], Iterator[Any] | AsyncIterator[Any]]")
+OnFailure = TypeVar("OnFailure", bound="Callable[[Run, BaseException], object]")
+
+# Kind, job name or None for all, and function, in the order of registration.
+_registered: list[tuple[str, str | None, Callable[..., Any]]] = []
+
+
+def any_hooks() -> bool:
+    return bool(_registered)
+
+
+def hooks_for(kind: str, job: str) -> list[Callable[..., Any]]:
+    if not _registered:
+        return []
+    return [hook for its_kind, its_job, hook in _registered if its_kind == kind and its_job in (None, job)]
+
+
+class Hooks:
+    """The four decorators. A job has them for itself, and `unijob` has them for all jobs."""
+
+    def _hooked_job(self) -> str | None:
+        return None
+
+    def before_enqueue(self, hook: OnEnvelope) -> OnEnvelope:
+        """Call `hook(envelope)` in the caller. If it raises, the job is not sent; `unijob.Skip` halts it quietly."""
+        return self._add("before_enqueue", hook, "envelope")
+
+    def after_enqueue(self, hook: OnEnvelope) -> OnEnvelope:
+        """Call `hook(envelope)` once the broker has confirmed the job. An error in it is only logged."""
+        return self._add("after_enqueue", hook, "envelope")
+
+    def around_perform(self, hook: Around) -> Around:
+        """Wrap each run in a generator, plain or async, under `contextmanager`'s rules.
+
+        @unijob.around_perform
+        def timed(run):
+            began = time.monotonic()
+            yield
+            statsd.timing(run.name, time.monotonic() - began)
+        """
+        if not (inspect.isgeneratorfunction(hook) or inspect.isasyncgenfunction(hook)):
+            raise ConfigurationError("An around_perform hook is a generator: it has to yield once, for the job to run.")
+        return self._add("around_perform", hook, "run")
+
+    def on_failure(self, hook: OnFailure) -> OnFailure:
+        """Call `hook(run, error)` once, when a job is parked or its rules discard it. An error in it is only logged."""
+        return self._add("on_failure", hook, "run", "error")
+
+    def _add(self, kind: str, hook: Hook, *parameters: str) -> Hook:
+        if not callable(hook) or not checks.accepts(hook, *parameters):
+            raise ConfigurationError(f"A {kind} hook is a function of ({', '.join(parameters)}).")
+        if kind.endswith("enqueue") and inspect.iscoroutinefunction(hook):
+            raise ConfigurationError(f"A {kind} hook cannot be async: a plain enqueue could not await it.")
+        # A module that is loaded twice, as __main__ and by its name, must not have its hooks run twice.
+        entry = (kind, self._hooked_job(), hook)
+        same = [n for n, other in enumerate(_registered) if other[:2] == entry[:2] and same_function(other[2], hook)]
+        if same:
+            _registered[same[0]] = entry
+        else:
+            _registered.append(entry)
+        return hook
+
+
+def same_function(one: Any, other: Any) -> bool:
+    """Whether they are equal, or come from the same place at the top level of a module."""
+    if one == other:
+        return True
+    if not (inspect.isfunction(one) and inspect.isfunction(other)) or one.__closure__ or "<" in one.__qualname__:
+        return False
+    return (one.__qualname__, one.__code__) == (other.__qualname__, other.__code__) and (
+        one.__code__.co_filename == other.__code__.co_filename
+    )
+
+
+_all = Hooks()
+before_enqueue, after_enqueue = _all.before_enqueue, _all.after_enqueue
+around_perform, on_failure = _all.around_perform, _all.on_failure

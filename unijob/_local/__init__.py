@@ -1,1 +1,0 @@
-"""The two adapters that need no broker."""

@@ -1,0 +1,96 @@
+"""The store on Redis."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import redis
+
+from unijob import _redis
+from unijob._adapter.url import BackendURL
+from unijob.errors import BrokerError, StoreError
+from unijob.store.base import Store
+
+_PATIENCE = 2.0  # a send that waits for the store and then for its broker still fails within 10 s
+
+# ARGV: the old value, which is never empty, the new one, and its milliseconds to live.
+_SWAP = f"""
+if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
+{_redis.EVEN_WHEN_FULL}
+if ARGV[3] == '' then redis.call('SET', KEYS[1], ARGV[2]) else redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[3]) end
+return 1
+"""
+
+
+def from_url(url: BackendURL, namespace: str) -> "RedisStore":
+    client = _redis.connect(url, url.scheme, _PATIENCE, _PATIENCE)
+    return RedisStore(str(url), url, namespace, lambda: client)
+
+
+class RedisStore(Store):
+    """A line is a sorted set whose members are an entry, a space and its data."""
+
+    def __init__(self, name: str, url: BackendURL, namespace: str, connect: Callable[[], Any]) -> None:
+        self.name = name
+        self._url, self._namespace, self._connect = url, namespace, connect
+        self._client: Any = None
+
+    def peek(self, key: str) -> bytes | None:
+        with self._talking() as client:
+            value: bytes | None = client.get(f"{self._namespace}:{key}")
+        return value
+
+    def _swap(self, key: str, old: bytes | None, new: bytes, seconds: float | None) -> bool:
+        lasts = "" if seconds is None else max(math.ceil(seconds * 1000), 1)
+        with self._talking() as client:
+            return bool(client.eval(_SWAP, 1, f"{self._namespace}:{key}", old or "", new, lasts))
+
+    def join(self, line: str, entry: str, data: bytes) -> None:
+        with self._talking() as client:
+            client.zadd(self._line(line), {f"{entry} ".encode() + data: 0})
+
+    def heads(self, line: str, most: int) -> list[tuple[str, bytes]]:
+        with self._talking() as client:
+            members = [member.partition(b" ") for member in client.zrange(self._line(line), 0, most - 1)]
+        return [(entry.decode(), data) for entry, _, data in members]
+
+    def leave(self, line: str, entry: str) -> None:
+        with self._talking() as client:
+            client.zremrangebylex(self._line(line), f"[{entry} ", f"({entry}!")
+
+    def in_lines(self) -> int:
+        with self._talking() as client:
+            return sum(map(client.zcard, set(client.scan_iter(self._line("*"), count=10_000))))
+
+    def destroy(self) -> None:
+        with self._talking() as client:
+            for key in client.scan_iter(f"{self._namespace}:*", count=10_000):
+                client.delete(key)
+
+    def risks(self) -> list[str]:
+        self.vet()
+        with self._talking() as client:
+            try:
+                info = client.info()
+            except redis.ResponseError:  # some servers hide it
+                info = {}
+        evicts = info.get("maxmemory") and info.get("maxmemory_policy") != "noeviction"
+        if evicts or not info.get("aof_enabled"):
+            return ["Redis may lose slots, waiting jobs and results. Set appendonly yes, maxmemory-policy noeviction."]
+        return []
+
+    def _server_time(self) -> float | None:
+        with self._talking() as client, suppress(redis.ResponseError):
+            seconds, microseconds = client.time()
+            return float(seconds + microseconds / 1e6)
+        return None
+
+    def _line(self, line: str) -> str:
+        return f"{self._namespace}:line:{line}"
+
+    @contextmanager
+    def _talking(self) -> Iterator[Any]:
+        with self._url.translating(redis.RedisError, OSError, BrokerError, into=StoreError):
+            self._client = self._client or _redis.DrainingRedis(connection_pool=self._connect().connection_pool)
+            yield self._client

@@ -1,0 +1,105 @@
+"""The store in a SQL database, through SQLAlchemy."""
+
+import time
+from contextlib import suppress
+from typing import Any
+
+import sqlalchemy as sql
+from sqlalchemy.exc import DBAPIError, IntegrityError
+
+from unijob._adapter.url import BackendURL
+from unijob.store.base import Store
+from unijob.store.database import Database
+
+_SWEEP_EVERY = 60.0
+_NEVER = 1e15
+
+_schema = sql.MetaData()
+_records = sql.Table(
+    "unijob_store",
+    _schema,
+    sql.Column("name", sql.String(255), primary_key=True),
+    sql.Column("value", sql.LargeBinary(2**32 - 1), nullable=False),
+    sql.Column("expiry", sql.Double, nullable=False, index=True),
+)
+_lines = sql.Table(
+    "unijob_lines",
+    _schema,
+    sql.Column("name", sql.String(255), primary_key=True),
+    sql.Column("entry", sql.String(128), primary_key=True),
+    sql.Column("data", sql.LargeBinary(2**32 - 1), nullable=False),
+)
+
+
+class SqlStore(Store):
+    def __init__(self, url: BackendURL, namespace: str) -> None:
+        self.name = str(url)
+        self._start = f"{namespace}:"
+        self._database = Database(url)
+        self._next_sweep = 0.0
+
+    def _create(self) -> None:
+        def create(db: sql.Connection) -> None:
+            for _ in _schema.tables:  # another process may be first, for each of them
+                with suppress(DBAPIError):
+                    return _schema.create_all(db)
+            return _schema.create_all(db)
+
+        self._database.run(create)
+
+    def _server_time(self) -> float | None:
+        if self._database.dialect != "postgresql":
+            return None
+        return float(self._scalar(sql.select(sql.extract("epoch", sql.func.now()))))
+
+    def peek(self, key: str) -> bytes | None:
+        alive = _records.c.name == self._start + key, _records.c.expiry > time.time() + self.skew
+        value: bytes | None = self._scalar(sql.select(_records.c.value).where(*alive))
+        return value
+
+    def _swap(self, key: str, old: bytes | None, new: bytes, seconds: float | None) -> bool:
+        now, name = time.time() + self.skew, self._start + key
+        row = {"value": new, "expiry": _NEVER if seconds is None else now + seconds}
+        replaced = _records.c.expiry <= now if old is None else _records.c.value == old
+
+        def swap(db: sql.Connection) -> bool:
+            if seconds is not None and time.monotonic() > self._next_sweep:
+                self._next_sweep = time.monotonic() + _SWEEP_EVERY
+                db.execute(_records.delete().where(_records.c.expiry <= now))
+            if db.execute(_records.update().where(_records.c.name == name, replaced).values(row)).rowcount:
+                return True
+            if old is None:
+                with suppress(IntegrityError):
+                    return bool(db.execute(_records.insert().values(name=name, **row)))
+            return False
+
+        return self._database.run(swap)
+
+    def join(self, line: str, entry: str, data: bytes) -> None:
+        self._execute(_lines.insert().values(name=self._start + line, entry=entry, data=data))
+
+    def heads(self, line: str, most: int) -> list[tuple[str, bytes]]:
+        query = sql.select(_lines.c.entry, _lines.c.data).where(_lines.c.name == self._start + line)
+        rows = self._database.run(lambda db: db.execute(query.order_by(_lines.c.entry).limit(most)).all())
+        return [(entry, data) for entry, data in rows]
+
+    def leave(self, line: str, entry: str) -> None:
+        self._execute(_lines.delete().where(_lines.c.name == self._start + line, _lines.c.entry == entry))
+
+    def in_lines(self) -> int:
+        self.vet()
+        return int(self._scalar(sql.select(sql.func.count()).where(self._ours(_lines))) or 0)
+
+    def destroy(self) -> None:
+        self.vet()
+        for table in (_records, _lines):
+            self._execute(table.delete().where(self._ours(table)))
+
+    def _ours(self, table: sql.Table) -> Any:
+        return sql.func.substr(table.c.name, 1, len(self._start)) == self._start
+
+    def _execute(self, statement: sql.Executable) -> None:
+        self._database.run(lambda db: db.execute(statement).close())
+
+    def _scalar(self, query: sql.Executable) -> Any:
+        return self._database.run(lambda db: db.scalar(query))
