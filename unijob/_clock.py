@@ -3,6 +3,7 @@
 from datetime import UTC, datetime, timedelta
 from numbers import Real
 
+from unijob._runtime import runtime
 from unijob.errors import InvalidOption
 
 Duration = float | timedelta
@@ -10,11 +11,13 @@ Duration = float | timedelta
 LONGEST = timedelta(days=36_500)
 
 
-ahead = timedelta()
-"""How far a test has moved the clock."""
+class Clock:
+    ahead = timedelta()
+    """How far a test has moved it."""
 
 
 def now() -> datetime:
+    ahead = runtime[Clock].ahead
     return datetime.now(UTC) + ahead if ahead else datetime.now(UTC)
 
 

@@ -11,7 +11,8 @@ from typing import Any, Generic, ParamSpec, TypeAlias, TypedDict, TypeVar, Unpac
 from unijob._clock import Duration, duration
 from unijob._config import registry
 from unijob._config.registry import Declaration
-from unijob._enqueue.enqueue import aenqueue, enqueue
+from unijob._enqueue.aenqueue import aenqueue
+from unijob._enqueue.enqueue import enqueue
 from unijob._enqueue.prepared import Prepared, prepare
 from unijob._hooks.hooks import Hooks
 from unijob._job import checks, naming, options

@@ -1,14 +1,18 @@
 """The seam between the core and a backend: every name that an adapter needs, and none that it doesn't."""
 
-from unijob._adapter.base import Adapter, Counts, Verdict
+from unijob._adapter.attached import AttachedAdapter, callers_name_for, dead_letters, surviving_sigterm
+from unijob._adapter.base import Adapter
 from unijob._adapter.capabilities import Capabilities, TimeoutLevel
+from unijob._adapter.peeking import envelope_in
+from unijob._adapter.protocols import Consuming, Counts, FailedSet, Inspecting, Migrating, Verdict
 from unijob._adapter.url import BackendURL
 from unijob._adapter.waiting import Choose, Move, Native, Waiting
 from unijob._config.registry import is_known as is_known_queue
 from unijob._config.registry import job_names, known_queues
 from unijob._enqueue.routing import send_again
+from unijob._execute.answer import Answer, JobFailed, NotSettled
 from unijob._execute.deadline import CLEAN_UP_TIME
-from unijob._execute.execute import JobFailed, NotSettled, deliver, report_death
+from unijob._execute.deliver import deliver, report_death
 from unijob._execute.inline import InlineAdapter
 from unijob._execute.native import convert, deliver_native
 from unijob._execute.rules import MAX_CRASHES
@@ -25,14 +29,20 @@ __all__ = [
     "MAX_CRASHES",
     "PRIORITIES",
     "Adapter",
+    "Answer",
+    "AttachedAdapter",
     "BackendURL",
     "Capabilities",
     "Choose",
+    "Consuming",
     "Counts",
     "Envelope",
+    "FailedSet",
     "Failure",
     "InlineAdapter",
+    "Inspecting",
     "JobFailed",
+    "Migrating",
     "Move",
     "Native",
     "NotSettled",
@@ -41,13 +51,17 @@ __all__ = [
     "Verdict",
     "Waiting",
     "Worker",
+    "callers_name_for",
     "convert",
+    "dead_letters",
     "deliver",
     "deliver_native",
+    "envelope_in",
     "is_known_queue",
     "job_names",
     "known_queues",
     "load_application",
     "report_death",
     "send_again",
+    "surviving_sigterm",
 ]

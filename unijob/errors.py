@@ -1,23 +1,18 @@
 """Everything that unijob raises."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from unijob._serialization.envelope import Envelope
+from typing import Any
 
 
 class UnijobError(Exception):
     """The root of unijob's errors.
 
-    When one ends `enqueue_all`, the first `sent` jobs are on the broker, those in `uncertain` may be, and no
+    When one ends `enqueue_all`, the first `sent` jobs are on the broker, the envelopes in `uncertain` may be, and no
     later one is.
     """
 
     sent: int = 0
-    uncertain: tuple[Envelope, ...] = ()
+    uncertain: tuple[Any, ...] = ()
 
 
 class ConfigurationError(UnijobError, ValueError):
@@ -54,7 +49,7 @@ class EnqueueError(BrokerError):
     After a commit, `unsent` holds the envelopes that were waiting for it and were not confirmed.
     """
 
-    unsent: tuple[Envelope, ...] = ()
+    unsent: tuple[Any, ...] = ()
 
 
 class StoreError(UnijobError):

@@ -8,8 +8,7 @@ from typing import Any
 
 from celery import Celery, bootsteps, signals
 
-from unijob._adapter.attached import AttachedAdapter, DelayPoller
-from unijob.adapter import Adapter, InlineAdapter
+from unijob.adapter import Adapter, AttachedAdapter, InlineAdapter
 from unijob.errors import ConfigurationError
 from unijob_celery.host import hosts_queues, queue_name
 from unijob_celery.host_on_rabbitmq import HostOnRabbitMQ
@@ -49,14 +48,14 @@ class CeleryAdapter(AttachedAdapter):
 
         class MoveDueJobs(bootsteps.StartStopStep):
             requires = ("celery.worker.components:Pool",)  # no thread of ours runs while the pool first forks
-            mover = None
+            poller = None
 
             def start(self, controller: Any) -> None:
-                self.mover = DelayPoller(adapter)
+                self.poller = adapter.poll_delays()
 
             def stop(self, controller: Any) -> None:
-                if self.mover:
-                    self.mover.stop()
+                if self.poller:
+                    self.poller.stop(patience=0)
 
         app.steps["worker"].add(MoveDueJobs)
 

@@ -10,8 +10,7 @@ import msgspec
 from celery import Celery
 from kombu import compression, serialization
 
-from unijob._adapter.peeking import envelope_in
-from unijob.adapter import Native
+from unijob.adapter import Native, envelope_in
 from unijob_celery.message import TASK
 
 Content = str | bytes | Callable[[], Native | str]

@@ -12,18 +12,16 @@ from typing import Any
 
 from billiard.exceptions import TimeLimitExceeded, WorkerLostError
 from celery.exceptions import NotRegistered
-from celery.worker import request
 
 from unijob.adapter import DEFAULT_QUEUE, JobFailed, report_death
 from unijob.errors import UnijobError
+from unijob_celery.compat import RequestWithoutHostsLimits
 from unijob_celery.watchdog import has_killed
 
 log = logging.getLogger("unijob")
 
 
-class Request(request.Request):
-    _result_reference = None
-
+class Request(RequestWithoutHostsLimits):
     def on_failure(self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False) -> None:
         error = getattr(exc_info.exception, "exc", exc_info.exception)
         if isinstance(error, TimeLimitExceeded) and self.worker_pid not in (None, os.getpid()):
@@ -44,15 +42,3 @@ class Request(request.Request):
         except UnijobError:
             self.reject(requeue=True)
         self.acknowledge()
-
-    @property
-    def _apply_result(self) -> Any:
-        return self._result_reference
-
-    @_apply_result.setter
-    def _apply_result(self, reference: Any) -> None:
-        """The pool fills in the host's limits where a task has none, and no public value means "none"."""
-        self._result_reference = reference
-        result = reference() if reference else None
-        if hasattr(result, "_soft_timeout"):
-            result._timeout, result._soft_timeout = self.time_limits[0], None  # type: ignore[union-attr]

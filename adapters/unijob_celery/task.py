@@ -6,13 +6,21 @@ from typing import Any
 
 from billiard import current_process
 from celery import Celery
-from celery.app.trace import build_tracer
 from kombu import serialization
 
-from unijob._adapter.attached import surviving_sigterm
-from unijob.adapter import DEFAULT_QUEUE, Adapter, Native, convert, deliver, deliver_native, job_names
+from unijob.adapter import (
+    DEFAULT_QUEUE,
+    Adapter,
+    Native,
+    convert,
+    deliver,
+    deliver_native,
+    job_names,
+    surviving_sigterm,
+)
 from unijob_celery import native
 from unijob_celery.answer import answering
+from unijob_celery.compat import trace_anew
 from unijob_celery.message import TASK
 from unijob_celery.spawning import running_app
 from unijob_celery.watchdog import watchdog
@@ -58,7 +66,7 @@ class Tasks:
             if not hasattr(app.tasks.get(name), "unijob_tasks"):
                 app.tasks.pop(name, None)
                 self._register(name, run, _FLAGS)
-                app.tasks[name].__trace__ = build_tracer(name, app.tasks[name], app.loader, app=app)
+                trace_anew(app, name)
 
     def payload(self, request: Any) -> str | None:
         """The envelope behind a worker's request. None for one that stays the backend's own."""

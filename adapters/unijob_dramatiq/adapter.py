@@ -9,11 +9,12 @@ import dramatiq
 from dramatiq.brokers.rabbitmq import RabbitmqBroker
 from dramatiq.brokers.redis import RedisBroker
 
-from unijob._adapter.attached import AttachedAdapter, DelayPoller, callers_name_for
 from unijob.adapter import (
     DEFAULT_QUEUE,
     Adapter,
+    AttachedAdapter,
     JobFailed,
+    callers_name_for,
     deliver,
     deliver_native,
     is_known_queue,
@@ -81,7 +82,7 @@ class _Middleware(dramatiq.Middleware):
         self._adopts = adopt
         self._in_thread = threading.local()
         self._stopping = threading.Event()
-        self._mover: DelayPoller | None = None
+        self._poller: Any = None
 
     def run(self, name: str) -> None:
         """The actor. Its one argument is the job's name, for Dramatiq's logs."""
@@ -102,12 +103,12 @@ class _Middleware(dramatiq.Middleware):
         for queue in [*known_queues(), *filter(is_known_queue, worker.consumer_whitelist or ())]:
             broker.declare_queue(queue)
         self._stopping.clear()
-        self._mover = DelayPoller(self._adapter)
+        self._poller = self._adapter.poll_delays()
 
     def before_worker_shutdown(self, broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
         self._stopping.set()
-        if self._mover:
-            self._mover.stop()
+        if self._poller:
+            self._poller.stop(patience=0)
 
     def before_process_message(self, broker: dramatiq.Broker, message: dramatiq.MessageProxy) -> None:
         self._in_thread.message = message

@@ -15,8 +15,18 @@ from dramatiq.brokers.redis import RedisBroker
 from dramatiq.common import dq_name, q_name, xq_name
 from redis.client import Pipeline
 
-from unijob._adapter.attached import dead_letters
-from unijob.adapter import PRIORITIES, Capabilities, Counts, Envelope, Native, TimeoutLevel, Verdict, Waiting
+from unijob.adapter import (
+    PRIORITIES,
+    Capabilities,
+    Counts,
+    Envelope,
+    Native,
+    TimeoutLevel,
+    Verdict,
+    Waiting,
+    dead_letters,
+)
+from unijob_dramatiq.compat import queue_arguments
 from unijob_dramatiq.message import BODY_SIZE, bodies, pushes
 from unijob_dramatiq.native import content_of, encode
 from unijob_engine.rabbitmq.address import Address
@@ -77,7 +87,7 @@ class HostOnRedis(RedisQueues):
 
     def read(self, queue: str, key: str, entries: list[Entry]) -> list[Waiting | None]:
         with self.talking() as client:
-            found = bodies(client, key, entries)
+            found = bodies(client, key, [id for id, _ in entries])
         return [body and Waiting(queue, content_of(self._broker, body), key == self._delays(queue)) for body in found]
 
     def forget(self, key: str, pipe: Pipeline, item: bytes) -> None:
@@ -158,5 +168,5 @@ class HostOnRabbitMQ(RabbitMQQueues):
         return [_ENDLESS, CONSUMER_TIMEOUT_RISK]
 
     def _declare(self, connection: Connection, queue: str) -> None:
-        arguments = self._broker._build_queue_arguments(queue)
+        arguments = queue_arguments(self._broker, queue)
         connection.channel.queue_declare(queue, durable=True, auto_delete=False, arguments=arguments)

@@ -9,7 +9,6 @@ import msgspec
 from redis import Redis
 
 from unijob.adapter import Envelope
-from unijob_engine.redis.cursor import Entry
 from unijob_engine.redis.raw_pipeline import Command
 
 BODY_SIZE = "redis.call('HSTRLEN', key .. '.msgs', item)"
@@ -50,6 +49,6 @@ def pushes(
     return [store, push]
 
 
-def bodies(client: Redis, key: str, entries: list[Entry]) -> list[Any]:
+def bodies(client: Redis, key: str, ids: list[bytes]) -> list[Any]:
     """None for one that a worker has finished."""
-    return list(client.hmget(f"{key}.msgs", [id for id, _ in entries])) if entries else []
+    return list(client.hmget(f"{key}.msgs", ids)) if ids else []

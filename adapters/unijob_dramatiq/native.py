@@ -7,8 +7,7 @@ from typing import Any
 
 from dramatiq import Broker, Message
 
-from unijob._adapter.peeking import envelope_in
-from unijob.adapter import Envelope, Native
+from unijob.adapter import Envelope, Native, envelope_in
 
 ACTOR = "unijob.run"
 ENVELOPE = "unijob"

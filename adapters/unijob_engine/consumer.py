@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from unijob.adapter import JobFailed, NotSettled, Worker
+from unijob.adapter import Answer, NotSettled, Worker
 from unijob.errors import BrokerError
 
 log = logging.getLogger("unijob")
@@ -34,37 +34,39 @@ class Consumer(ABC):
         """How often it has lost a connection that it needs."""
 
     @abstractmethod
-    def release(self, delivery: Delivery, *, settled: bool) -> None:
-        """Acknowledge a message, or give it back."""
+    def execute(self, payload: str, delivery: Delivery) -> Answer: ...
 
     @abstractmethod
-    def _claim(self, deadline: float) -> Delivery | None: ...
+    def ack(self, delivery: Delivery) -> None: ...
 
     @abstractmethod
-    def deliver(self, payload: str, delivery: Delivery) -> None:
-        """As `Worker.deliver`."""
+    def nack(self, delivery: Delivery) -> None:
+        """Give the message back."""
+
+    @abstractmethod
+    def _fetch(self, deadline: float) -> Delivery | None: ...
 
     def _message(self, delivery: Delivery) -> bytes:
         return delivery.item
 
     def take(self, read: Callable[[Delivery], T | None], seconds: float = 1.0) -> T | None:
-        """Wait for a message and a free thread. Whoever gets one must `release` its delivery.
+        """Wait for a message and a free thread. Whoever gets one must `ack` or `nack` its delivery.
 
         `read` turns a delivery into the backend's message, or None if that is gone. One that it rejects is parked.
         """
         deadline = time.monotonic() + seconds
-        while delivery := self._claim(deadline):
+        while delivery := self._fetch(deadline):
             try:
                 if (message := read(delivery)) is not None:
                     return message
             except BrokerError as error:
                 log.warning("%s", error)
-                self.release(delivery, settled=False)
+                self.nack(delivery)
                 return None
             except Exception as error:
                 self.park(delivery, error)
             else:
-                self.release(delivery, settled=True)
+                self.ack(delivery)
         return None
 
     def park(self, delivery: Delivery, error: Exception) -> None:
@@ -74,28 +76,27 @@ class Consumer(ABC):
             self.worker.park_unreadable(self._message(delivery), delivery.queue, reason)
         except (BrokerError, NotSettled) as failure:
             log.warning("%s", failure)
-            self.release(delivery, settled=False)
+            self.nack(delivery)
         else:
-            self.release(delivery, settled=True)
+            self.ack(delivery)
 
 
-class Ticket:
+class Handle:
     """One message in a backend's worker. It stands in for the job's arguments, so that the backend has none to log."""
 
     def __init__(self, consumer: Consumer, delivery: Delivery, payload: str) -> None:
-        self._consumer, self._claim, self._payload = consumer, delivery, payload
-        self._settled = False
+        self._consumer, self._delivery, self._payload = consumer, delivery, payload
+        self._answer: Answer | None = None
 
     def run(self) -> None:
-        try:
-            self._consumer.deliver(self._payload, self._claim)
-        except JobFailed:
-            self._settled = True
-            raise
-        self._settled = True
+        self._answer = self._consumer.execute(self._payload, self._delivery)
+        self._answer.result()  # a failure is raised, for the backend's log and monitors
 
-    def release(self) -> None:
-        self._consumer.release(self._claim, settled=self._settled)
+    def finish(self) -> None:
+        if self._answer and not self._answer.unsettled:
+            self._consumer.ack(self._delivery)
+        else:
+            self._consumer.nack(self._delivery)
 
     def __repr__(self) -> str:
         return "..."

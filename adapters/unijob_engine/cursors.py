@@ -15,7 +15,7 @@ BATCH_BYTES = 4 * 1024 * 1024
 
 
 class MessageCursor(Protocol):
-    """One list, sorted set or table of messages."""
+    """A way through one list, sorted set or table of messages."""
 
     def size(self) -> int: ...
 
@@ -36,7 +36,7 @@ class MessageCursor(Protocol):
 
 
 def sweep(cursors: Sequence[MessageCursor], choose: Choose, move: Move) -> None:
-    """Go through the cursors of one queue."""
+    """Go through one queue, which has a cursor for each place that its jobs wait in."""
     cursors[0].put_back()
     for cursor in cursors:
         unseen, after = cursor.size(), None  # so that producers cannot keep this going

@@ -8,25 +8,26 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import partial
 from queue import Empty, Queue
 from typing import Protocol, Self
 
+from unijob._threads import Periodic
 from unijob._timings import timings
-from unijob.adapter import Worker
+from unijob.adapter import Answer, Worker
 from unijob.errors import BrokerError
 from unijob_engine.consumer import Consumer, Delivery
 from unijob_engine.leases import Reaper
 
 log = logging.getLogger("unijob")
 
-_TEND_EVERY = 0.1
+_REQUEUE_EVERY = 0.1
 _POLL_EVERY = 0.05
 
 
-class Store(Protocol):
+class LeaseStorage(Protocol):
     def ack_and_fetch(self, done: Delivery | None, queues: Sequence[str]) -> Delivery | None:
         """Delete a finished message, and in the same step lease the most urgent of the first queue that has one."""
 
@@ -46,74 +47,77 @@ class Store(Protocol):
 
 
 class LeaseConsumer(Consumer):
-    """Use it as a context manager: meanwhile, a thread renews its leases and tends its queues."""
+    """Use it as a context manager: meanwhile, a thread renews its leases, and another requeues what is due."""
 
-    def __init__(self, store: Store, worker: Worker) -> None:
-        self._store = store
+    def __init__(self, storage: LeaseStorage, worker: Worker) -> None:
+        self._storage = storage
         super().__init__(worker)
         self._queues = list(worker.queues)
         self._free = threading.Semaphore(worker.concurrency)
         # Each is for a thread that has just become free. A SimpleQueue's timed `get` can wait for ever, when another
         # thread takes the item that woke it.
-        self._claimed: Queue[Delivery] = Queue()
+        self._fetched: Queue[Delivery] = Queue()
         self._next_poll = 0.0  # one thread polls for all that are idle
         self._held: set[Delivery] = set()
         self._unfinished: deque[Delivery] = deque()  # done, but the broker has not heard so
-        self._closed = threading.Event()
         self._reaper = Reaper()
         # Two threads, since moving a great many due jobs must not let a lease run out.
-        self._threads = [
-            threading.Thread(target=self._repeat, args=chore, name="unijob-consumer", daemon=True)
-            for chore in [(self._keep_leases, timings.renew), (self._tend, _TEND_EVERY)]
+        self._background = [
+            Periodic("Renewing leases", self._keep_leases, timings.renew),
+            Periodic("Moving due jobs", self._requeue_due, _REQUEUE_EVERY),
         ]
 
     def __enter__(self) -> Self:
-        for thread in self._threads:
-            thread.start()
+        for periodic in self._background:
+            periodic.start()
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._closed.set()
-        for thread in self._threads:
-            thread.join()
+        for periodic in self._background:
+            periodic.stop()
         for delivery in list(self._held.difference(self._unfinished)):
-            self.release(delivery, settled=False)
-        self._attempt(self._keep_leases)
-        self._attempt(self._tend)
+            self.nack(delivery)
+        for periodic in self._background:
+            periodic.run_once()
 
-    def deliver(self, payload: str, delivery: Delivery) -> None:
-        self.worker.deliver(payload, delivery.queue, crashes=delivery.crashes)
+    def execute(self, payload: str, delivery: Delivery) -> Answer:
+        return self.worker.execute(payload, delivery.queue, crashes=delivery.crashes)
 
-    def release(self, delivery: Delivery, *, settled: bool) -> None:
+    def ack(self, delivery: Delivery) -> None:
         following = None
-        if not settled:
-            self._held.discard(delivery)
-            self._attempt(lambda: self._store.expire(delivery))
-        else:
-            try:
-                following = self._ack_and_fetch(delivery)
-            except Exception as error:
-                log.warning("%s", error, exc_info=not isinstance(error, BrokerError))
-                self._unfinished.append(delivery)
+        try:
+            following = self._ack_and_fetch(delivery)
+        except Exception as error:
+            log.warning("%s", error, exc_info=not isinstance(error, BrokerError))
+            self._unfinished.append(delivery)
         if following:
-            self._claimed.put(following)
+            self._fetched.put(following)
         else:
             self._free.release()
 
-    def _message(self, delivery: Delivery) -> bytes:
-        return self._store.message(delivery)
+    def nack(self, delivery: Delivery) -> None:
+        self._held.discard(delivery)
+        try:
+            self._storage.expire(delivery)
+        except BrokerError as error:  # its lease runs out by itself
+            log.warning("%s", error)
+        finally:
+            self._free.release()
 
-    def _claim(self, deadline: float) -> Delivery | None:
+    def _message(self, delivery: Delivery) -> bytes:
+        return self._storage.message(delivery)
+
+    def _fetch(self, deadline: float) -> Delivery | None:
         while not self.worker.stopping.is_set():
-            if self._claimed.empty() and (delivery := self._poll()):
+            if self._fetched.empty() and (delivery := self._poll()):
                 return delivery
             try:
-                return self._claimed.get(timeout=_POLL_EVERY)
+                return self._fetched.get(timeout=_POLL_EVERY)
             except Empty:
                 if time.monotonic() >= deadline:
                     return None
         with suppress(Empty):  # it also keeps callers from asking again at once
-            self.release(self._claimed.get(timeout=_POLL_EVERY), settled=False)
+            self.nack(self._fetched.get(timeout=_POLL_EVERY))
         return None
 
     def _poll(self) -> Delivery | None:
@@ -132,7 +136,7 @@ class LeaseConsumer(Consumer):
 
     def _ack_and_fetch(self, done: Delivery | None) -> Delivery | None:
         queues = [] if self.worker.stopping.is_set() else self._queues
-        delivery = self._store.ack_and_fetch(done, queues)
+        delivery = self._storage.ack_and_fetch(done, queues)
         self._held.discard(done)
         if delivery:
             self._held.add(delivery)
@@ -142,27 +146,11 @@ class LeaseConsumer(Consumer):
 
     def _keep_leases(self) -> None:
         while self._unfinished:
-            self._store.ack_and_fetch(self._unfinished[0], [])
+            self._storage.ack_and_fetch(self._unfinished[0], [])
             self._held.discard(self._unfinished.popleft())
         if held := list(self._held):
-            self._store.renew(held)
+            self._storage.renew(held)
 
-    def _tend(self) -> None:
-        self._reaper.reap(
-            partial(self._store.requeue_due, self.worker.queues), [delivery.token for delivery in list(self._held)]
-        )
-
-    def _repeat(self, chore: Callable[[], None], seconds: float) -> None:
-        while not self._closed.wait(seconds if self._attempt(chore) else timings.reconnect):
-            pass
-
-    def _attempt(self, chore: Callable[[], None]) -> bool:
-        try:
-            chore()
-        except BrokerError as error:
-            log.warning("%s", error)
-        except Exception:
-            log.exception("Tending the queues failed.")
-        else:
-            return True
-        return False
+    def _requeue_due(self) -> None:
+        own = [delivery.token for delivery in list(self._held)]
+        self._reaper.reap(partial(self._storage.requeue_due, self.worker.queues), own)

@@ -1,18 +1,24 @@
 """Attaching to a host's Huey. Jobs go through its own storage and schedule, whichever storage that is."""
 
-import inspect
-import threading
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from huey import Huey
 from huey.api import Task
-from huey.consumer import Worker
 
-from unijob._adapter.attached import AttachedAdapter, callers_name_for
-from unijob.adapter import DEFAULT_QUEUE, Adapter, InlineAdapter, JobFailed, deliver, deliver_native
+from unijob.adapter import (
+    DEFAULT_QUEUE,
+    Adapter,
+    AttachedAdapter,
+    InlineAdapter,
+    JobFailed,
+    callers_name_for,
+    deliver,
+    deliver_native,
+)
 from unijob.errors import ConfigurationError
+from unijob_huey.compat import stop_flag_of
 from unijob_huey.host import HostStorage
 from unijob_huey.native import adopt_tasks, call_in
 
@@ -33,13 +39,18 @@ class HueyAdapter(AttachedAdapter):
         self.name = f"the Huey {huey.name!r}"
         self._immediate = InlineAdapter(self.name, "It runs tasks in the caller; turn its immediate mode off.")
 
+        stopping = stop_flag_of(huey)
+
+        def circumstances(task: Any) -> dict[str, Any]:
+            return {"crashes": getattr(task.receipt, "crashes", 0), "hold": True, "stopping": stopping}
+
         def run(name: str, payload: str, task: Any) -> None:
-            deliver(self, payload, DEFAULT_QUEUE, **_circumstances(task))
+            deliver(self, payload, DEFAULT_QUEUE, **circumstances(task))
 
         def run_adopted(name: str, task: Any) -> object:
             task.retries = 0  # the job has rules of its own
             message = partial(huey.serialize_task, task)
-            return deliver_native(self, call_in(name, task), message, **_circumstances(task))
+            return deliver_native(self, call_in(name, task), message, **circumstances(task))
 
         run.__module__ = "unijob"  # stored messages name the task unijob.run
         try:
@@ -61,18 +72,6 @@ class HueyAdapter(AttachedAdapter):
 
     def worker_command(self, queues: Sequence[str]) -> str:
         return f"huey_consumer MODULE.{self._variable} --worker-type process --graceful-signal TERM"
-
-
-def _circumstances(task: Any) -> dict[str, Any]:
-    return {"crashes": getattr(task.receipt, "crashes", 0), "hold": True, "stopping": _stop_flag().is_set}
-
-
-def _stop_flag() -> Any:
-    """The consumer's, which Huey passes to no task and no hook. The worker that holds it is on the stack."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code is not Worker.loop.__code__:
-        frame = frame.f_back
-    return frame.f_locals["self"].stop_flag if frame else threading.Event()
 
 
 class _Task(Task):

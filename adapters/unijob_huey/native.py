@@ -11,8 +11,8 @@ from typing import Any
 from huey import Huey
 from huey.api import Task
 
-from unijob._adapter.peeking import envelope_in
-from unijob.adapter import Native, job_names
+from unijob.adapter import Native, envelope_in, job_names
+from unijob_huey.compat import replace_task
 
 TASK = "unijob.run"
 
@@ -46,8 +46,7 @@ def adopt_tasks(huey: Huey, execute: Callable[[str, Any], object]) -> None:
         for name in job_names():
             module, _, short = name.rpartition(".")
             members = {"__module__": module, "execute": lambda task, name=name: execute(name, task)}
-            # Huey's `unregister` would also end a periodic task's schedule.
-            huey._registry._registry[name] = type(short, (Task,), members)
+            replace_task(huey, name, type(short, (Task,), members))
 
     def deserialize_task(data: bytes) -> Any:
         register()

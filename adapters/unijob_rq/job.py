@@ -9,9 +9,6 @@ from rq.job import Job, JobStatus
 from rq.results import Result
 from rq.serializers import JSONSerializer
 
-from unijob_engine.consumer import Ticket
-from unijob_engine.redis.cursor import Entry
-
 ENVELOPE = "unijob"
 """The field of the job's hash. The envelope is not among the arguments, which RQ and its dashboards show."""
 
@@ -24,9 +21,6 @@ BODY_SIZE = " + ".join(
 )
 
 NO_LIMIT = -1  # or RQ's own 180 s would apply
-
-# A stock job's other fields can name callbacks to import and URLs to call.
-_TRUSTED = {b"data", b"created_at", b"enqueued_at", b"origin", b"description"}
 
 
 def rq_queue(name: str, connection: Redis, serializer: Any) -> Queue:
@@ -54,23 +48,12 @@ def message_id(envelope_id: str) -> str:
     return f"{envelope_id}-{os.urandom(4).hex()}"
 
 
-def field_of_each(client: Redis, entries: list[Entry], field: str) -> list[Any]:
+def field_of_each(client: Redis, ids: list[bytes], field: str) -> list[Any]:
     with client.pipeline(transaction=False) as pipe:
-        for id, _ in entries:
+        for id in ids:
             pipe.hget(Job.key_for(id.decode(errors="replace")), field)
         return list(pipe.execute())
 
 
 def keys_of(id: str) -> tuple[str, str]:
     return Job.key_for(id), Result.get_key(id)
-
-
-class DeliveredJob(Job):
-    ticket: Ticket
-
-    def restore(self, raw_data: dict[bytes, bytes]) -> None:
-        super().restore({field: value for field, value in raw_data.items() if field in _TRUSTED})
-        self.timeout = NO_LIMIT
-
-    def perform(self) -> None:
-        self.ticket.run()

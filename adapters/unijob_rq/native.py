@@ -8,9 +8,9 @@ from rq import get_current_job
 from rq.job import Job
 
 from unijob.adapter import Adapter, Native, deliver_native, job_names
+from unijob_rq.compat import look_up_functions_with
 from unijob_rq.stock import in_a_stock_worker
 
-_STOCK_LOOKUP: Any = vars(Job)["func"]
 _CALLBACKS = ("success_callback_name", "failure_callback_name", "stopped_callback_name", "webhooks", "repeats_left")
 
 
@@ -34,14 +34,12 @@ def call_in(job: Job, due: float | None = None) -> Native:
 
 
 def adopt_functions(adapter: Adapter) -> None:
-    """RQ imports a job's function by its name, and its only hook there is a job class on the command line."""
-
     def look_up(job: Job) -> Any:
         if get_current_job() is job and not job.instance and job.func_name in job_names():
             return partial(_run_adopted, adapter, job)
-        return _STOCK_LOOKUP.fget(job)
+        return None
 
-    Job.func = property(look_up)  # type: ignore[method-assign, assignment]
+    look_up_functions_with(look_up)
 
 
 def _run_adopted(adapter: Adapter, job: Job, /, *args: Any, **kwargs: Any) -> object:

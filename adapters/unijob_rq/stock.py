@@ -9,8 +9,7 @@ from redis import RedisError
 from rq import Worker
 from rq.job import Job
 
-from unijob._adapter.attached import surviving_sigterm
-from unijob.adapter import JobFailed
+from unijob.adapter import JobFailed, surviving_sigterm
 from unijob_engine.redis.client import borrow
 
 FAILURE_KEPT = 1

@@ -1,19 +1,21 @@
 """What holds for every adapter that attaches to a host's own app."""
 
 import inspect
-import logging
 import signal
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
-from unijob.adapter import Adapter, Capabilities, Choose, Counts, Envelope, Move, Parked, Verdict
-from unijob.errors import BrokerError
+from unijob._adapter.base import Adapter
+from unijob._adapter.capabilities import Capabilities
+from unijob._adapter.protocols import Verdict
+from unijob._serialization.envelope import Envelope
+from unijob._serialization.parked import Parked
+from unijob._threads import Periodic
 
-log = logging.getLogger("unijob")
-
-_MOVE_EVERY = 0.25
+_POLL_EVERY = 0.25
 
 
 class AttachedAdapter(Adapter):
@@ -39,8 +41,11 @@ class AttachedAdapter(Adapter):
     def store_scope(self) -> str:  # type: ignore[override]
         return self.behind.store_scope
 
-    def has(self, method: str) -> bool:
-        return self.behind.has(method)
+    def __getattr__(self, name: str) -> Any:
+        """It has the optional protocols that the one behind it has."""
+        if name.startswith("_") or name == "behind":
+            raise AttributeError(name)
+        return getattr(self.behind, name)
 
     def capabilities(self, queue: str) -> Capabilities:
         return self.behind.capabilities(queue)
@@ -51,26 +56,8 @@ class AttachedAdapter(Adapter):
     def resend(self, envelopes: Sequence[Envelope], *, front: bool = False) -> None:
         self.behind.resend(envelopes, front=front)
 
-    def find_parked(self, id: str, visit: Callable[[Parked], bool]) -> None:
-        self.behind.find_parked(id, visit)
-
     def park(self, parked: Parked) -> None:
         self.behind.park(parked)
-
-    def queues(self) -> list[str]:
-        return self.behind.queues()
-
-    def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
-        return self.behind.counts(queues)
-
-    def sweep_parked(self, visit: Callable[[Parked], bool]) -> None:
-        self.behind.sweep_parked(visit)
-
-    def sweep_waiting(self, queues: Sequence[str], choose: Choose, move: Move) -> None:
-        self.behind.sweep_waiting(queues, choose, move)
-
-    def verdict(self, queues: Sequence[str]) -> Verdict:
-        return self.behind.verdict(queues)
 
     def store(self) -> str | Callable[[], object] | None:
         return self.behind.store()
@@ -81,31 +68,15 @@ class AttachedAdapter(Adapter):
     def risks(self, queues: Sequence[str]) -> list[str]:
         return self.behind.risks(queues)
 
+    def poll_delays(self) -> Periodic:
+        """Start a thread in the host's worker that moves due jobs to their queues, where unijob holds them."""
+        return Periodic("Moving due jobs", getattr(self.behind, "promote_due", lambda: None), _POLL_EVERY).start()
+
 
 def dead_letters(count: int, where: str) -> Verdict | None:
     """A host's own failed tasks are in no count, since `unijob failed` and `migrate` cannot reach them."""
     note = f"{count:,} of the host's own tasks have failed, and lie in {where}. Send them again, or delete them."
     return Verdict(False, note) if count else None
-
-
-class DelayPoller:
-    """A thread in the host's worker that moves due jobs to their queues, where unijob holds them."""
-
-    def __init__(self, adapter: AttachedAdapter) -> None:
-        self._stopped = threading.Event()
-        if move := getattr(adapter.behind, "promote_due", None):
-            threading.Thread(target=self._keep_moving, args=[move], name="unijob-mover", daemon=True).start()
-
-    def stop(self) -> None:
-        self._stopped.set()
-
-    def _keep_moving(self, move: Callable[[], None]) -> None:
-        while not self._stopped.wait(_MOVE_EVERY):
-            try:
-                move()
-            except Exception as error:
-                log.warning("Moving due jobs failed: %s", error, exc_info=not isinstance(error, BrokerError))
-                self._stopped.wait(2)
 
 
 @contextmanager

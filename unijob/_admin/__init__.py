@@ -1,1 +1,1 @@
-"""Moving an application: adopting native tasks, comparing backends, and migrating jobs."""
+"""Operating, as plain functions. The commands only parse their arguments, and print what these give."""

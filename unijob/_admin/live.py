@@ -6,36 +6,32 @@ from datetime import timedelta
 
 from unijob import _clock
 from unijob._adapter.base import Adapter
-from unijob._features import control_messages
+from unijob._adapter.protocols import FailedSet, require
+from unijob._features.base import control_message
+from unijob._features.ping import PING
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Parked
 
 
 def unanswered(adapter: Adapter, queues: Sequence[str], patience: timedelta) -> list[str]:
-    if not adapter.has("sweep_parked"):
-        raise adapter._lacks("has no workers to ask")
+    failed_set = require(adapter, FailedSet)
     asked: dict[str, dict[str, Envelope]] = {}
     for queue in queues:
         waits = {"now": 0.0} | ({"later": 0.5} if adapter.capabilities(queue).delay else {})
         asked[queue] = {
-            when: control_messages.message(control_messages.PING, adapter, queue, timedelta(seconds=wait)).replace(
-                timeout=patience
-            )
-            for when, wait in waits.items()
+            when: control_message(PING, adapter, queue, wait).replace(timeout=patience) for when, wait in waits.items()
         }
     waiting = {envelope.id: envelope for pings in asked.values() for envelope in pings.values()}
     adapter.send(list(waiting.values()))
 
     def collect(parked: Parked) -> bool:
-        abandoned = (
-            parked.job == control_messages.PING and _clock.now() - parked.failed_at > patience
-        )  # by an interrupted check
+        abandoned = parked.job == PING and _clock.now() - parked.failed_at > patience  # by an interrupted check
         return waiting.pop(parked.id, None) is not None or abandoned
 
     deadline = time.monotonic() + patience.total_seconds() + 1  # so that no answer comes after the last look
     while waiting and time.monotonic() < deadline:
         time.sleep(0.25)
-        adapter.sweep_parked(collect)
+        failed_set.sweep_parked(collect)
 
     problems, seconds = [], f"{patience.total_seconds():g} s"
     for queue, pings in asked.items():

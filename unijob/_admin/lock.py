@@ -2,15 +2,16 @@
 
 import logging
 import os
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import astuple
 
 from unijob._adapter.base import Adapter
+from unijob._adapter.protocols import Inspecting, supports
 from unijob._admin.status import every_queue
 from unijob._config.settings import settings
+from unijob._threads import Periodic
 from unijob._timings import timings
 from unijob.errors import StoreError
 from unijob.store import factory
@@ -31,29 +32,23 @@ def exclusively(adapter: Adapter) -> Iterator[Callable[[], None]]:
     if not store or _is_empty(adapter):  # so that looking at a mistyped path makes no file
         yield lambda: None
         return
-    lock, done = _Lock(store), threading.Event()
+    lock = _Lock(store)
     if not lock.renew():
         log.warning("Waiting for another command that retries, discards or moves jobs of %s.", adapter.name)
         while not lock.renew():
             time.sleep(0.1)
 
-    def keep_renewing() -> None:
-        while not done.wait(timings.renew):
-            with suppress(StoreError):
-                lock.check()
-
-    (renewer := threading.Thread(target=keep_renewing, name="unijob-lock", daemon=True)).start()
     try:
-        yield lock.check
+        with Periodic("Renewing a lock", lock.check, timings.renew):
+            yield lock.check
     finally:
-        done.set()
-        renewer.join()
         with suppress(StoreError):
             lock.release()
 
 
 def _is_empty(adapter: Adapter) -> bool:
-    return adapter.has("counts") and not any(any(astuple(n)) for n in adapter.counts(every_queue(adapter)).values())
+    queues = every_queue(adapter)
+    return supports(adapter, Inspecting) and not any(any(astuple(each)) for each in adapter.counts(queues).values())
 
 
 class _Lock:

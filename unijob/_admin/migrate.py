@@ -7,19 +7,21 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from unijob import _clock
-from unijob._adapter.base import Adapter, Counts
+from unijob._adapter.base import Adapter
+from unijob._adapter.protocols import Counts, FailedSet, Inspecting, Migrating, lacks, require
 from unijob._adapter.waiting import Native, Waiting
 from unijob._admin.lock import exclusively
+from unijob._admin.status import every_queue
 from unijob._config import registry
 from unijob._config.settings import settings
-from unijob._enqueue.enqueue import BATCH_BYTES
+from unijob._enqueue.bulk import batches
 from unijob._enqueue.refusal import check_capabilities
 from unijob._execute.native import convert
 from unijob._features.limits.waitlist import WAKE
 from unijob._features.results.records import RECORD
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Failure, Parked
-from unijob.errors import UnijobError, UnreadableMessage
+from unijob.errors import ConfigurationError, UnijobError, UnreadableMessage, suggestion
 from unijob.store import factory
 
 _UNNAMED = "?"
@@ -30,7 +32,7 @@ _IN_WORKERS = (
 _MOST_REASONS = 200  # an error's text may differ for each job
 
 
-class Line(NamedTuple):
+class Row(NamedTuple):
     """What a report counts jobs by."""
 
     queue: str
@@ -55,11 +57,32 @@ class Migration:
     dry_run: bool = False
     advance: Callable[[], None] = lambda: None
     """Called before each message is looked at. No job is on both backends then, so it may raise to stop."""
-    moved: Counter[Line] = field(default_factory=Counter)
-    left: Counter[Line] = field(default_factory=Counter)
+    moved: Counter[Row] = field(default_factory=Counter)
+    left: Counter[Row] = field(default_factory=Counter)
     _delayed_seen: Counter[str] = field(default_factory=Counter)
     _has_own_store: bool = False
     _came_from: dict[str, str] = field(default_factory=dict)
+
+    @staticmethod
+    def plan(
+        source: Adapter, target: Adapter, queues: Sequence[str], pattern: str | None, native: bool, dry_run: bool
+    ) -> "Migration":
+        """Refuse what cannot work. Without `queues`, it covers them all."""
+        require(source, Migrating)
+        if not target.has("sweep_parked"):
+            raise lacks(target, "cannot keep jobs")
+        if source.place() == target.place():
+            raise ConfigurationError(f"--from and --to are the same backend, {source.name}; name two different ones.")
+        if native:
+            registry.require_jobs()
+        known = every_queue(source)
+        for queue in queues:
+            if queue not in known and not registry.is_known(queue):
+                raise ConfigurationError(
+                    f"{source.name} has no queue {queue!r}.{suggestion(queue, known)} It has: {', '.join(known)}. "
+                    "Name any other in configure(queues=[...])."
+                )
+        return Migration(source, target, queues or known, pattern, native, dry_run)
 
     @property
     def complete(self) -> bool:
@@ -68,18 +91,18 @@ class Migration:
     def run(self, before: dict[str, Counts]) -> dict[str, Counts]:
         """Takes the source's counts, and returns them as they are afterwards."""
         with exclusively(self.source) as self._check_lock:
-            self.source.sweep_waiting(self.queues, self._choose, self._move)
-            self.source.sweep_parked(self._move_parked)
-        after = self.source.counts(self.queues)
+            require(self.source, Migrating).sweep_waiting(self.queues, self._choose, self._move)
+            require(self.source, FailedSet).sweep_parked(self._move_parked)
+        after = require(self.source, Inspecting).counts(self.queues)
         for queue in self.queues:
             stayed = sum(n for line, n in self.left.items() if (line.queue, line.state) == (queue, "delayed"))
             unseen = min((before[queue].delayed or 0) - self._delayed_seen[queue], (after[queue].delayed or 0) - stayed)
             if unseen > 0:  # Celery's and Dramatiq's own delayed tasks wait inside a worker
-                self.left[Line(queue, _UNNAMED, "delayed", _IN_WORKERS, self.native)] = unseen
+                self.left[Row(queue, _UNNAMED, "delayed", _IN_WORKERS, self.native)] = unseen
         store = self._has_own_store and factory.implied_by(self.source, settings().queue_prefix)
-        if store and (blocked := store.in_lines()):
+        if store and (blocked := store.count_waiters()):
             reason = "they wait for a limit in this backend's own store; name that in store=, or let a worker run them"
-            self.left[Line(_UNNAMED, _UNNAMED, "blocked", reason)] = blocked
+            self.left[Row(_UNNAMED, _UNNAMED, "blocked", reason)] = blocked
         return after
 
     def _choose(self, waiting: Waiting) -> Envelope | None:
@@ -98,12 +121,8 @@ class Migration:
         return None if self.dry_run else envelope
 
     def _move(self, envelopes: list[Envelope]) -> None:
-        start = size = 0
-        for end, envelope in enumerate(envelopes, 1):
-            size += len(envelope.sealed or envelope.arguments)
-            if end == len(envelopes) or end - start >= self.target.batch_size or size >= BATCH_BYTES:
-                self.target.send(envelopes[start:end])
-                start, size = end, 0
+        for batch in batches(envelopes, self.target.batch_size):
+            self.target.send(batch)
         for envelope in envelopes:
             self._count(envelope)
 
@@ -121,7 +140,7 @@ class Migration:
             return False
         if not self.dry_run:
             self.target.park(parked)
-        self.moved[Line(parked.queue, parked.job or _UNNAMED, "parked")] += 1
+        self.moved[Row(parked.queue, parked.job or _UNNAMED, "parked")] += 1
         return not self.dry_run
 
     def _read(self, content: str | bytes | Callable[[], Native | str]) -> Envelope:
@@ -169,10 +188,10 @@ class Migration:
     def _count(self, envelope: Envelope) -> None:
         delayed = envelope.run_at and envelope.run_at > _clock.now()
         note = (queue := self._came_from.pop(envelope.id, "")) and f"it was on the queue {queue}"
-        self.moved[Line(envelope.queue, envelope.job, "delayed" if delayed else "ready", note)] += 1
+        self.moved[Row(envelope.queue, envelope.job, "delayed" if delayed else "ready", note)] += 1
 
     def _leave(self, queue: str, state: str, stays: _Stays) -> None:
-        line = Line(queue, stays.job, state, stays.reason, stays.selected)
+        line = Row(queue, stays.job, state, stays.reason, stays.selected)
         if line not in self.left and len(self.left) >= _MOST_REASONS:
             line = line._replace(job=_UNNAMED, reason="other reasons")
         self.left[line] += 1

@@ -1,12 +1,16 @@
-"""Whether a backend can be switched off."""
+"""What each backend holds, and whether it can be switched off."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 
-from unijob._adapter.base import Adapter, Counts
+from unijob._adapter import protocols
+from unijob._adapter.base import Adapter
+from unijob._adapter.protocols import Counts, Inspecting
 from unijob._config import registry
 from unijob._config.adapters import open_url
 from unijob._config.settings import settings
+from unijob.errors import BrokerError, StoreError
 
 _BETWEEN_LOOKS = 0.3
 
@@ -17,10 +21,33 @@ class Standing:
     drained: bool | None
     """None where the broker cannot tell."""
     note: str | None = None
+    answered: bool = True
+
+
+def status(adapters: Mapping[str, Adapter], *, prefix_known: bool = True) -> dict[str, Standing]:
+    """Among several backends, one that cannot be counted hides no other."""
+    if len(adapters) == 1:
+        return {name: standing(adapter, prefix_known=prefix_known) for name, adapter in adapters.items()}
+    found = dict.fromkeys(adapters, Standing({}, None, "It cannot be counted from another process."))
+    for name, adapter in adapters.items():
+        try:
+            found[name] = standing(adapter) if adapter.has("counts") else found[name]
+        except BrokerError as error:
+            found[name] = Standing({}, None, str(error), answered=False)
+    return found
+
+
+def blocked() -> int | None:
+    """How many jobs wait for a limit; None while the store is down."""
+    store = settings().opened_store if any(job.options.limit for job in registry.jobs()) else None
+    try:
+        return store.count_waiters() if store else 0
+    except StoreError:
+        return None
 
 
 def every_queue(adapter: Adapter) -> list[str]:
-    return sorted({*registry.known_queues(), *adapter.queues()})
+    return sorted({*registry.known_queues(), *protocols.queues(adapter)})
 
 
 def standing(adapter: Adapter, *, prefix_known: bool = True) -> Standing:
@@ -36,17 +63,17 @@ def standing(adapter: Adapter, *, prefix_known: bool = True) -> Standing:
 
 def under_prefixes(adapter: Adapter) -> str | None:
     """A sentence on the jobs that a command without the application's prefix does not see."""
-    if (prefixes := adapter.prefixes()) is None:
+    if not hasattr(adapter, "prefixes"):
         return "An application with a queue_prefix may have jobs here. Load yours with -A."
     url = settings().chosen
-    others = {prefix: open_url(url, prefix) for prefix in prefixes if isinstance(url, str)}
+    others = {prefix: open_url(url, prefix) for prefix in adapter.prefixes() if isinstance(url, str)}
     used = ", ".join(sorted(prefix for prefix, other in others.items() if not _look(other).drained))
     return f"There are jobs under the queue_prefix {used}. Load that application with -A." if used else None
 
 
 def _look(adapter: Adapter) -> Standing:
     queues = every_queue(adapter)
-    counts = adapter.counts(queues)
+    counts = protocols.require(adapter, Inspecting).counts(queues)
     if any(any(astuple(each)) for each in counts.values()):
         return Standing(counts, False)
-    return Standing(counts, *astuple(adapter.verdict(queues)))
+    return Standing(counts, *astuple(protocols.verdict(adapter, queues)))

@@ -10,10 +10,10 @@ from typing import Any
 
 import click
 
-from unijob._adapter.base import Adapter
 from unijob._config.settings import settings
 from unijob._hooks.events import printable
-from unijob._worker.app import App, always_loaded, modules_in_environment
+from unijob._runtime import runtime
+from unijob._worker.app import App, Framework, modules_in_environment
 
 _WRAPPED_ROWS = 1000  # rich needs kilobytes for each
 
@@ -33,7 +33,7 @@ def with_app(command: Callable[..., None], loading: Callable[[], Any] = nullcont
     @click.option("--backend", metavar="NAME", help="Work on this one of configure(backends=...).")
     @functools.wraps(command)
     def load(modules: Sequence[str], url: str | None, backend: str | None, **options: Any) -> None:
-        app = App((*always_loaded, *(split(modules) or modules_in_environment())), url, backend)
+        app = App((*runtime[Framework].modules, *(split(modules) or modules_in_environment())), url, backend)
         with loading():
             app.load()
         gc.freeze()  # so that no collection goes through all that the application has imported
@@ -42,10 +42,6 @@ def with_app(command: Callable[..., None], loading: Callable[[], Any] = nullcont
         command(app, **options)
 
     return load
-
-
-def name_or_url(given: str) -> Adapter:
-    return settings().open(given) if "://" in given else App((), None, given.strip()).adapter
 
 
 def print_json(value: object) -> None:

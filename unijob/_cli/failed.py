@@ -1,23 +1,14 @@
 """`unijob failed`: the parked jobs."""
 
-import contextlib
-from collections.abc import Callable, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Collection, Sequence
 
 import click
-import msgspec
 
-from unijob._admin.lock import exclusively
+from unijob._admin import failed as admin
 from unijob._admin.status import under_prefixes
 from unijob._cli.common import json_option, print_json, print_table, with_app
-from unijob._config.settings import settings
-from unijob._enqueue.routing import send_again
-from unijob._features import base
 from unijob._hooks.events import printable
-from unijob._serialization.envelope import Envelope
-from unijob._serialization.parked import Parked
 from unijob._worker.app import App
-from unijob.errors import MissingKey, UnreadableMessage
 
 _job_option = click.option("--job", "pattern", metavar="GLOB", help="Select the jobs whose name matches.")
 _all_option = click.option("--all", "everything", is_flag=True, help="Select every parked job.")
@@ -36,13 +27,12 @@ def failed() -> None:
 @with_app
 def list_(app: App, pattern: str | None, everything: bool, as_json: bool) -> None:
     """List parked jobs, oldest first."""
-    found: list[dict[str, str | None]] = []
-    _sweep(app, (), pattern, lambda parked: bool(found.append(_summary(_opened(parked)))))  # type: ignore[func-returns-value]
-    found.sort(key=lambda item: str(item["failed_at"]))
+    found = admin.page(app.adapter, pattern)
     if as_json:
-        print_json(found)
+        print_json([each._asdict() for each in found])
     elif found:
-        print_table(["ID", "Job", "Queue", "Failed at (UTC)", "Error"], map(_row, found))
+        rows = ([id, job or "?", queue, at[:19].replace("T", " "), error] for id, job, queue, at, error in found)
+        print_table(["ID", "Job", "Queue", "Failed at (UTC)", "Error"], rows)
     else:
         click.echo("No parked jobs.")
     if not (found or app.modules) and (note := under_prefixes(app.adapter)):
@@ -55,15 +45,13 @@ def list_(app: App, pattern: str | None, everything: bool, as_json: bool) -> Non
 @with_app
 def show(app: App, id: str, as_json: bool) -> None:
     """Show one parked job, with its arguments and traceback."""
-    found: list[Parked] = []
-    _require_all([id], _sweep(app, [id], None, lambda parked: bool(found.append(parked))))  # type: ignore[func-returns-value]
-    parked = _opened(max(found, key=lambda parked: parked.failed_at))
-    details: dict[str, object] = {**_summary(parked), "message": parked.payload.decode(errors="backslashreplace")}
-    with contextlib.suppress(UnreadableMessage):
-        envelope = Envelope.loads(parked.payload)
-        with contextlib.suppress(MissingKey):
-            envelope = settings().keys.open(envelope)
-        del details["message"]
+    if not (found := admin.get(app.adapter, id)):
+        raise _not_found([id])
+    parked, envelope = found
+    details: dict[str, object] = admin.Summary.of(parked)._asdict()
+    if envelope is None:
+        details["message"] = parked.payload.decode(errors="backslashreplace")
+    else:
         details |= {
             "priority": envelope.priority,
             "attempt": envelope.attempt,
@@ -87,23 +75,7 @@ def show(app: App, id: str, as_json: bool) -> None:
 @with_app
 def retry(app: App, ids: Sequence[str], pattern: str | None, everything: bool, as_json: bool) -> None:
     """Send parked jobs again, with their counts reset."""
-    unreadable: list[str] = []
-
-    def send(parked: Parked) -> bool:
-        try:
-            base.revived(envelope := parked.revived())
-            send_again(app.adapter, envelope)
-        except UnreadableMessage:
-            unreadable.append(parked.id)
-            return False
-        return True
-
-    _remove(app, ids, pattern, everything, send, "retried", as_json)
-    if unreadable:
-        raise click.ClickException(
-            f"These messages cannot be read, and stay parked: {', '.join(unreadable)}. "
-            "See `unijob failed show`, then discard them or retry them with a newer unijob."
-        )
+    _remove(admin.retry, "retried", app, ids, pattern, everything, as_json)
 
 
 @failed.command()
@@ -114,74 +86,31 @@ def retry(app: App, ids: Sequence[str], pattern: str | None, everything: bool, a
 @with_app
 def discard(app: App, ids: Sequence[str], pattern: str | None, everything: bool, as_json: bool) -> None:
     """Delete parked jobs for good."""
-    _remove(app, ids, pattern, everything, lambda parked: True, "discarded", as_json)
-
-
-def _opened(parked: Parked) -> Parked:
-    return msgspec.structs.replace(parked, error=settings().keys.error_of(parked))
-
-
-def _row(item: dict[str, str | None]) -> list[str]:
-    return [cell or "?" for cell in (item | {"failed_at": str(item["failed_at"])[:19].replace("T", " ")}).values()]
+    _remove(admin.discard, "discarded", app, ids, pattern, everything, as_json)
 
 
 def _remove(
-    app: App,
-    ids: Sequence[str],
-    pattern: str | None,
-    everything: bool,
-    act: Callable[[Parked], bool],
-    verb: str,
-    as_json: bool,
+    act: Callable[..., None], verb: str, app: App, ids: Sequence[str], pattern: str | None, all: bool, as_json: bool
 ) -> None:
-    if not (ids or pattern or everything) or (ids and everything):
+    if not (ids or pattern or all) or (ids and all):
         raise click.UsageError("Say which jobs: give their IDs, --job GLOB or --all.")
-    done: list[str] = []
-
-    def visit(parked: Parked) -> bool:
-        check_lock()
-        if removed := act(parked):
-            done.append(parked.id)
-        return removed
-
+    removal = admin.Removal()
     try:
-        with exclusively(app.adapter) as check_lock:
-            seen = _sweep(app, ids, pattern, visit)
+        act(app.adapter, ids, pattern, removal)
     finally:
         if as_json:
-            print_json({verb: done})
+            print_json({verb: removal.done})
         else:
-            click.echo(f"{verb.capitalize()} {len(done)} {'job' if len(done) == 1 else 'jobs'}.")
-    _require_all(ids, seen)
+            click.echo(f"{verb.capitalize()} {len(removal.done)} {'job' if len(removal.done) == 1 else 'jobs'}.")
+    if removal.missing:
+        raise _not_found(removal.missing)
+    if removal.unreadable:
+        raise click.ClickException(
+            f"These messages cannot be read, and stay parked: {', '.join(removal.unreadable)}. "
+            "See `unijob failed show`, then discard them or retry them with a newer unijob."
+        )
 
 
-def _sweep(app: App, ids: Sequence[str], pattern: str | None, visit: Callable[[Parked], bool]) -> set[str]:
-    """Visit the selected records, and return those of `ids` that were found."""
-    wanted, seen = set(ids), set()
-
-    def select(parked: Parked) -> bool:
-        if (wanted and parked.id not in wanted) or (pattern and not fnmatchcase(parked.job or "", pattern)):
-            return False
-        seen.update(wanted & {parked.id})
-        return visit(parked)
-
-    for id in wanted if app.adapter.has("find_parked") else ():
-        app.adapter.find_parked(id, select)
-    if not ids or (wanted := wanted - seen):  # a damaged record is found only by reading it
-        app.adapter.sweep_parked(select)
-    return seen
-
-
-def _require_all(ids: Sequence[str], seen: set[str]) -> None:
-    if missing := [printable(id) for id in ids if id not in seen]:
-        raise click.ClickException(f"No parked job has the ID {', '.join(missing)}. See `unijob failed list`.")
-
-
-def _summary(parked: Parked) -> dict[str, str | None]:
-    return {
-        "id": parked.id,
-        "job": parked.job,
-        "queue": parked.queue,
-        "failed_at": parked.failed_at.isoformat(),
-        "error": str(parked.error),
-    }
+def _not_found(ids: Collection[str]) -> click.ClickException:
+    listed = ", ".join(map(printable, sorted(ids)))
+    return click.ClickException(f"No parked job has the ID {listed}. See `unijob failed list`.")

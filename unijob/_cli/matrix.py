@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from unijob._adapter.protocols import Destroying, Inspecting, require
 from unijob._cli.common import json_option, print_json, print_table, progress, split, with_app
 from unijob._config.adapters import open_url
 from unijob._config.settings import settings
@@ -51,7 +52,9 @@ def probe(app: App, only: Sequence[str], as_json: bool) -> None:
     checks.known(split(only), PROBES, "--only")
     trials = [Trial(name, {"url": url}) for name in split(only) or PROBES]
     if adapter.has("counts"):
-        open_url(url, trials[0].name).counts([])  # a broker that is down ends here, with one message
+        require(open_url(url, trials[0].name), Inspecting).counts(
+            []
+        )  # a broker that is down ends here, with one message
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with progress("Probing", len(trials)) as advance:
@@ -60,7 +63,7 @@ def probe(app: App, only: Sequence[str], as_json: bool) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):  # a second Ctrl-C must not cut the clean-up short
             signal.signal(number, signal.SIG_IGN)
         for trial in trials if adapter.has("destroy") else ():
-            (used := open_url(url, trial.name)).destroy()
+            require(used := open_url(url, trial.name), Destroying).destroy()
             if trial.probe in ("limit", "schedule") and (store := factory.implied_by(used, trial.name)):
                 store.destroy()
 

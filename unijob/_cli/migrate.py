@@ -6,13 +6,12 @@ from collections.abc import Sequence
 
 import click
 
-from unijob._adapter.base import Adapter, Counts
-from unijob._admin.migrate import Line, Migration
-from unijob._admin.status import every_queue, standing
-from unijob._cli.common import json_option, name_or_url, print_json, print_table, progress, split, with_app
-from unijob._config import registry
+from unijob._adapter.protocols import Counts, Inspecting, require
+from unijob._admin.migrate import Migration, Row
+from unijob._admin.status import standing
+from unijob._cli.common import json_option, print_json, print_table, progress, split, with_app
 from unijob._worker.app import App
-from unijob.errors import ConfigurationError, suggestion
+from unijob.errors import ConfigurationError
 
 
 @click.command()
@@ -30,12 +29,10 @@ def migrate(
     """Move ready, delayed and parked jobs to another backend. Exits with 1 if a selected one could not be moved."""
     if app.backend:
         raise click.UsageError("migrate takes its backends from --from and --to; leave --backend out.")
-    source, target = name_or_url(old), name_or_url(new)
-    _require_movable(source, target)
-    if native:
-        registry.require_jobs()
-    queues = _queues(source, given)
-    before = source.counts(queues)
+    if given and not split(given):
+        raise ConfigurationError("-q names no queue. Leave it out to move every queue.")
+    migration = Migration.plan(app.name_or_url(old), app.name_or_url(new), split(given), pattern, native, dry_run)
+    before = require(migration.source, Inspecting).counts(migration.queues)
     sizes = [size for each in before.values() for size in (each.ready, each.delayed, each.failed)]
 
     signals: list[int] = []
@@ -52,7 +49,7 @@ def migrate(
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, on_signal)
-    migration, held = Migration(source, target, queues, pattern, native, dry_run, advance), None
+    migration.advance, held = advance, None
     try:
         with progress("Reading" if dry_run else "Moving", None if None in sizes else sum(filter(None, sizes))) as step:
             held = _held(migration.run(before))
@@ -60,28 +57,6 @@ def migrate(
         _report(migration, held, as_json)
     if not migration.complete:
         raise SystemExit(1)
-
-
-def _require_movable(source: Adapter, target: Adapter) -> None:
-    if not source.has("sweep_waiting"):
-        raise source._lacks("cannot hand over its waiting jobs")
-    if not target.has("sweep_parked"):
-        raise target._lacks("cannot keep jobs")
-    if source.place() == target.place():
-        raise ConfigurationError(f"--from and --to are the same backend, {source.name}; name two different ones.")
-
-
-def _queues(source: Adapter, given: Sequence[str]) -> list[str]:
-    if given and not split(given):
-        raise ConfigurationError("-q names no queue. Leave it out to move every queue.")
-    known = every_queue(source)
-    for queue in split(given):
-        if queue not in known and not registry.is_known(queue):
-            raise ConfigurationError(
-                f"{source.name} has no queue {queue!r}.{suggestion(queue, known)} It has: {', '.join(known)}. "
-                "Name any other in configure(queues=[...])."
-            )
-    return list(split(given)) or known
 
 
 def _held(after: dict[str, Counts]) -> dict[str, int | None]:
@@ -112,5 +87,5 @@ def _report(migration: Migration, held: dict[str, int | None] | None, as_json: b
         click.echo("It was cut short, and nothing is lost. Run it again to move the rest.")
 
 
-def _items(lines: Counter[Line]) -> list[dict[str, object]]:
+def _items(lines: Counter[Row]) -> list[dict[str, object]]:
     return [{**line._asdict(), "count": count} for line, count in sorted(lines.items())]

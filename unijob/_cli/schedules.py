@@ -3,8 +3,6 @@
 import logging
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import UTC, datetime
 
 import click
@@ -24,16 +22,16 @@ log = logging.getLogger("unijob")
 @with_app
 def scheduler(app: App, verbose: bool) -> None:
     """Run the schedules, beside stock workers. `unijob worker` does so by itself."""
-    if not declared:
+    if not declared():
         raise ConfigurationError("No schedules are loaded. Name the module that declares them with -A or UNIJOB_APP.")
     backend, running = app.adapter.name, Scheduler()
     set_up_logging(verbose)
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):  # from a thread, since the event's lock may be held just then
         signal.signal(number, lambda number, frame: threading.Thread(target=stop.set).start())
-    for each in declared.values():
+    for each in declared().values():
         last_tick(each)  # a wrong address or password ends here, with one message
-    log.info("Scheduler ready on %s; schedules: %d.", backend, len(declared))
+    log.info("Scheduler ready on %s; schedules: %d.", backend, len(declared()))
     running.run(stop)
 
 
@@ -50,7 +48,7 @@ def schedules(app: App, as_json: bool) -> None:
             "next": _moment(each.timetable.after(_clock.now().timestamp())),
             "last": _moment(last_tick(each)),
         }
-        for each in declared.values()
+        for each in declared().values()
     ]
     if as_json:
         print_json(found)
@@ -60,24 +58,6 @@ def schedules(app: App, as_json: bool) -> None:
         )
     else:
         click.echo("No schedules are loaded. Name the module that declares them with -A or UNIJOB_APP.")
-
-
-@contextmanager
-def scheduling(*, once: bool) -> Iterator[None]:
-    """Run the schedules meanwhile, if there are any."""
-    if not declared or once:
-        if declared:
-            Scheduler().look()
-        yield
-        return
-    stop = threading.Event()
-    thread = threading.Thread(target=Scheduler().run, args=[stop], name="unijob-scheduler", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join(1)  # a tick that it has claimed is sent by another
 
 
 def _moment(seconds: float | None) -> str | None:

@@ -4,12 +4,10 @@ from dataclasses import asdict, astuple
 
 import click
 
-from unijob._admin.status import Standing, standing
+from unijob._admin import status as admin
+from unijob._admin.status import Standing
 from unijob._cli.common import json_option, print_json, print_table, with_app
-from unijob._config import registry
 from unijob._worker.app import App
-from unijob.errors import BrokerError, StoreError
-from unijob.store import factory
 
 _VERDICTS = {True: "Drained.", False: "Not drained.", None: "Cannot tell whether it is drained."}
 
@@ -19,21 +17,8 @@ _VERDICTS = {True: "Drained.", False: "Not drained.", None: "Cannot tell whether
 @with_app
 def status(app: App, as_json: bool) -> None:
     """Count the jobs in each queue of each backend, and say whether it is drained."""
-    adapters, found, failures = app.adapters, {}, []
-    for name, adapter in adapters.items():
-        if len(adapters) == 1:
-            found[name] = standing(adapter, prefix_known=bool(app.modules))
-        elif not adapter.has("counts"):
-            found[name] = Standing({}, None, "It cannot be counted from another process.")
-        else:
-            try:
-                found[name] = standing(adapter)
-            except BrokerError as error:  # the others are still worth seeing
-                found[name] = Standing({}, None, str(error))
-                failures.append(name)
-
-    blocked = _blocked()
-
+    adapters = app.adapters
+    found, blocked = admin.status(adapters, prefix_known=bool(app.modules)), admin.blocked()
     if as_json:
         backends = {name: {"backend": adapters[name].name, **asdict(each)} for name, each in found.items()}
         print_json({"queues": next(iter(backends.values()))["queues"], "backends": backends, "blocked": blocked})
@@ -44,16 +29,8 @@ def status(app: App, as_json: bool) -> None:
             _print(each)
         if blocked != 0:
             click.echo(f"Waiting for a limit, in the store: {'?' if blocked is None else blocked}.")
-    if failures:
+    if failures := [name for name, each in found.items() if not each.answered]:
         raise click.ClickException(f"These backends did not answer: {', '.join(failures)}.")
-
-
-def _blocked() -> int | None:
-    store = factory.find() if any(job.options.limit for job in registry.jobs()) else None
-    try:
-        return store.in_lines() if store else 0
-    except StoreError:
-        return None
 
 
 def _print(found: Standing) -> None:

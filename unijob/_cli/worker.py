@@ -3,14 +3,16 @@
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 
 import click
 
+from unijob._adapter.protocols import Consuming, busy, require
 from unijob._cli.common import split, with_app
-from unijob._cli.schedules import scheduling
 from unijob._config import registry
 from unijob._job import checks
+from unijob._middleware import installed
 from unijob._worker.app import App, set_up_logging
 from unijob._worker.green import unpatched
 from unijob.errors import ConfigurationError
@@ -38,8 +40,7 @@ def worker(app: App, given: Sequence[str], concurrency: int, burst: bool, grace:
     adapter = app.adapter
     if command := adapter.worker_command(split(given) or registry.known_queues()):
         raise ConfigurationError(f"{adapter.name} runs its jobs on the host's own worker. Start that: {command}")
-    if not adapter.has("work"):
-        raise adapter._lacks("has no worker to start")
+    require(adapter, Consuming)
     if not app.modules:
         registry.require_jobs()
     queues = split(given) or registry.known_queues()
@@ -49,6 +50,8 @@ def worker(app: App, given: Sequence[str], concurrency: int, burst: bool, grace:
     for idle in registry.idle_overrides():
         log.warning("%s", idle)
     if adapter.has("counts") or burst:
-        adapter.busy(queues)  # a wrong address or password ends here, with one message
-    with scheduling(once=burst):
+        busy(adapter, queues)  # a wrong address or password ends here, with one message
+    with ExitStack() as running:
+        for middleware in installed():
+            running.enter_context(middleware.in_worker(once=burst))
         serve(app, adapter, queues, concurrency, burst=burst, grace=grace, verbose=verbose)

@@ -1,1 +1,1 @@
-"""Configuration: options, rules, the declared jobs and the chosen backend."""
+"""The settings in force, and the declared jobs."""

@@ -1,14 +1,16 @@
 """The declared jobs and their queues. A message can name nothing else."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import cache, lru_cache
 from typing import Any
 
 from unijob._config.settings import Settings, is_glob, settings
+from unijob._job import checks
 from unijob._job.identity import Identity
 from unijob._job.options import Options
+from unijob._runtime import runtime
 from unijob._serialization.arguments import ArgumentCodec
 from unijob._serialization.envelope import DEFAULT_QUEUE
 from unijob.errors import ConfigurationError, InvalidOption, suggestion
@@ -40,14 +42,19 @@ class Declaration:
         return self._resolved[1]
 
 
-_jobs: dict[str, Declaration] = {}
-_aliases: dict[str, str] = {}
-_frameworks_queues: set[str] = set()
+@dataclass
+class Registry:
+    jobs: dict[str, Declaration] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)
+    frameworks_queues: set[str] = field(default_factory=set)
+    named_queues: tuple[Settings, frozenset[str]] | None = None
+    libraries_loaded: bool = False
 
 
 def add(job: Declaration) -> None:
+    known = runtime[Registry]
     for name in (job.name, *job.declared.aliases):
-        other = _jobs.get(_aliases.get(name, name))
+        other = known.jobs.get(known.aliases.get(name, name))
         # The same function may come twice: a module is reloaded, or runs as __main__ and is imported too.
         if other and other.origin != job.origin:
             raise ConfigurationError(
@@ -62,14 +69,13 @@ def add(job: Declaration) -> None:
             job.ambiguous = True
         if other and other.function is job.function and other.name == job.name and other.declared != job.declared:
             raise ConfigurationError(f"{job.origin} is declared twice with different options; give each its own name=.")
-    _jobs[job.name] = job
-    _aliases.update(dict.fromkeys(job.declared.aliases, job.name))
-    _named_queues.cache_clear()
-    _any_uses_store.cache_clear()
+    known.jobs[job.name] = job
+    known.aliases.update(dict.fromkeys(job.declared.aliases, job.name))
+    known.named_queues = None
 
 
 def jobs() -> list[Declaration]:
-    return list(_jobs.values())
+    return list(runtime[Registry].jobs.values())
 
 
 def users_jobs() -> list[Declaration]:
@@ -78,9 +84,10 @@ def users_jobs() -> list[Declaration]:
 
 
 def find(name: str) -> Declaration | None:
-    if name not in _jobs:
-        load_libraries()
-    return _jobs.get(name) or next((job for job in jobs() if name in job.options.aliases), None)
+    if job := runtime[Registry].jobs.get(name):
+        return job
+    load_libraries()
+    return runtime[Registry].jobs.get(name) or next((job for job in jobs() if name in job.options.aliases), None)
 
 
 def options_of(name: str) -> Options:
@@ -95,32 +102,24 @@ def job_names() -> list[str]:
     return [name for job in users_jobs() for name in (job.name, *job.options.aliases)]
 
 
-def any_uses_store() -> bool:
-    return _any_uses_store(settings())
-
-
-@lru_cache(maxsize=1)
-def _any_uses_store(current: Settings) -> bool:
-    return any(job.options.uses_store for job in jobs())
-
-
 def require_jobs() -> None:
     if not users_jobs():
         raise ConfigurationError("No jobs are loaded. Name the module that declares them with -A or UNIJOB_APP.")
 
 
-@cache
 def load_libraries() -> None:
     """Import the modules that installed packages list under the `unijob.jobs` entry point."""
-    from importlib.metadata import entry_points
+    if not runtime[Registry].libraries_loaded:
+        from importlib.metadata import entry_points
 
-    for entry in entry_points(group="unijob.jobs"):
-        entry.load()
+        for entry in entry_points(group="unijob.jobs"):
+            entry.load()
+        runtime[Registry].libraries_loaded = True
 
 
 def require_current(job: Declaration) -> None:
     """Refuse a job that a factory has made again under its name, since a worker would run the other function."""
-    current = _jobs[job.name]
+    current = runtime[Registry].jobs.get(job.name, job)
     if current is not job and ("<locals>" in job.origin or current.identity != job.identity):
         raise ambiguity(job)
 
@@ -131,8 +130,8 @@ def ambiguity(job: Declaration) -> ConfigurationError:
 
 def name_queues(queues: Iterable[str]) -> None:
     """For those that a framework's own settings name."""
-    _frameworks_queues.update(queues)
-    _named_queues.cache_clear()
+    runtime[Registry].frameworks_queues.update(queues)
+    runtime[Registry].named_queues = None
 
 
 def known_queues() -> list[str]:
@@ -157,12 +156,16 @@ def require_known(queue: str, *, computed: bool = False) -> None:
         )
 
 
-@lru_cache(maxsize=1)
 def _named_queues(current: Settings) -> frozenset[str]:
+    known = runtime[Registry]
+    if (cached := known.named_queues) and cached[0] is current:
+        return cached[1]
     every = [options for job in jobs() for options in (job.declared, job.options)]
     every += [Options(**changes) for changes in current.overrides.values()]
-    listed = [queue for queue in current.queues if not is_glob(queue)] + list(_frameworks_queues)
-    return frozenset([DEFAULT_QUEUE, *listed, *(queue for options in every for queue in options.named_queues())])
+    listed = [queue for queue in current.queues if not is_glob(queue)] + list(known.frameworks_queues)
+    named = frozenset([DEFAULT_QUEUE, *listed, *(queue for options in every for queue in options.named_queues())])
+    known.named_queues = current, named
+    return named
 
 
 def idle_overrides() -> list[str]:
@@ -172,3 +175,16 @@ def idle_overrides() -> list[str]:
         for pattern in settings().overrides
         if not any(fnmatchcase(job.name, pattern) for job in jobs())
     ]
+
+
+def compute(function: Any, job: Declaration, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+    """Call an option's function with the job's arguments, the same however the caller spelt them."""
+    bound = job.codec.bind(args, kwargs)
+    bound.apply_defaults()
+    if checks.accepts(function, *bound.args, **bound.kwargs):
+        return function(*bound.args, **bound.kwargs)
+    if checks.accepts(function, *args, **kwargs):  # it takes only what was passed
+        return function(*args, **kwargs)
+    raise InvalidOption(
+        f"a function for queue, priority or key has to take the job's arguments, {job.codec.signature}."
+    )

@@ -6,15 +6,19 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any, Never
 
 from unijob._adapter.base import Adapter
-from unijob._config import middleware
 from unijob._config.adapters import open_url
 from unijob._job import checks, options
 from unijob._job.options import DEFAULT_BACKEND, GivenOptions, Options
+from unijob._runtime import runtime
 from unijob._serialization.encryption import Keys
 from unijob.errors import ConfigurationError, suggestion
+from unijob.store import factory
+from unijob.store.base import Store
+from unijob.store.memory import MemoryStore
 
 log = logging.getLogger("unijob")
 
@@ -37,7 +41,7 @@ class Settings:
     @property
     def chosen(self) -> str | Adapter | None:
         """The default backend as it was named: by `--url`, else `configure`, else UNIJOB_URL."""
-        for named in (_overridden, self.backend):
+        for named in (runtime[Config].overridden, self.backend):
             if named is not None:
                 return named
         return os.environ.get("UNIJOB_URL", "").strip() or None
@@ -45,7 +49,7 @@ class Settings:
     @property
     def in_a_test(self) -> bool:
         """Whether a test's queue stands in for every backend, and for the store."""
-        return isinstance(_overridden, Adapter)
+        return isinstance(runtime[Config].overridden, Adapter)
 
     @property
     def names(self) -> list[str]:
@@ -66,6 +70,23 @@ class Settings:
                 log.warning("No backend is configured, so jobs run inline. Call unijob.configure or set UNIJOB_URL.")
         return self._opened[name]
 
+    @cached_property
+    def opened_store(self) -> Store | None:
+        if self.in_a_test:
+            return MemoryStore()
+        if self.store is not None:
+            return factory.from_url(self.store, self.queue_prefix)
+        return None if self.backends else factory.implied_by(self.adapter, self.queue_prefix)
+
+    def require_store(self, who: str) -> Store:
+        if not self.opened_store:
+            raise ConfigurationError(f"{who} needs a store. {self.why_no_store()}")
+        return self.opened_store
+
+    def why_no_store(self) -> str:
+        lacks = "With several backends, none is implied" if self.backends else f"{self.adapter.name} has none"
+        return f'{lacks}; give configure(store="redis://..."), or a SQLAlchemy URL.'
+
     def open(self, url: str) -> Adapter:
         return open_url(url, self.queue_prefix)
 
@@ -85,18 +106,20 @@ class Settings:
         return declared
 
 
-_settings = Settings()
-_overridden: str | Adapter | None = None
+@dataclass
+class Config:
+    settings: Settings = field(default_factory=Settings)
+    overridden: str | Adapter | None = field(default=None, repr=False)
 
 
 def settings() -> Settings:
-    return _settings
+    return runtime[Config].settings
 
 
 def override_backend(backend: str | Adapter | None) -> str | Adapter | None:
-    """Use this backend whatever `configure` says, for `--url` or a test. Returns the one imposed before."""
-    global _overridden, _settings
-    earlier, _overridden, _settings = _overridden, backend, replace(_settings)
+    """Use this backend whatever `configure` says, for `--url` or a test. Returns the one before."""
+    config = runtime[Config]
+    earlier, config.overridden, config.settings = config.overridden, backend, replace(config.settings)
     return earlier
 
 
@@ -123,7 +146,6 @@ def configure(
     whose names match each glob. `max_size` is the limit for one envelope, in bytes. `keys` are Fernet keys, newest
     first, to encrypt jobs with.
     """
-    global _settings
     checks.known(misspelt, [each.name for each in fields(Settings) if each.init], "configure")
     if not isinstance(backend, str | Adapter | None):
         raise ConfigurationError(f"configure takes a URL or an adapter, and was given a {type(backend).__name__}.")
@@ -149,8 +171,8 @@ def configure(
         if isinstance(changes.get("backend"), str):
             new.require_backend(changes["backend"])
     if store is not None:
-        middleware.keeper.vet(new)
-    _settings = new
+        new.require_store("store=")
+    runtime[Config].settings = new
 
 
 def _backends(backends: object) -> dict[str, str | Adapter]:

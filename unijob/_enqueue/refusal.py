@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from unijob._adapter.base import Adapter
-from unijob._config import middleware
 from unijob._config.registry import Declaration
 from unijob._job.options import Options
+from unijob._middleware import middleware_for
 from unijob._serialization.envelope import DEFAULT_PRIORITY, DEFAULT_QUEUE, Envelope
 from unijob.errors import UnsupportedOption
 
@@ -74,5 +74,6 @@ def refusals(job: Declaration, adapter: Adapter) -> Iterator[str]:
             supports(option, job.name, queue, job.options, adapter)
         except UnsupportedOption as refused:
             yield str(refused)
-    if job.options.uses_store and (lacking := middleware.keeper.refusal(job, adapter)):
-        yield str(lacking)
+    for middleware in middleware_for(job.options):
+        if lacking := middleware.refusal(job, adapter):
+            yield str(lacking)

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from unijob._adapter.base import Adapter
 from unijob._config import registry
@@ -10,13 +11,17 @@ from unijob._config.registry import Declaration
 from unijob._config.settings import settings
 from unijob._enqueue.refusal import check_capabilities, refusals
 from unijob._job.options import Options
+from unijob._middleware import handler_for
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Failure
 from unijob.errors import ConfigurationError
 
 log = logging.getLogger("unijob")
 
-Routed = tuple[Adapter, Envelope]
+
+class Routed(NamedTuple):
+    adapter: Adapter
+    envelope: Envelope
 
 
 def route(envelope: Envelope, options: Options) -> Routed:
@@ -26,7 +31,7 @@ def route(envelope: Envelope, options: Options) -> Routed:
         adapter = settings().named(str(name))
     except ConfigurationError as error:
         raise ConfigurationError(f"{envelope.job}: {error}") from None
-    return adapter, check_capabilities(envelope, options, adapter)
+    return Routed(adapter, check_capabilities(envelope, options, adapter))
 
 
 def by_backend(jobs: Iterable[Routed]) -> dict[Adapter, list[Envelope]]:
@@ -44,7 +49,7 @@ def backends_of(options: Options) -> list[str]:
 def send_again(here: Adapter, envelope: Envelope, *, front: bool = False) -> None:
     """Send on a job that was accepted earlier. If the backend on its route does not take it, it stays `here`."""
     current = settings()
-    if current.backends:
+    if current.backends and not handler_for(envelope):
         try:
             there, fitted = route(envelope, registry.options_of(envelope.job))
             if there is not here and not there.in_process:

@@ -6,17 +6,18 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Coroutine, Generator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from contextvars import copy_context
 from functools import partial
 from typing import Any
 
-from unijob._execute.current import Run
+from unijob._compat import off_the_loop
+from unijob._execute.call import Call
 from unijob._execute.deadline import CLEAN_UP_TIME, Deadline
-from unijob._execute.isolation import ForksEndHere
 from unijob._fork import PerProcess
+from unijob._job.run import Run
 from unijob._serialization.values import NotLoaded
 from unijob.errors import JobTimeout
 
@@ -42,7 +43,7 @@ def complete(work: Coroutine[Any, Any, object], callers: asyncio.AbstractEventLo
     if callers:
         value, error = asyncio.run_coroutine_threadsafe(_supervise(work, own_loop=False), callers).result()
     else:
-        if asyncio._get_running_loop() or on_own_loop():  # an inline enqueue: loops don't nest
+        if _on_a_loop() or on_own_loop():  # an inline enqueue: loops don't nest
             with ThreadPoolExecutor(1) as thread:
                 return thread.submit(copy_context().run, complete, work).result()
         value, error = _own_loop().run_until_complete(_supervise(work, own_loop=True))
@@ -51,11 +52,17 @@ def complete(work: Coroutine[Any, Any, object], callers: asyncio.AbstractEventLo
     return value
 
 
+def _on_a_loop() -> bool:
+    with suppress(RuntimeError):
+        return bool(asyncio.get_running_loop())
+    return False
+
+
 def on_own_loop() -> bool:
     return hasattr(_kept, "loops") and _own_loop().is_running()
 
 
-async def perform(run: Run, hooks: list[Any], start: Callable[[], tuple[Deadline | None, Callable[[], Any]]]) -> object:
+async def perform(run: Run, hooks: list[Any], call: Call) -> object:
     """The hooks and the job in one task, so that a hook's timeout or task group holds the job."""
     async with AsyncExitStack() as entered:
         for hook in hooks:
@@ -65,37 +72,28 @@ async def perform(run: Run, hooks: list[Any], start: Callable[[], tuple[Deadline
                 plain = contextmanager(hook)(run)
                 off_the_loop(plain.__enter__)
                 entered.push(partial(off_the_loop, plain.__exit__))
-        deadline, function = start()
-        with deadline.watched if deadline else nullcontext(), ForksEndHere():
-            return await call(deadline, function)
+        with call.timed():
+            return await finish(call, _begin(call))
     return None  # a hook swallowed the job's error
 
 
-async def call(deadline: Deadline | None, function: Callable[[], Any], waiting: NotLoaded | None = None) -> object:
-    """Load the arguments, awaiting the loaders that are async, and then call the job."""
-    while True:
-        if waiting:
-            await within(deadline, waiting.load())
-        try:
-            result = off_the_loop(function)
-            break
-        except NotLoaded as another:
-            waiting = another
-    return await within(deadline, result) if inspect.iscoroutine(result) else result
+async def finish(call: Call, result: Any) -> object:
+    """Await the loaders that are async, and then the job."""
+    while isinstance(result, NotLoaded):
+        await _within(call.deadline, result.load())
+        result = _begin(call)
+    return await _within(call.deadline, result) if inspect.iscoroutine(result) else result
 
 
-async def within(deadline: Deadline | None, work: Coroutine[Any, Any, object]) -> object:
-    return await (work if deadline is None else _Timed(work, deadline))
-
-
-def off_the_loop(function: Callable[..., Any], *args: object) -> Any:
-    """Call plain code as if no loop ran. This one has only the job to serve, but Django's ORM would refuse."""
-    loop = asyncio.get_running_loop()
-    asyncio._set_running_loop(None)
+def _begin(call: Call) -> Any:
     try:
-        return function(*args)
-    finally:
-        asyncio._set_running_loop(loop)
+        return off_the_loop(call)
+    except NotLoaded as loading:
+        return loading
+
+
+async def _within(deadline: Deadline | None, work: Coroutine[Any, Any, object]) -> object:
+    return await (work if deadline is None else _Timed(work, deadline))
 
 
 async def _supervise(work: Coroutine[Any, Any, object], *, own_loop: bool) -> tuple[object, BaseException | None]:

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from types import BuiltinFunctionType, FrameType
 from typing import TypeVar
@@ -47,11 +47,9 @@ def timeout_level() -> TimeoutLevel:
 class Deadline:
     """The end of one run's time. It rings once, so that the job can clean up undisturbed."""
 
-    def __init__(self, seconds: float, watchdog: Watchdog | None = None) -> None:
+    def __init__(self, seconds: float) -> None:
         self.at = time.monotonic() + seconds
         self.rung = False
-        self.watched = watchdog(seconds + CLEAN_UP_TIME) if watchdog else nullcontext()
-        """Stands around the timed part of the run, which leaves out the hooks."""
 
     def call(self, function: Callable[[], T]) -> T:
         """Call `function`, and raise JobTimeout in it when the time is up."""

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 
 from unijob._adapter.base import Adapter
 from unijob._adapter.capabilities import Capabilities
+from unijob._adapter.protocols import lacks
 from unijob._adapter.url import BackendURL
 from unijob._config.registry import Declaration
 from unijob._execute import rules
 from unijob._execute.deadline import GREEN_FIX, deadlines, timeout_level
-from unijob._execute.execute import announced, settle
-from unijob._execute.outcome import Outcome
+from unijob._execute.execute import settle
 from unijob._execute.perform import run
 from unijob._hooks.events import printable, title
+from unijob._job.outcome import Outcome
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Parked
 from unijob.errors import ConfigurationError
@@ -48,13 +49,13 @@ class InlineAdapter(Adapter):
             self.call(envelope)
 
     def park(self, parked: Parked) -> None:
-        raise self._lacks("has no failed set")
+        raise lacks(self, "has no failed set")
 
     def call(self, envelope: Envelope) -> object:
         """Run the job and its retries, and return its value. An error that would park it goes to the caller."""
         outcome = Outcome("retried", Envelope.loads(envelope.dumps()))
         while outcome.runs_again:
-            outcome = settle(announced(_run_without_waiting), self, outcome.envelope.replace(run_at=None))
+            outcome = settle(self, outcome.envelope.replace(run_at=None), _run_without_waiting)
         if outcome.kind == "parked" and outcome.exception:
             raise outcome.exception
         if outcome.kind == "discarded" and outcome.error:

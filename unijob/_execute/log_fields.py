@@ -2,9 +2,9 @@
 
 import logging
 
-from unijob._execute.current import running
 from unijob._hooks.context import current_values
 from unijob._hooks.events import printable
+from unijob._job.run import running
 
 
 class LogFields(logging.Filter):

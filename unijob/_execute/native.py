@@ -8,11 +8,12 @@ from unijob._adapter.waiting import Native
 from unijob._config import registry
 from unijob._enqueue.prepared import prepare
 from unijob._enqueue.refusal import check_capabilities
-from unijob._execute.current import Stopping, never
 from unijob._execute.deadline import Watchdog
-from unijob._execute.execute import JobFailed, deliver, deliver_to, park_unreadable
+from unijob._execute.deliver import deliver
+from unijob._execute.execute import execute, park_unreadable
 from unijob._execute.inline import InlineAdapter
-from unijob._execute.outcome import Outcome
+from unijob._job.outcome import Outcome
+from unijob._job.run import Stopping, never
 from unijob._serialization.envelope import ABSENT, DEFAULT_QUEUE, JOB_ID, Envelope
 from unijob._serialization.parked import Failure
 from unijob.errors import UnknownJob, UnsupportedOption
@@ -51,18 +52,12 @@ def deliver_native(
         envelope = convert(native)
     except Exception as error:  # a function for its queue may raise anything
         reason = f"the native task {native.name} cannot become a job: {Failure.of(error)}"
-        raise JobFailed(park_unreadable(adapter, message(), DEFAULT_QUEUE, reason, hold=lambda: hold)) from None
+        return park_unreadable(adapter, message(), DEFAULT_QUEUE, reason, lambda: hold).result()
     try:
         envelope = check_capabilities(envelope, registry.options_of(envelope.job), adapter)
     except UnsupportedOption as error:
-        refused = error.with_traceback(None)
-        return deliver_to(
-            lambda job, opened, _: Outcome.of("parked", opened, refused),
-            adapter,
-            envelope.dumps(),
-            "",
-            hold=lambda: hold,
-        )
+        refused = Outcome.of("parked", envelope, error.with_traceback(None))
+        return execute(adapter, envelope.dumps(), "", lambda *job: refused, hold=lambda: hold, starts=False).result()
     return deliver(
         adapter, envelope.dumps(), envelope.queue, crashes=crashes, hold=hold, stopping=stopping, watchdog=watchdog
     )

@@ -11,7 +11,7 @@ import msgspec
 
 from unijob._config.registry import Declaration
 from unijob._config.settings import settings
-from unijob._execute.current import Stopping
+from unijob._job.run import Stopping
 from unijob._serialization import values
 from unijob._serialization.annotated import AnnotatedClasses, signature_of
 from unijob._serialization.arguments import too_large

@@ -4,13 +4,13 @@ from datetime import timedelta
 
 from unijob import _clock
 from unijob._adapter.base import Adapter
-from unijob._config.registry import Declaration
+from unijob._config.registry import Declaration, ambiguity
 from unijob._config.settings import settings
 from unijob._enqueue.refusal import refusal
-from unijob._execute.current import Later
 from unijob._execute.deadline import CLEAN_UP_TIME
-from unijob._execute.outcome import Outcome
 from unijob._execute.progress import Progress
+from unijob._job.outcome import Outcome
+from unijob._job.run import Later
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Failure
 from unijob.errors import JobCrashed, JobTimeout, Skip, StepError, UnknownJob
@@ -19,6 +19,15 @@ MAX_CRASHES = 5
 
 _UNKNOWN_PATIENCE = timedelta(minutes=30)
 _UNKNOWN_WAITS = timedelta(seconds=2), timedelta(seconds=55)  # the longest leaves room for lateness within a minute
+
+
+def before_run(job: Declaration | None, envelope: Envelope, adapter: Adapter) -> Outcome | None:
+    """The outcome of a job that is not to start."""
+    if job is None:
+        return when_unknown(envelope, adapter)
+    if job.ambiguous and not (adapter.in_process or adapter.shares_callers_state):
+        return Outcome.of("parked", envelope, ambiguity(job))
+    return too_many_crashes(envelope)
 
 
 def after_run(

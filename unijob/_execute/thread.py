@@ -7,13 +7,14 @@ import threading
 from collections.abc import Sequence
 from contextvars import Context
 from datetime import datetime
-from importlib import import_module
 
 from unijob import _clock
 from unijob._adapter.base import Adapter
 from unijob._adapter.capabilities import Capabilities, TimeoutLevel
 from unijob._adapter.url import BackendURL
-from unijob._execute.execute import JobFailed, deliver
+from unijob._compat import at_exit_before_executors
+from unijob._execute.answer import JobFailed
+from unijob._execute.deliver import deliver
 from unijob._fork import PerProcess
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Parked
@@ -60,10 +61,7 @@ class _Pool:
         self._ready: list[tuple[int, int, Envelope]] = []
         self._delayed: list[tuple[datetime, int, Envelope]] = []
         self._exiting = False
-        # `atexit` would be too late: by then the executors that async jobs use have shut down. These hooks run last
-        # to first, so theirs has to be registered before ours.
-        import_module("concurrent.futures.thread")
-        threading._register_atexit(self._finish)  # type: ignore[attr-defined]
+        at_exit_before_executors(self._finish)
 
     def _finish(self) -> None:
         if self._adapter._pool.peek() is self:

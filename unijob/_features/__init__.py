@@ -1,1 +1,1 @@
-"""Features of jobs. Each is a middleware over the store."""
+"""Features of jobs. Each is a middleware, which `unijob/__init__.py` installs."""

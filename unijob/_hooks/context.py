@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import Context, ContextVar, copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, overload
 
 import msgspec
 
 from unijob._config.settings import settings
+from unijob._runtime import runtime
 from unijob._serialization import values
 from unijob._serialization.annotated import AnnotatedClasses
 from unijob._serialization.arguments import too_large
@@ -26,7 +27,13 @@ class _Carried:
     variable: ContextVar[Any] | None = None
 
 
-_carried: dict[str, _Carried] = {}
+@dataclass
+class _Carrying:
+    by_name: dict[str, _Carried] = field(default_factory=dict)
+
+
+def _carried() -> dict[str, _Carried]:
+    return runtime[_Carrying].by_name
 
 
 @overload
@@ -48,21 +55,21 @@ def carry(what: Any, /, *, get: Any = None, restore: Any = None, required: bool 
     """
     if isinstance(what, ContextVar) and get is restore is None:
         # A module that is loaded twice makes its variable twice, and the one that is set should be sent.
-        other = _carried.get(what.name)
+        other = _carried().get(what.name)
         get_other = other.get if other and other.variable and other.variable is not what else lambda: None
-        _carried[what.name] = _Carried(lambda: what.get(get_other()), what.set, required, what)
+        _carried()[what.name] = _Carried(lambda: what.get(get_other()), what.set, required, what)
     elif isinstance(what, str) and callable(get) and callable(restore):
-        _carried[what] = _Carried(get, restore, required)
+        _carried()[what] = _Carried(get, restore, required)
     else:
         raise ConfigurationError('carry takes a ContextVar, or a name with two functions: carry("x", get=, restore=).')
 
 
 def capture(job: str) -> tuple[msgspec.Raw, str | None]:
     """The carried values, and the name of a required one that is not set."""
-    if not _carried:
+    if not _carried():
         return ABSENT, None
     found, missing, encoder = {}, None, values.Encoder(settings().max_size)
-    for name, carried in _carried.items():
+    for name, carried in _carried().items():
         if (value := carried.get()) is not None:
             try:
                 found[name] = encoder.encode(value, _NO_CLASSES)
@@ -85,12 +92,12 @@ def with_value(envelope: Envelope, name: str, plain_json: object) -> Envelope:
 
 
 def current_values() -> dict[str, Any]:
-    return {name: carried.get() for name, carried in _carried.items()}
+    return {name: carried.get() for name, carried in _carried().items()}
 
 
 def fresh() -> Context:
     """A copy of this context, in which no carried variable is set."""
-    carried = _carried and {each.variable for each in _carried.values() if each.variable}
+    carried = _carried() and {each.variable for each in _carried().values() if each.variable}
     if not carried:
         return copy_context()
     context = Context()
@@ -102,7 +109,7 @@ def fresh() -> Context:
 
 def restored(envelope: Envelope) -> AbstractContextManager[None]:
     """Inside a `fresh` context, put the envelope's values in place."""
-    return _restored(envelope) if _carried else nullcontext()
+    return _restored(envelope) if _carried() else nullcontext()
 
 
 @contextmanager
@@ -110,8 +117,8 @@ def _restored(envelope: Envelope) -> Iterator[None]:
     found = stored(envelope)
     with ExitStack() as undo:
         # Plain values first: loading a record may depend on one, such as the tenant.
-        for name in sorted(_carried, key=lambda name: isinstance(found.get(name), dict | list)):
-            carried = _carried[name]
+        for name in sorted(_carried(), key=lambda name: isinstance(found.get(name), dict | list)):
+            carried = _carried()[name]
             value = values.decode(found.get(name), _NO_CLASSES)
             if carried.variable:
                 if value is not None:

@@ -3,11 +3,12 @@
 import inspect
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 from unijob._config.settings import settings
 from unijob._hooks.hooks import same_function
+from unijob._runtime import runtime
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Failure
 from unijob.errors import ConfigurationError
@@ -43,7 +44,10 @@ class Event:
 
 Listener = TypeVar("Listener", bound=Callable[[Event], object])
 
-_listeners: list[Callable[[Event], object]] = []
+
+@dataclass
+class Subscribed:
+    listeners: list[Callable[[Event], object]] = field(default_factory=list)
 
 
 def subscribe(listener: Listener) -> Listener:
@@ -56,17 +60,19 @@ def subscribe(listener: Listener) -> Listener:
     if not callable(listener) or inspect.iscoroutinefunction(listener):
         raise ConfigurationError("A listener is a plain function of one event.")
     unsubscribe(listener)
-    _listeners.append(listener)
+    runtime[Subscribed].listeners.append(listener)
     return listener
 
 
 def unsubscribe(listener: Callable[[Event], object]) -> None:
     """Stop calling a listener."""
-    _listeners[:] = [each for each in _listeners if not same_function(each, listener)]
+    runtime[Subscribed].listeners[:] = [
+        each for each in runtime[Subscribed].listeners if not same_function(each, listener)
+    ]
 
 
 def anyone_listens() -> bool:
-    return bool(_listeners) or log.isEnabledFor(logging.DEBUG)
+    return bool(runtime[Subscribed].listeners) or log.isEnabledFor(logging.DEBUG)
 
 
 def emit(name: Name, envelope: Envelope, error: Failure | None = None, duration: float | None = None) -> None:
@@ -74,7 +80,7 @@ def emit(name: Name, envelope: Envelope, error: Failure | None = None, duration:
         return
     event = Event(name, envelope, error, duration)
     _log(event)
-    for listener in tuple(_listeners):
+    for listener in tuple(runtime[Subscribed].listeners):
         try:
             listener(event)
         except Exception:

@@ -1,35 +1,36 @@
 """Hooks, for all jobs or for one."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from unijob._job import checks
+from unijob._job.run import Run
+from unijob._runtime import runtime
 from unijob._serialization.envelope import Envelope
 from unijob.errors import ConfigurationError
-
-if TYPE_CHECKING:
-    from unijob._execute.current import Run
 
 Hook = TypeVar("Hook", bound=Callable[..., Any])
 OnEnvelope = TypeVar("OnEnvelope", bound=Callable[[Envelope], object])
 Around = TypeVar("Around", bound="Callable[[Run], Iterator[Any] | AsyncIterator[Any]]")
 OnFailure = TypeVar("OnFailure", bound="Callable[[Run, BaseException], object]")
 
-# Kind, job name or None for all, and function, in the order of registration.
-_registered: list[tuple[str, str | None, Callable[..., Any]]] = []
+
+@dataclass
+class Registered:
+    hooks: list[tuple[str, str | None, Callable[..., Any]]] = field(default_factory=list)
+    """Kind, job name or None for all, and function, in the order of registration."""
 
 
 def any_hooks() -> bool:
-    return bool(_registered)
+    return bool(runtime[Registered].hooks)
 
 
 def hooks_for(kind: str, job: str) -> list[Callable[..., Any]]:
-    if not _registered:
+    if not (registered := runtime[Registered].hooks):
         return []
-    return [hook for its_kind, its_job, hook in _registered if its_kind == kind and its_job in (None, job)]
+    return [hook for its_kind, its_job, hook in registered if its_kind == kind and its_job in (None, job)]
 
 
 class Hooks:
@@ -69,12 +70,12 @@ class Hooks:
         if kind.endswith("enqueue") and inspect.iscoroutinefunction(hook):
             raise ConfigurationError(f"A {kind} hook cannot be async: a plain enqueue could not await it.")
         # A module that is loaded twice, as __main__ and by its name, must not have its hooks run twice.
-        entry = (kind, self._hooked_job(), hook)
-        same = [n for n, other in enumerate(_registered) if other[:2] == entry[:2] and same_function(other[2], hook)]
+        entry, registered = (kind, self._hooked_job(), hook), runtime[Registered].hooks
+        same = [n for n, other in enumerate(registered) if other[:2] == entry[:2] and same_function(other[2], hook)]
         if same:
-            _registered[same[0]] = entry
+            registered[same[0]] = entry
         else:
-            _registered.append(entry)
+            registered.append(entry)
         return hook
 
 

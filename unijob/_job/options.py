@@ -52,8 +52,9 @@ class Options:
     keep_result: timedelta | None = None
 
     @cached_property
-    def uses_store(self) -> bool:
-        return bool(self.limit or self.keep_result)
+    def features(self) -> frozenset[str]:
+        """The options in use that a middleware provides."""
+        return frozenset(name for name in ("limit", "keep_result") if getattr(self, name))
 
     def named_queues(self) -> list[str]:
         return [queue for queue in (self.queue, *(rule.queue for rule in self.retry)) if isinstance(queue, str)]

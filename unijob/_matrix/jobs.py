@@ -2,10 +2,10 @@
 
 from unijob._config.settings import configure
 from unijob._decorator import job
-from unijob._execute.current import current
 from unijob._features.schedules.declaring import schedule
 from unijob._job.limit import Limit
 from unijob._job.retry import Retry
+from unijob._job.run import current
 from unijob._matrix import actions
 
 _spec = actions.spec()

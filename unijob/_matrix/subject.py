@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
-from unijob._adapter.base import Counts
+from unijob._adapter.protocols import Counts, FailedSet, Inspecting, supports
 from unijob._config.settings import settings
 from unijob._matrix import actions
 from unijob._serialization.parked import Parked
 from unijob.errors import JobTimeout, UnsupportedOption
-from unijob.store import factory
 
 
 class Refused(Exception):
@@ -58,13 +57,13 @@ class ThroughUnijob:
         return None
 
     def require_store(self) -> None:
-        if not factory.find():
+        if not settings().opened_store:
             raise Refused("it needs store=")
 
     def remains(self) -> tuple[int, int]:
         """How many jobs the broker still has: waiting or held, and failed."""
         adapter = settings().adapter
-        counts = adapter.counts(["default"])["default"] if adapter.has("counts") else Counts(0, 0, 0, 0)
+        counts = adapter.counts(["default"])["default"] if supports(adapter, Inspecting) else Counts(0, 0, 0, 0)
         return sum(filter(None, [counts.ready, counts.delayed, counts.running])), self.parked()
 
     def parked(self) -> int:
@@ -75,7 +74,7 @@ class ThroughUnijob:
             records.append(parked)
             return False
 
-        if adapter.has("sweep_parked"):
+        if supports(adapter, FailedSet):
             adapter.sweep_parked(note)
         return sum(actions.spec()["name"] in str(parked.job) for parked in records)
 

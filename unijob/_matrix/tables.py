@@ -156,7 +156,8 @@ _CHAOS = (
     "{window:g} s after the last "
     "job ran, a job that has not finished is Stranded if the broker still has it, waiting or failed, and otherwise "
     "Lost; a copy on the broker can hide a lost job, so Lost is the least. "
-    "Recovery is the time from the start of a run that was cut off to the next one. Celery on Redis and RQ, "
+    "Recovery is the time from the start of a run that was cut off to the next one, with any outage between. "
+    "Celery on Redis and RQ, "
     "alone or attached, pop a job before they record it; from a URL that is one step, so no such window is left. "
     "Seed {seed}, on {date}."
 )

@@ -1,8 +1,10 @@
 """Argument types that users add."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+from unijob._runtime import runtime
 from unijob._serialization.scalars import BUILT_IN
 from unijob.errors import ConfigurationError
 
@@ -16,25 +18,24 @@ class Registered(NamedTuple):
     decode: Callable[[Any], object]
 
 
-by_class: dict[type, Registered] = {}
-by_name: dict[str, Registered] = {}
-
-
-families: dict[str, Registered] = {}
-
-
-plain: dict[type, Callable[[Any], object]] = {}
-"""For a framework's stand-ins, such as Django's lazy strings: how each becomes the plain value that is sent."""
-
-
-def find_plain(value: object) -> Callable[[Any], object] | None:
-    return next((convert for cls, convert in plain.items() if isinstance(value, cls)), None)
+@dataclass
+class Types:
+    by_class: dict[type, Registered] = field(default_factory=dict)
+    by_name: dict[str, Registered] = field(default_factory=dict)
+    with_subclasses: dict[str, Registered] = field(default_factory=dict)
+    plain: dict[type, Callable[[Any], object]] = field(default_factory=dict)
+    """For a framework's stand-ins, such as Django's lazy strings: how each becomes the plain value that is sent."""
 
 
 def find(value: object) -> Registered | None:
     # isinstance sees through a proxy, such as Django's request.user.
-    exact = by_class.get(type(value))
-    return exact or next((each for each in families.values() if isinstance(value, each.cls)), None)
+    types = runtime[Types]
+    exact = types.by_class.get(type(value))
+    return exact or next((each for each in types.with_subclasses.values() if isinstance(value, each.cls)), None)
+
+
+def find_plain(value: object) -> Callable[[Any], object] | None:
+    return next((convert for cls, convert in runtime[Types].plain.items() if isinstance(value, cls)), None)
 
 
 def register_type(
@@ -57,9 +58,10 @@ def register_type(
         raise ConfigurationError("register_type takes a class, a name, and the functions encode= and decode=.")
     if cls in BUILT_IN:
         raise ConfigurationError(f"{cls.__name__} is built in and cannot be registered; register a subclass of it.")
-    taken = by_name.get(name)
+    types = runtime[Types]
+    taken = types.by_name.get(name)
     if taken and taken.cls.__qualname__ != cls.__qualname__:
         raise ConfigurationError(f"The type name {name!r} belongs to {taken.cls.__qualname__}; choose another.")
-    by_class[cls] = by_name[name] = Registered(cls, name, encode, decode)
+    types.by_class[cls] = types.by_name[name] = Registered(cls, name, encode, decode)
     if subclasses:
-        families[name] = by_name[name]
+        types.with_subclasses[name] = types.by_name[name]

@@ -8,6 +8,7 @@ from inspect import iscoroutine
 from math import isfinite
 from typing import Any
 
+from unijob._runtime import runtime
 from unijob._serialization import objects, registered, scalars
 from unijob._serialization.annotated import AnnotatedClasses, label
 from unijob.errors import SerializationError
@@ -140,9 +141,9 @@ def _without_values(error: Exception) -> str:
 
 
 def _load(name: str, inner: object, loaded: dict[int, Any] | None, key: int) -> Any:
-    if name not in registered.by_name:
+    if name not in runtime[registered.Types].by_name:
         raise Refused(f"has the type {name!r}, which this worker lacks; call register_type in a module it loads")
-    value = registered.by_name[name].decode(inner)
+    value = runtime[registered.Types].by_name[name].decode(inner)
     if iscoroutine(value):
         if loaded is None:
             value.close()
@@ -188,7 +189,9 @@ def _why_not(cls: type, named: AnnotatedClasses) -> str:
         missing = ", ".join(sorted(named.unresolved))
         hint = f" ({missing} cannot be resolved when the program runs; import it at module level)" if missing else ""
         return f"{found}, which the parameter's annotation does not name{hint}; name it there, or use register_type"
-    base = next((base for base in cls.__mro__ if base in scalars.BUILT_IN or base in registered.by_class), None)
+    base = next(
+        (base for base in cls.__mro__ if base in scalars.BUILT_IN or base in runtime[registered.Types].by_class), None
+    )
     if base:
         return f"{found}, a subclass that would arrive as a {base.__qualname__}; convert it, or use register_type"
     return f"{found}, which unijob cannot encode; pass plain data, or use register_type"

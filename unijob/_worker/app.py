@@ -15,8 +15,10 @@ from unijob.errors import ConfigurationError
 
 _WORKERS_LOGGERS = ("unijob", "celery", "dramatiq", "huey", "rq")
 
-always_loaded: list[str] = []
-"""Modules that a framework's own command needs in every process."""
+
+class Framework:
+    modules: tuple[str, ...] = ()
+    """What its own command needs in every process."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,10 @@ class App:
                 "unijob.configure(...). The simplest URL is huey+sqlite:///jobs.db"
             )
         return settings().named(self.backend or DEFAULT_BACKEND)
+
+    @staticmethod
+    def name_or_url(given: str) -> Adapter:
+        return settings().open(given) if "://" in given else App((), None, given.strip()).adapter
 
     @property
     def adapters(self) -> dict[str, Adapter]:

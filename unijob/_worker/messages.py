@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from unijob._execute.outcome import Outcome
+from unijob._job.outcome import Outcome
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Failure
 from unijob._worker.app import App

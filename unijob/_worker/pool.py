@@ -14,8 +14,7 @@ from queue import SimpleQueue
 from unijob._adapter.base import Adapter
 from unijob._config.registry import Declaration
 from unijob._execute import rules
-from unijob._execute.execute import NotSettled
-from unijob._execute.outcome import Outcome
+from unijob._job.outcome import Outcome
 from unijob._serialization.envelope import Envelope
 from unijob._worker.messages import Start, decode_outcome
 from unijob._worker.process import Died, JobProcess
@@ -47,7 +46,10 @@ class Pool:
     def run(self, job: Declaration, envelope: Envelope, adapter: Adapter) -> Outcome:
         slot = self._idle.get()
         try:
-            process = self._ready(slot)
+            if not (process := self._ready(slot)):
+                return Outcome.given_back(
+                    envelope, str(self.broken or "The worker is stopping, so this job goes back.")
+                )
             limit = envelope.timeout.total_seconds() if envelope.timeout else math.inf
             try:
                 outcome = decode_outcome(process.ask(envelope.dumps().encode(), limit), envelope)
@@ -55,7 +57,7 @@ class Pool:
                 outcome = rules.after_kill(job, envelope, adapter)
             except Died as died:
                 if self._aborted:
-                    raise NotSettled(f"{job.name}[{envelope.id}] was cut off, and goes back to its queue.") from None
+                    return Outcome.given_back(envelope, f"{job.name}[{envelope.id}] was cut off, and goes back.")
                 return rules.after_crash(envelope, str(died))
             if outcome.kind != "succeeded" and process.overran:
                 self._replace(slot)  # threads and programs that the run started must not overlap its retry
@@ -91,16 +93,16 @@ class Pool:
                 self.broken = ConfigurationError(f"A job process cannot be started ({error}); start the worker again.")
                 self._stopping.set()
 
-    def _ready(self, slot: int) -> JobProcess:
+    def _ready(self, slot: int) -> JobProcess | None:
         if (process := self._processes[slot]).ready and process.alive and not self._stopping.is_set():
             return process
         for _ in range(_STARTS):
             if not self._processes[slot].alive:
                 self._replace(slot)
             if self._stopping.is_set():
-                raise NotSettled("The worker is stopping, so this job goes back to its queue.")
+                return None
             with suppress(Died):
                 self._processes[slot].wait_until_ready()
                 return self._processes[slot]
         self.broken = ConfigurationError("New job processes keep dying while they load the application; see above.")
-        raise NotSettled(str(self.broken))
+        return None

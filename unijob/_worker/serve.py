@@ -12,6 +12,7 @@ from contextlib import closing
 from types import FrameType
 
 from unijob._adapter.base import Adapter
+from unijob._adapter.protocols import Consuming, busy, require
 from unijob._worker.app import App
 from unijob._worker.messages import Start
 from unijob._worker.pool import Pool
@@ -77,7 +78,7 @@ def _in_background(adapter: Adapter, worker: Worker) -> Future[None]:
 
     def work() -> None:
         try:
-            adapter.work(worker)
+            require(adapter, Consuming).work(worker)
             if not worker.stopping.is_set():
                 raise BrokerError(f"The worker for {adapter.name} stopped by itself; see its log above.")
             future.set_result(None)
@@ -98,7 +99,7 @@ class _Drained:
 
     def __call__(self) -> bool:
         try:
-            if self._worker.idle_since() is None or self._adapter.busy(self._worker.queues):
+            if self._worker.idle_since() is None or busy(self._adapter, self._worker.queues):
                 self._last_busy = time.monotonic()
         except BrokerError:  # the backend's worker logs it, and reconnects
             self._last_busy = time.monotonic()

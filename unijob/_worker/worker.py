@@ -6,7 +6,8 @@ import time
 from collections.abc import Sequence
 
 from unijob._adapter.base import Adapter
-from unijob._execute.execute import Runner, announced, deliver_to, park_unreadable
+from unijob._execute.answer import Answer, NotSettled
+from unijob._execute.execute import Runner, execute, park_unreadable
 
 log = logging.getLogger("unijob")
 
@@ -31,7 +32,7 @@ class Worker:
         self.log_level = logging.INFO if verbose else logging.WARNING
         """For the backend's loggers. It is never DEBUG, where backends log whole messages."""
         self._adapter = adapter
-        self._runner = announced(runner)
+        self._runner = runner
         self._lock = threading.Lock()
         self._active = 0
         self._last_active = time.monotonic()
@@ -42,23 +43,31 @@ class Worker:
         Acknowledge the message if this returns or raises `JobFailed`. After any other error, give it back.
         `crashes` is how often a run of this message began and never ended, where the backend counts that.
         """
+        self.execute(payload, queue, crashes=crashes).result()
+
+    def execute(self, payload: str | bytes, queue: str, *, crashes: int = 0) -> Answer:
+        """`deliver`, with the answer as a value."""
         self._count(+1)
         try:
-            deliver_to(
-                self._runner, self._adapter, payload, queue, crashes=crashes, hold=lambda: not self.stopping.is_set()
-            )
+            return execute(self._adapter, payload, queue, self._runner, crashes=crashes, hold=self._holds)
         finally:
             self._count(-1)
 
     def park_unreadable(self, message: bytes, queue: str, reason: str) -> None:
         """Keep a message that is not even in the backend's format. Acknowledge it if this returns."""
-        log.error("%s", park_unreadable(self._adapter, message, queue, reason))
+        answer = park_unreadable(self._adapter, message, queue, reason)
+        if answer.unsettled:
+            raise NotSettled(answer.unsettled)
+        log.error("%s", answer.failure)
         self._count(0)
 
     def idle_since(self) -> float | None:
         """When the last delivery ended, by `time.monotonic`; None during one."""
         with self._lock:
             return None if self._active else self._last_active
+
+    def _holds(self) -> bool:
+        return not self.stopping.is_set()
 
     def _count(self, change: int) -> None:
         with self._lock:

@@ -1,4 +1,4 @@
-"""What a store provides: records that change atomically and expire, and lines in which jobs wait."""
+"""What a store provides: records that change atomically and expire, and waitlists in which jobs wait."""
 
 import math
 import time
@@ -37,18 +37,18 @@ class Store(ABC):
         """Write `new`, to last so long, if the record is still `old`."""
 
     @abstractmethod
-    def join(self, line: str, entry: str, data: bytes) -> None:
-        """Entries are ASCII and of one length, and a line is in their order. Nothing in a line expires."""
+    def add_waiter(self, waitlist: str, entry: str, data: bytes) -> None:
+        """Entries are ASCII and of one length, and a waitlist is in their order. Nothing in a waitlist expires."""
 
     @abstractmethod
-    def heads(self, line: str, most: int) -> list[tuple[str, bytes]]: ...
+    def first_waiters(self, waitlist: str, most: int) -> list[tuple[str, bytes]]: ...
 
     @abstractmethod
-    def leave(self, line: str, entry: str) -> None: ...
+    def remove_waiter(self, waitlist: str, entry: str) -> None: ...
 
     @abstractmethod
-    def in_lines(self) -> int:
-        """How many entries all lines have."""
+    def count_waiters(self) -> int:
+        """How many entries all waitlists have."""
 
     @abstractmethod
     def destroy(self) -> None:
@@ -100,5 +100,5 @@ class Store(ABC):
         """None for a store on this machine, or one that does not tell."""
         return None
 
-    def _create(self) -> None:  # noqa: B027
+    def _create(self) -> None:
         """Make what the store needs on its server."""

@@ -15,7 +15,7 @@ class MemoryStore(Store):
     def __init__(self) -> None:
         self._lock = PerProcess(threading.Lock)
         self._records: dict[str, tuple[bytes, float]] = {}
-        self._lines: dict[str, dict[str, bytes]] = defaultdict(dict)
+        self._waitlists: dict[str, dict[str, bytes]] = defaultdict(dict)
         self._sweep_at = 1000
 
     def peek(self, key: str) -> bytes | None:
@@ -33,24 +33,24 @@ class MemoryStore(Store):
                 self._sweep_at = 2 * len(self._records) + 1000
             return True
 
-    def join(self, line: str, entry: str, data: bytes) -> None:
+    def add_waiter(self, waitlist: str, entry: str, data: bytes) -> None:
         with self._lock.get():
-            self._lines[line][entry] = data
+            self._waitlists[waitlist][entry] = data
 
-    def heads(self, line: str, most: int) -> list[tuple[str, bytes]]:
+    def first_waiters(self, waitlist: str, most: int) -> list[tuple[str, bytes]]:
         with self._lock.get():
-            return sorted(self._lines.get(line, {}).items())[:most]
+            return sorted(self._waitlists.get(waitlist, {}).items())[:most]
 
-    def leave(self, line: str, entry: str) -> None:
+    def remove_waiter(self, waitlist: str, entry: str) -> None:
         with self._lock.get():
-            self._lines[line].pop(entry, None)
-            if not self._lines[line]:
-                del self._lines[line]
+            self._waitlists[waitlist].pop(entry, None)
+            if not self._waitlists[waitlist]:
+                del self._waitlists[waitlist]
 
-    def in_lines(self) -> int:
+    def count_waiters(self) -> int:
         with self._lock.get():
-            return sum(map(len, self._lines.values()))
+            return sum(map(len, self._waitlists.values()))
 
     def destroy(self) -> None:
         self._records.clear()
-        self._lines.clear()
+        self._waitlists.clear()

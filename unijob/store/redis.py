@@ -23,18 +23,18 @@ return 1
 """
 
 
-def from_url(url: BackendURL, namespace: str) -> "RedisStore":
-    client = _redis.connect(url, url.scheme, _PATIENCE, _PATIENCE)
-    return RedisStore(str(url), url, namespace, lambda: client)
-
-
 class RedisStore(Store):
-    """A line is a sorted set whose members are an entry, a space and its data."""
+    """A waitlist is a sorted set whose members are an entry, a space and its data."""
 
     def __init__(self, name: str, url: BackendURL, namespace: str, connect: Callable[[], Any]) -> None:
         self.name = name
         self._url, self._namespace, self._connect = url, namespace, connect
         self._client: Any = None
+
+    @staticmethod
+    def at(url: BackendURL, namespace: str) -> "RedisStore":
+        client = _redis.connect(url, url.scheme, _PATIENCE, _PATIENCE)
+        return RedisStore(str(url), url, namespace, lambda: client)
 
     def peek(self, key: str) -> bytes | None:
         with self._talking() as client:
@@ -46,22 +46,22 @@ class RedisStore(Store):
         with self._talking() as client:
             return bool(client.eval(_SWAP, 1, f"{self._namespace}:{key}", old or "", new, lasts))
 
-    def join(self, line: str, entry: str, data: bytes) -> None:
+    def add_waiter(self, waitlist: str, entry: str, data: bytes) -> None:
         with self._talking() as client:
-            client.zadd(self._line(line), {f"{entry} ".encode() + data: 0})
+            client.zadd(self._waitlist(waitlist), {f"{entry} ".encode() + data: 0})
 
-    def heads(self, line: str, most: int) -> list[tuple[str, bytes]]:
+    def first_waiters(self, waitlist: str, most: int) -> list[tuple[str, bytes]]:
         with self._talking() as client:
-            members = [member.partition(b" ") for member in client.zrange(self._line(line), 0, most - 1)]
+            members = [member.partition(b" ") for member in client.zrange(self._waitlist(waitlist), 0, most - 1)]
         return [(entry.decode(), data) for entry, _, data in members]
 
-    def leave(self, line: str, entry: str) -> None:
+    def remove_waiter(self, waitlist: str, entry: str) -> None:
         with self._talking() as client:
-            client.zremrangebylex(self._line(line), f"[{entry} ", f"({entry}!")
+            client.zremrangebylex(self._waitlist(waitlist), f"[{entry} ", f"({entry}!")
 
-    def in_lines(self) -> int:
+    def count_waiters(self) -> int:
         with self._talking() as client:
-            return sum(map(client.zcard, set(client.scan_iter(self._line("*"), count=10_000))))
+            return sum(map(client.zcard, set(client.scan_iter(self._waitlist("*"), count=10_000))))
 
     def destroy(self) -> None:
         with self._talking() as client:
@@ -86,8 +86,8 @@ class RedisStore(Store):
             return float(seconds + microseconds / 1e6)
         return None
 
-    def _line(self, line: str) -> str:
-        return f"{self._namespace}:line:{line}"
+    def _waitlist(self, waitlist: str) -> str:
+        return f"{self._namespace}:line:{waitlist}"
 
     @contextmanager
     def _talking(self) -> Iterator[Any]:

@@ -22,7 +22,7 @@ _records = sql.Table(
     sql.Column("value", sql.LargeBinary(2**32 - 1), nullable=False),
     sql.Column("expiry", sql.Double, nullable=False, index=True),
 )
-_lines = sql.Table(
+_waitlists = sql.Table(
     "unijob_lines",
     _schema,
     sql.Column("name", sql.String(255), primary_key=True),
@@ -75,24 +75,26 @@ class SqlStore(Store):
 
         return self._database.run(swap)
 
-    def join(self, line: str, entry: str, data: bytes) -> None:
-        self._execute(_lines.insert().values(name=self._start + line, entry=entry, data=data))
+    def add_waiter(self, waitlist: str, entry: str, data: bytes) -> None:
+        self._execute(_waitlists.insert().values(name=self._start + waitlist, entry=entry, data=data))
 
-    def heads(self, line: str, most: int) -> list[tuple[str, bytes]]:
-        query = sql.select(_lines.c.entry, _lines.c.data).where(_lines.c.name == self._start + line)
-        rows = self._database.run(lambda db: db.execute(query.order_by(_lines.c.entry).limit(most)).all())
+    def first_waiters(self, waitlist: str, most: int) -> list[tuple[str, bytes]]:
+        query = sql.select(_waitlists.c.entry, _waitlists.c.data).where(_waitlists.c.name == self._start + waitlist)
+        rows = self._database.run(lambda db: db.execute(query.order_by(_waitlists.c.entry).limit(most)).all())
         return [(entry, data) for entry, data in rows]
 
-    def leave(self, line: str, entry: str) -> None:
-        self._execute(_lines.delete().where(_lines.c.name == self._start + line, _lines.c.entry == entry))
+    def remove_waiter(self, waitlist: str, entry: str) -> None:
+        self._execute(
+            _waitlists.delete().where(_waitlists.c.name == self._start + waitlist, _waitlists.c.entry == entry)
+        )
 
-    def in_lines(self) -> int:
+    def count_waiters(self) -> int:
         self.vet()
-        return int(self._scalar(sql.select(sql.func.count()).where(self._ours(_lines))) or 0)
+        return int(self._scalar(sql.select(sql.func.count()).where(self._ours(_waitlists))) or 0)
 
     def destroy(self) -> None:
         self.vet()
-        for table in (_records, _lines):
+        for table in (_records, _waitlists):
             self._execute(table.delete().where(self._ours(table)))
 
     def _ours(self, table: sql.Table) -> Any:

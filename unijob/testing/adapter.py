@@ -9,6 +9,7 @@ from unijob._serialization.parked import Parked
 
 
 class TestAdapter(Adapter):
+    __test__ = False
     name = "the test's job queue"
     shares_callers_state = True
 

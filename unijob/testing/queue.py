@@ -12,16 +12,18 @@ import msgspec
 from unijob import _clock
 from unijob._adapter.base import Adapter
 from unijob._adapter.capabilities import TimeoutLevel
+from unijob._clock import Clock
 from unijob._config import registry
 from unijob._config.registry import Declaration
 from unijob._config.settings import override_backend, settings
 from unijob._decorator import Sender
-from unijob._enqueue.enqueue import to_thread
-from unijob._execute.execute import announced, settle
-from unijob._execute.outcome import Outcome
+from unijob._enqueue.aenqueue import to_thread
+from unijob._execute.execute import settle
 from unijob._execute.perform import run
 from unijob._execute.progress import in_progress
 from unijob._job import checks
+from unijob._job.outcome import Outcome
+from unijob._runtime import runtime
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Parked
 from unijob.errors import ConfigurationError, InvalidArguments
@@ -56,12 +58,12 @@ class JobQueue:
 
     def __enter__(self) -> Self:
         self._entered = TestAdapter()
-        self._before = override_backend(self._held), _clock.ahead
+        self._before = override_backend(self._held), runtime[Clock].ahead
         return self
 
     def __exit__(self, *error: object) -> None:
         override_backend(self._before[0])
-        _clock.ahead = self._before[1]
+        runtime[Clock].ahead = self._before[1]
 
     def enqueued(self, job: Sender[...] | None = None) -> list[Envelope]:
         """The jobs that are waiting, retries included, in the order of sending. `using` narrows them."""
@@ -115,13 +117,13 @@ class JobQueue:
         """
         __tracebackhide__ = True
         names = None if only is None else {_name(job) for job in ([only] if isinstance(only, Sender | str) else only)}
-        until = _clock.ahead + _clock.duration("advance", advance)
-        began, stopped, runs = _clock.now() - _clock.ahead, set[str](), Counter[str]()
+        until = runtime[Clock].ahead + _clock.duration("advance", advance)
+        began, stopped, runs = _clock.now() - runtime[Clock].ahead, set[str](), Counter[str]()
         while True:
             chosen = [e for e in self._held.waiting if e.id not in stopped and (names is None or e.job in names)]
             envelope = _next(chosen, max(began + until, _clock.now()))
             if envelope is None:
-                _clock.ahead = max(_clock.ahead, until)
+                runtime[Clock].ahead = max(runtime[Clock].ahead, until)
                 return runs.total()
             runs[envelope.id] += 1
             if runs[envelope.id] > _RUNS_OF_ONE_JOB or runs.total() > _RUNS_IN_ALL:
@@ -130,7 +132,7 @@ class JobQueue:
                     "An endless retry, a Later, or a job that enqueues itself?"
                 )
             self._held.waiting.remove(envelope)
-            outcome = settle(announced(partial(self._run, stopped=stopped)), self._held, envelope)
+            outcome = settle(self._held, envelope, partial(self._run, stopped=stopped))
             if raise_errors and outcome.kind == "parked" and outcome.exception:
                 raise outcome.exception
             if outcome.kind == "succeeded":
@@ -187,7 +189,7 @@ def _next(waiting: list[Envelope], horizon: datetime) -> Envelope | None:
     if first is None or first > max(horizon, now):
         return None
     if first > now:
-        _clock.ahead += first - now
+        runtime[Clock].ahead += first - now
     due = [envelope for envelope in waiting if (envelope.run_at or now) <= max(first, now)]
     return min(due, key=lambda envelope: envelope.priority)
 

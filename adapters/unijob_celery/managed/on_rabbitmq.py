@@ -1,30 +1,29 @@
 """`celery+amqp://`."""
 
+from functools import partial
 from typing import Any
 
 from kombu import Connection, Message
 
-from unijob.adapter import Envelope, Worker
+from unijob.adapter import BackendURL, Worker
 from unijob_celery import message
 from unijob_engine.consumer import Delivery
 from unijob_engine.rabbitmq.consumer import AmqpConsumer
-from unijob_engine.rabbitmq.engine import RabbitMQAdapter
+from unijob_engine.rabbitmq.engine import RabbitMQEngine
 
 
-class CeleryOnRabbitMQ(RabbitMQAdapter):
-    def render(self, envelope: Envelope) -> message.Rendered:
-        return message.render(message.describe(envelope, self.topology.ready(envelope.queue)))
+def from_url(url: BackendURL, prefix: str | None) -> RabbitMQEngine:
+    return RabbitMQEngine(url, prefix, lambda envelope, queue: message.render(message.describe(envelope, queue)), _work)
 
-    def work(self, worker: Worker) -> None:
-        from unijob_celery.managed.worker import work
 
-        with AmqpConsumer(self, worker) as consumer:
-            work(self.namespace, consumer, _read, self._connect)
+def _work(engine: RabbitMQEngine, worker: Worker) -> None:
+    from unijob_celery.managed.worker import work
 
-    def _connect(self) -> Any:
-        at = self.address
-        host = f"[{at.host}]" if ":" in at.host else at.host
-        return Connection(host, at.user, at.password, at.vhost, at.port, ssl=at.tls, transport="pyamqp")
+    at = engine.address
+    host = f"[{at.host}]" if ":" in at.host else at.host
+    connect = partial(Connection, host, at.user, at.password, at.vhost, at.port, ssl=at.tls, transport="pyamqp")
+    with AmqpConsumer(engine, worker) as consumer:
+        work(engine.namespace, consumer, _read, connect)
 
 
 def _read(channel: Any, delivery: Delivery) -> Any:

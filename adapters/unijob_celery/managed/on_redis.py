@@ -1,62 +1,52 @@
 """`celery+redis://`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import msgspec
 from kombu import Connection
-from kombu.transport.redis import Channel, Transport
+from kombu.transport.redis import Channel
 
-from unijob._adapter.peeking import envelope_in
-from unijob.adapter import Envelope, Waiting, Worker
+from unijob.adapter import BackendURL, Envelope, Worker, envelope_in
 from unijob_celery import message
 from unijob_engine.consumer import Delivery
 from unijob_engine.lease_consumer import LeaseConsumer
-from unijob_engine.redis.cursor import Entry
-from unijob_engine.redis.engine import RedisAdapter
+from unijob_engine.redis.engine import RedisEngine
+from unijob_engine.redis.format import RedisFormat
 from unijob_engine.redis.raw_pipeline import Command
 
 
-class CeleryOnRedis(RedisAdapter):
+def from_url(url: BackendURL, prefix: str | None) -> RedisEngine:
+    return RedisEngine(url, prefix, CeleryFormat, _work)
+
+
+class CeleryFormat(RedisFormat):
     front = "R"
-    can = replace(RedisAdapter.can, supplied=RedisAdapter.can.supplied - {"priority"})
 
     def ready_key(self, queue: str, priority: int) -> str:
         # kombu's lists, with `priority_steps` of 0 to 9.
-        return self._celery_queue(queue) + (f"{Channel.sep}{priority}" if priority else "")
+        return f"{self.namespace}:{queue}:ready" + (f"{Channel.sep}{priority}" if priority else "")
 
     def pushes(self, key: str, envelopes: Sequence[Envelope]) -> list[Command]:
-        queue = self._celery_queue(envelopes[0].queue)
+        queue = self.ready_key(envelopes[0].queue, 0)
         stored = [
             message.for_redis(message.render(message.describe(each, queue)), queue, each.priority) for each in envelopes
         ]
         return [[b"LPUSH", key.encode(), *stored]]
 
-    def read(self, queue: str, key: str, entries: list[Entry]) -> list[Waiting]:
-        return [Waiting(queue, envelope_in(message.body_on_redis(item)) or item) for item, _ in entries]
+    def payloads(self, key: str, items: list[bytes]) -> list[str | bytes]:
+        return [envelope_in(message.body_on_redis(item)) or item for item in items]
 
-    def work(self, worker: Worker) -> None:
-        from unijob_celery.managed.worker import work
 
-        with LeaseConsumer(self, worker) as consumer:
-            work(self.namespace, consumer, _read, self._connect)
+def _work(engine: RedisEngine, worker: Worker) -> None:
+    from unijob_celery.compat import redis_transport_like
+    from unijob_celery.managed.worker import work
 
-    def _celery_queue(self, queue: str) -> str:
-        return self.key(queue, "ready")
-
-    def _connect(self) -> Any:
-        ours = self.client.connection_pool
-
-        class OnOurServer(Channel):
-            def _get_pool(self, asynchronous: bool = False) -> Any:
-                """A pool of its own, since kombu disconnects it, but with the settings that the URL gave ours."""
-                self.keyprefix_fanout = Channel.keyprefix_fanout.format(db=ours.connection_kwargs.get("db", 0))
-                return type(ours)(ours.connection_class, ours.max_connections, **ours.connection_kwargs)
-
-        return Connection(
-            self.url.host, port=self.url.port, transport=type("Redis", (Transport,), {"Channel": OnOurServer})
-        )
+    transport = redis_transport_like(engine.client.connection_pool)
+    connect = partial(Connection, engine.url.host, port=engine.url.port, transport=transport)
+    with LeaseConsumer(engine, worker) as consumer:
+        work(engine.namespace, consumer, _read, connect)
 
 
 def _read(channel: Any, delivery: Delivery) -> Any:

@@ -1,4 +1,4 @@
-"""A kombu transport that reads from one of unijob's sources.
+"""A kombu transport that reads from the engine.
 
 On Redis, the stock one pops a message and records it in two commands, so a kill between them loses it. It also hands a
 long job to a second worker after an hour, and loses a message that is not JSON.
@@ -27,10 +27,10 @@ def connection_to(consumer: Consumer, read: Read) -> Any:
             return raw_message
 
         def basic_ack(self, delivery_tag: Delivery, multiple: bool = False) -> None:
-            consumer.release(delivery_tag, settled=True)
+            consumer.ack(delivery_tag)
 
         def basic_reject(self, delivery_tag: Delivery, requeue: bool = False) -> None:
-            consumer.release(delivery_tag, settled=False)
+            consumer.nack(delivery_tag)
 
     class Transport(virtual.Transport):
         driver_type = driver_name = "unijob"

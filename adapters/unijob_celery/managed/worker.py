@@ -16,6 +16,7 @@ from kombu import Exchange, Queue
 
 from unijob_celery import message
 from unijob_celery.answer import answering
+from unijob_celery.compat import drop_unsent_events
 from unijob_celery.managed.app import App
 from unijob_celery.managed.transport import Read, connection_to
 from unijob_engine.consumer import Consumer, set_log_level
@@ -35,7 +36,7 @@ def work(name: str, consumer: Consumer, read: Read, connect: Callable[[], Any]) 
     @app.task(name=message.TASK, bind=True, shared=False)  # type: ignore[untyped-decorator]
     def run(task: Any, payload: str) -> None:
         with answering():
-            consumer.deliver(payload, task.request.unijob_claim)
+            consumer.execute(payload, task.request.unijob_delivery).result()
 
     class Guarded(CeleryConsumer):
         def create_task_handler(self) -> Callable[[Any], None]:
@@ -44,7 +45,7 @@ def work(name: str, consumer: Consumer, read: Read, connect: Callable[[], Any]) 
             def on_message(delivered: Any) -> None:
                 try:
                     message.require_ours(delivered)
-                    delivered.headers["unijob_claim"] = delivered.delivery_tag  # the task runs in this process
+                    delivered.headers["unijob_delivery"] = delivered.delivery_tag  # the task runs in this process
                     handle(delivered)
                 except Exception as error:
                     self.on_decode_error(delivered, error)
@@ -66,11 +67,8 @@ def work(name: str, consumer: Consumer, read: Read, connect: Callable[[], Any]) 
                 # In batches, as Celery sends them on some brokers: one by one, they cost more than a job.
                 events.buffer_group, events.buffer_limit = {"task"}, _EVENTS_AT_ONCE
                 events.flush(errors=False)
-                if events._outbound_buffer:  # what it could not send, and would keep without limit
-                    events._outbound_buffer.clear()
-                    consumer.losses += (
-                        events.connection.transport.driver_type == "amqp"
-                    )  # redis-py reconnects by itself
+                if drop_unsent_events(events) and events.connection.transport.driver_type == "amqp":
+                    consumer.losses += 1  # redis-py reconnects by itself
             if core.stopping.is_set() and not state.reserved_requests:
                 state.should_stop = os.EX_OK
 

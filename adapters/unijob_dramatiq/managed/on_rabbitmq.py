@@ -1,19 +1,20 @@
 """`dramatiq+amqp://`."""
 
-from typing import Any
-
-from unijob.adapter import Envelope, Worker
+from unijob.adapter import BackendURL, Envelope, Worker
 from unijob_dramatiq.managed.worker import work
 from unijob_dramatiq.message import render
 from unijob_engine.rabbitmq.consumer import AmqpConsumer
-from unijob_engine.rabbitmq.engine import RabbitMQAdapter
+from unijob_engine.rabbitmq.engine import RabbitMQEngine, Rendered
 
 
-class DramatiqOnRabbitMQ(RabbitMQAdapter):
-    def render(self, envelope: Envelope) -> tuple[bytes, dict[str, Any], dict[str, Any]]:
-        options = {"broker_priority": 9 - envelope.priority}
-        return render(envelope, self.topology.ready(envelope.queue), options), {}, {}
+def from_url(url: BackendURL, prefix: str | None) -> RabbitMQEngine:
+    return RabbitMQEngine(url, prefix, _format, _work)
 
-    def work(self, worker: Worker) -> None:
-        with AmqpConsumer(self, worker) as consumer:
-            work(consumer, lambda delivery: delivery.item)
+
+def _format(envelope: Envelope, queue: str) -> Rendered:
+    return render(envelope, queue, {"broker_priority": 9 - envelope.priority}), {}, {}
+
+
+def _work(engine: RabbitMQEngine, worker: Worker) -> None:
+    with AmqpConsumer(engine, worker) as consumer:
+        work(consumer, lambda delivery: delivery.item)

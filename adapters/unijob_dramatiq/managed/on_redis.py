@@ -2,45 +2,47 @@
 
 from collections.abc import Sequence
 
-from unijob._adapter.peeking import envelope_in
-from unijob.adapter import Envelope, Waiting, Worker
+from unijob.adapter import BackendURL, Envelope, Worker, envelope_in
 from unijob_dramatiq.managed.worker import work
 from unijob_dramatiq.message import BODY_SIZE, bodies, pushes, render
 from unijob_engine.consumer import Delivery
 from unijob_engine.lease_consumer import LeaseConsumer
-from unijob_engine.redis.cursor import Entry
-from unijob_engine.redis.engine import RedisAdapter
+from unijob_engine.redis.engine import RedisEngine
+from unijob_engine.redis.format import RedisFormat
 from unijob_engine.redis.raw_pipeline import Command
 
 
-class DramatiqOnRedis(RedisAdapter):
+def from_url(url: BackendURL, prefix: str | None) -> RedisEngine:
+    return RedisEngine(url, prefix, DramatiqFormat, _work)
+
+
+class DramatiqFormat(RedisFormat):
     front = "L"
     body_size = BODY_SIZE
 
     def ready_key(self, queue: str, priority: int) -> str:
-        return self.key(queue, priority)
+        return f"{self.namespace}:{queue}:{priority}"
 
     def pushes(self, key: str, envelopes: Sequence[Envelope]) -> list[Command]:
         name = f"{envelopes[0].queue}:{envelopes[0].priority}"
         return pushes(key, envelopes, lambda envelope, options: render(envelope, name, options))
 
-    def read(self, queue: str, key: str, entries: list[Entry]) -> list[Waiting | None]:
-        with self.talking() as client:
-            return [body and Waiting(queue, envelope_in(body) or body) for body in bodies(client, key, entries)]
+    def payloads(self, key: str, items: list[bytes]) -> list[str | bytes | None]:
+        return [body and (envelope_in(body) or body) for body in bodies(self.client, key, items)]
 
-    def forgets(self, key: str, item: bytes) -> list[Command]:
+    def message(self, key: str, item: bytes) -> bytes:
+        return bodies(self.client, key, [item])[0] or b""
+
+    def deletes(self, key: str, item: bytes) -> list[Command]:
         return [[b"HDEL", f"{key}.msgs".encode(), item]]
 
-    def message(self, delivery: Delivery) -> bytes:
-        return self._body(delivery) or b""
 
-    def work(self, worker: Worker) -> None:
-        with LeaseConsumer(self, worker) as consumer:
-            work(consumer, self._body)
-
-    def _body(self, delivery: Delivery) -> bytes | None:
+def _work(engine: RedisEngine, worker: Worker) -> None:
+    def body_of(delivery: Delivery) -> bytes | None:
         """There is none if its lease ran out, and then its first worker finished it."""
-        body: bytes | None = self.ask(
-            [b"HGET", f"{self.ready_key(delivery.queue, delivery.priority)}.msgs".encode(), delivery.item]
-        )
+        key = f"{engine.ready_key(delivery.queue, delivery.priority)}.msgs"
+        body: bytes | None = engine.ask([b"HGET", key.encode(), delivery.item])
         return body
+
+    with LeaseConsumer(engine, worker) as consumer:
+        work(consumer, body_of)

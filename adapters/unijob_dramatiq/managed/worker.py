@@ -1,4 +1,4 @@
-"""Dramatiq's worker threads, fed from one of unijob's sources.
+"""Dramatiq's worker threads, fed by the engine.
 
 Stock Dramatiq has a consumer for each queue, and each fetches ahead: urgent jobs then wait behind what it holds.
 """
@@ -13,7 +13,7 @@ import dramatiq
 from dramatiq.worker import WorkerThread
 
 from unijob_dramatiq import message
-from unijob_engine.consumer import Consumer, Delivery, Ticket, set_log_level
+from unijob_engine.consumer import Consumer, Delivery, Handle, set_log_level
 
 _POLL_MS = 200
 
@@ -49,7 +49,7 @@ class _Feed:
         return SimpleNamespace(message=taken)
 
     def post_process_message(self, done: dramatiq.MessageProxy) -> None:
-        done.args[0].release()
+        done.args[0].finish()
 
     def task_done(self) -> None:
         pass
@@ -58,7 +58,7 @@ class _Feed:
         if (body := self._body_of(delivery)) is None:
             return None
         sent = message.read(body)
-        arguments = (Ticket(self._consumer, delivery, sent.args[0]),)
+        arguments = (Handle(self._consumer, delivery, sent.args[0]),)
         return dramatiq.MessageProxy(
             dramatiq.Message(
                 delivery.queue, sent.actor_name, arguments, {}, {}, sent.message_id, sent.message_timestamp
@@ -70,7 +70,7 @@ class _Broker(dramatiq.Broker):
     def __init__(self) -> None:
         super().__init__(middleware=[])  # the default ones would add 20 retries and a limit of 10 minutes
         self._runner = dramatiq.Actor(
-            Ticket.run, broker=self, actor_name="unijob", queue_name="unijob", priority=0, options={}
+            Handle.run, broker=self, actor_name="unijob", queue_name="unijob", priority=0, options={}
         )
 
     def declare_queue(self, queue_name: str) -> None:

@@ -22,6 +22,7 @@ from unijob._fork import PerProcess
 from unijob.adapter import BackendURL
 from unijob.errors import BrokerError
 from unijob_engine.rabbitmq.address import Address
+from unijob_engine.rabbitmq.compat import ConnectionWithContext
 from unijob_engine.timeouts import ANSWER_TIMEOUT, CONNECT_TIMEOUT
 
 log = logging.getLogger("unijob")
@@ -34,26 +35,12 @@ _KEPT = 8
 _ALARM = "has a memory or disk alarm, and takes no messages. Free some of either, or let workers drain its queues."
 
 
-class _ContextTransport(amqp.transport.SSLTransport):  # type: ignore[misc]
-    def _wrap_socket(self, sock: Any, context: Any = None, **options: Any) -> Any:
-        return context.wrap_socket(sock, do_handshake_on_connect=False, **options)
-
-
-class _Connection(amqp.Connection):  # type: ignore[misc]
-    """Also takes a finished SSLContext, which is all that a host's pika can give."""
-
-    def Transport(self, host: str, timeout: float, tls: Any, *timeouts: Any, **options: Any) -> Any:
-        if isinstance(tls, dict) and isinstance(tls.get("context"), ssl.SSLContext):
-            return _ContextTransport(host, connect_timeout=timeout, ssl=tls)
-        return super().Transport(host, timeout, tls, *timeouts, **options)
-
-
 class Connection:
     """One connection with one channel in confirm mode, for one thread at a time."""
 
     def __init__(self, address: Address, heartbeat: int = 0) -> None:
         host = f"[{address.host}]" if ":" in address.host else address.host
-        self._connection = _Connection(
+        self._connection = ConnectionWithContext(
             host=f"{host}:{address.port}",
             userid=address.user,
             password=address.password,

@@ -9,7 +9,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
@@ -17,11 +17,11 @@ from typing import Any, Self
 import amqp
 
 from unijob._timings import timings
-from unijob.adapter import Worker
+from unijob.adapter import Answer, Worker
 from unijob.errors import BrokerError
 from unijob_engine.consumer import Consumer, Delivery
 from unijob_engine.rabbitmq.connection import ERRORS, Connection, body_of, readable
-from unijob_engine.rabbitmq.engine import RabbitMQAdapter
+from unijob_engine.rabbitmq.engine import RabbitMQEngine
 from unijob_engine.rabbitmq.redeliveries import Redeliveries
 from unijob_engine.rabbitmq.topology import FRONT, show_holding
 
@@ -33,11 +33,11 @@ _LOOK_EVERY = 0.2
 class AmqpConsumer(Consumer):
     """Use it as a context manager. A delivery's token is its py-amqp message."""
 
-    def __init__(self, adapter: RabbitMQAdapter, worker: Worker) -> None:
+    def __init__(self, engine: RabbitMQEngine, worker: Worker) -> None:
         super().__init__(worker)
-        self._adapter = adapter
-        self._redeliveries = Redeliveries(adapter, worker)
-        self._translating = adapter.url.translating(*ERRORS)
+        self._engine = engine
+        self._redeliveries = Redeliveries(engine, worker)
+        self._translating = engine.url.translating(*ERRORS)
         self._free = threading.Semaphore(worker.concurrency)
         self._waiting = threading.Lock()  # one thread waits on the socket for all that are free
         self._talking = threading.RLock()
@@ -45,42 +45,49 @@ class AmqpConsumer(Consumer):
         self._consumers: list[str] = []
         self._arrived: deque[Delivery] = deque()
         self._closed = threading.Event()
-        self._keeper = threading.Thread(target=self._keep_alive, name="unijob-subscription", daemon=True)
+        self._keep_alive_thread = threading.Thread(target=self._keep_alive, name="unijob-heartbeat", daemon=True)
 
     def __enter__(self) -> Self:
         self._redeliveries.start()
-        self._keeper.start()
+        self._keep_alive_thread.start()
         return self
 
     def __exit__(self, *error: object) -> None:
         self._closed.set()
-        self._keeper.join()
+        self._keep_alive_thread.join()
         with self._connected() as connection:
             if connection:
                 self._stop_consuming(connection)
                 connection.close(patience=1)
         self._redeliveries.stop()
 
-    def deliver(self, payload: str, delivery: Delivery) -> None:
+    def execute(self, payload: str, delivery: Delivery) -> Answer:
         message = delivery.token
-        self._redeliveries.deliver(
+        return self._redeliveries.execute(
             payload,
             delivery.queue,
             message.headers or {},
             redelivered=message.delivery_info["redelivered"],
-            in_touch=lambda: self._came_by_this_link(delivery),
+            in_touch=lambda: self._came_by_this_connection(delivery),
         )
 
-    def release(self, delivery: Delivery, *, settled: bool) -> None:
+    def ack(self, delivery: Delivery) -> None:
+        self._answer(delivery, lambda channel, tag: channel.basic_ack(tag))
+
+    def nack(self, delivery: Delivery) -> None:
+        self._answer(delivery, lambda channel, tag: channel.basic_reject(tag, requeue=True))
+
+    def _answer(self, delivery: Delivery, answer: Callable[[Any, int], None]) -> None:
         with self._connected() as connection:
-            if connection and self._came_by_this_link(delivery):  # on a new one, its tag would mean another message
+            if connection and self._came_by_this_connection(
+                delivery
+            ):  # on a new one, its tag would mean another message
                 if self.worker.stopping.is_set():
                     self._stop_consuming(connection)
-                tag = delivery.token.delivery_tag
-                connection.channel.basic_ack(tag) if settled else connection.channel.basic_reject(tag, requeue=True)
+                answer(connection.channel, delivery.token.delivery_tag)
         self._free.release()
 
-    def _claim(self, deadline: float) -> Delivery | None:
+    def _fetch(self, deadline: float) -> Delivery | None:
         stopping = self.worker.stopping
         if not self._free.acquire(timeout=_LOOK_EVERY):
             return None
@@ -101,8 +108,8 @@ class AmqpConsumer(Consumer):
 
     def _subscribe(self) -> Connection:
         """Only a free thread does this: a message that waited behind a long job would time out in turn."""
-        self._adapter.declare(self.worker.queues)
-        connection = self._connection = Connection(self._adapter.address, heartbeat=self._adapter.address.heartbeat)
+        self._engine.declare(self.worker.queues)
+        connection = self._connection = Connection(self._engine.address, heartbeat=self._engine.address.heartbeat)
         connection.open()
         connection.channel.auto_decode = False
         # One limit for all queues. It is slower than one for each, and RabbitMQ 4 is retiring it.
@@ -110,7 +117,7 @@ class AmqpConsumer(Consumer):
         connection.channel.basic_qos(0, self.worker.concurrency, shared)
         self._consumers = [
             connection.channel.basic_consume(
-                self._adapter.topology.ready(queue), callback=partial(self._on_message, queue)
+                self._engine.topology.ready(queue), callback=partial(self._on_message, queue)
             )
             for queue in self.worker.queues
         ]
@@ -119,7 +126,7 @@ class AmqpConsumer(Consumer):
     def _on_message(self, queue: str, message: Any) -> None:
         self._arrived.append(Delivery(queue, 0, message, body_of(message), 0))
 
-    def _came_by_this_link(self, delivery: Delivery) -> bool:
+    def _came_by_this_connection(self, delivery: Delivery) -> bool:
         return (connection := self._connection) is not None and delivery.token.channel is connection.channel
 
     def _keep_alive(self) -> None:
@@ -134,7 +141,7 @@ class AmqpConsumer(Consumer):
 
     def _stop_consuming(self, connection: Connection) -> None:
         if self._consumers:
-            show_holding(connection.channel, self._adapter.topology)
+            show_holding(connection.channel, self._engine.topology)
         while self._consumers:
             connection.channel.basic_cancel(self._consumers.pop())
         while self._arrived:
@@ -145,7 +152,7 @@ class AmqpConsumer(Consumer):
                 continue
             # Rejected, it would come back as redelivered, and a clean stop would count as a crash.
             copy = amqp.Message(delivery.item, **message.properties | {"priority": FRONT})
-            if not connection.publish([(self._adapter.topology.ready(delivery.queue), copy)]):
+            if not connection.publish([(self._engine.topology.ready(delivery.queue), copy)]):
                 connection.channel.basic_ack(message.delivery_tag)
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""Sending to RabbitMQ and operating on it, the same for every backend, owned or attached."""
+"""Sending to RabbitMQ and operating on it, the same for every backend, from a URL or attached."""
 
 import time
 from abc import abstractmethod
@@ -9,8 +9,19 @@ from typing import Any
 
 import amqp
 
-from unijob._adapter.peeking import envelope_in
-from unijob.adapter import Adapter, BackendURL, Choose, Counts, Envelope, Failure, Move, Native, Parked, Verdict
+from unijob.adapter import (
+    Adapter,
+    BackendURL,
+    Choose,
+    Counts,
+    Envelope,
+    Failure,
+    Move,
+    Native,
+    Parked,
+    Verdict,
+    envelope_in,
+)
 from unijob.errors import BrokerError, UnreadableMessage
 from unijob_engine.rabbitmq.address import Address
 from unijob_engine.rabbitmq.connection import Connection, ConnectionPool, body_of

@@ -19,11 +19,11 @@ from typing import Any
 import amqp
 
 from unijob._timings import timings
-from unijob.adapter import Envelope, JobFailed, NotSettled, Worker
+from unijob.adapter import Answer, Envelope, Worker
 from unijob.errors import BrokerError, UnreadableMessage
 from unijob_engine.leases import digest
 from unijob_engine.rabbitmq.connection import Connection
-from unijob_engine.rabbitmq.engine import RabbitMQAdapter
+from unijob_engine.rabbitmq.engine import RabbitMQEngine
 from unijob_engine.rabbitmq.topology import sizes
 
 log = logging.getLogger("unijob")
@@ -44,8 +44,8 @@ class _Run:
 class Redeliveries:
     """Between `start` and `stop`, a thread keeps the markers."""
 
-    def __init__(self, adapter: RabbitMQAdapter, worker: Worker) -> None:
-        self._adapter = adapter
+    def __init__(self, engine: RabbitMQEngine, worker: Worker) -> None:
+        self._engine = engine
         self._worker = worker
         self._changed = threading.Condition()
         self._runs: set[_Run] = set()
@@ -61,17 +61,17 @@ class Redeliveries:
             self._changed.notify_all()
         self._thread.join()
 
-    def deliver(
+    def execute(
         self, payload: str, queue: str, headers: Mapping[str, Any], *, redelivered: bool, in_touch: Callable[[], bool]
-    ) -> None:
-        """As `Worker.deliver`. `in_touch` tells whether the message's channel is still open."""
+    ) -> Answer:
+        """`in_touch` tells whether the message's channel is still open."""
         run, crashes = _Run(payload), headers.get(_CRASHES)
         with self._changed:
             if not in_touch():
-                return  # RabbitMQ has it back
+                return Answer()  # RabbitMQ has it back
             self._runs.add(run)
         try:
-            self._deliver(run, payload, queue, crashes if isinstance(crashes, int) else 0, redelivered)
+            return self._execute(run, payload, queue, crashes if isinstance(crashes, int) else 0, redelivered)
         finally:
             with self._changed:
                 run.ended = True
@@ -87,24 +87,19 @@ class Redeliveries:
                 run.orphaned = True
             self._changed.notify_all()
 
-    def _deliver(self, run: _Run, payload: str, queue: str, crashes: int, redelivered: bool) -> None:
+    def _execute(self, run: _Run, payload: str, queue: str, crashes: int, redelivered: bool) -> Answer:
         if redelivered and self._send_to_front(payload, timings.redelivery, crashes + 1):
-            return
+            return Answer()
         if crashes and (found := self._look_up(run)):
             if found == "running":
                 self._send_to_front(payload, timings.redelivery, crashes)
-            return
-        try:
-            self._worker.deliver(payload, queue, crashes=crashes)
-        except JobFailed:
-            run.settled = True
-            raise
-        except NotSettled:
-            # Rejected, it would come back as redelivered, and a clean stop would count as a crash.
-            if run.orphaned or not self._send_to_front(payload, 0, crashes):
-                raise
-        else:
-            run.settled = True
+            return Answer()
+        answer = self._worker.execute(payload, queue, crashes=crashes)
+        run.settled = not answer.unsettled
+        # Rejected, it would come back as redelivered, and a clean stop would count as a crash.
+        if answer.unsettled and not run.orphaned and self._send_to_front(payload, 0, crashes):
+            return Answer()
+        return answer
 
     def _send_to_front(self, payload: str, wait: float, crashes: int) -> bool:
         """Returns whether it is an envelope."""
@@ -112,16 +107,16 @@ class Redeliveries:
             envelope = Envelope.loads(payload)
         except UnreadableMessage:
             return False
-        self._adapter.send_to_front(envelope, wait, {_CRASHES: crashes})
+        self._engine.send_to_front(envelope, wait, {_CRASHES: crashes})
         return True
 
     def _markers(self, run: _Run) -> list[str]:
-        return [self._adapter.topology.marker(kind, digest(run.payload.encode())) for kind in ("running", "ended")]
+        return [self._engine.topology.marker(kind, digest(run.payload.encode())) for kind in ("running", "ended")]
 
     def _look_up(self, run: _Run) -> str | None:
         """In this order, since a run is marked as ended before it is unmarked as running."""
         running, ended = self._markers(run)
-        with self._adapter.pool.acquire() as connection, connection.side_channel() as channel:
+        with self._engine.pool.acquire() as connection, connection.side_channel() as channel:
             with suppress(amqp.exceptions.NotFound):
                 with suppress(amqp.exceptions.ResourceLocked):
                     channel.queue_declare(running, passive=True)
@@ -134,7 +129,7 @@ class Redeliveries:
     def _keep_markers(self) -> None:
         while self._orphans(wait=True):
             try:
-                with self._adapter.pool.acquire() as connection:  # held throughout, since the markers go with it
+                with self._engine.pool.acquire() as connection:  # held throughout, since the markers go with it
                     while orphans := self._orphans(wait=False):
                         for run in orphans:
                             self._mark(connection, run)

@@ -1,4 +1,4 @@
-"""A Redis list or sorted set, as a cursor that jobs are moved from."""
+"""Paging through a Redis list or sorted set, and taking jobs from it."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -13,8 +13,8 @@ from unijob_engine.cursors import ASIDE, BATCH, BATCH_BYTES
 Entry = tuple[bytes, float]
 """An item, and in a sorted set its score."""
 
-# KEYS[1] is the cursor. ARGV: its kind, and the item to start after. If a worker has taken that one, it has taken those
-# before it too. An index would be of no use, since workers shift it.
+# KEYS[1] is the list or set. ARGV: its kind, and the item to start after. If a worker has taken that one, it has taken
+# those before it too. An index would be of no use, since workers shift it.
 _WINDOW = """
 local key, kind = KEYS[1], ARGV[1]
 local function window(most, bytes, size)
@@ -39,7 +39,7 @@ local function window(most, bytes, size)
 end
 """
 
-# KEYS: the cursor, the set of what is aside, and the key that the movers of due jobs watch.
+# KEYS: the list or set, the set of what is aside, and the key that the movers of due jobs watch.
 # ARGV goes on with the time at which the batch is abandoned, and the items.
 _SET_ASIDE = f"""{EVEN_WHEN_FULL} {_WINDOW}
 local taken, indexes = {{}}, {{}}

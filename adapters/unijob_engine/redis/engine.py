@@ -1,10 +1,9 @@
-"""A Redis set-up from a URL: ten lists for each queue, which a worker's consumer deliveries from under leases."""
+"""The engine on Redis: ten lists for each queue, from which a worker takes jobs under leases."""
 
 import os
 import time
-from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
@@ -12,45 +11,59 @@ from redis import RedisError
 from redis.client import Pipeline
 from redis.exceptions import NoScriptError
 
-from unijob._adapter.peeking import envelope_in
 from unijob._timings import timings
-from unijob.adapter import PRIORITIES, BackendURL, Envelope, Waiting
+from unijob.adapter import BackendURL, Capabilities, Envelope, Parked, Waiting, Worker
 from unijob.errors import BrokerError
 from unijob_engine.consumer import Delivery
 from unijob_engine.leases import digest
-from unijob_engine.managed import ManagedAdapter
+from unijob_engine.managed import CAPABILITIES, namespace_of
 from unijob_engine.redis import scripts
 from unijob_engine.redis.client import connect
 from unijob_engine.redis.cursor import PUT_BACK, Entry
+from unijob_engine.redis.format import RedisFormat
+from unijob_engine.redis.leases import RedisLeases
 from unijob_engine.redis.queues import RedisQueues
 from unijob_engine.redis.raw_pipeline import Command, RawPipeline, pack
 
 
-class RedisAdapter(ManagedAdapter, RedisQueues):
-    def __init__(self, url: BackendURL, prefix: str | None) -> None:
-        super().__init__(url, prefix)
-        self.client = connect(url)
+class RedisEngine(RedisQueues):
+    def __init__(
+        self,
+        url: BackendURL,
+        prefix: str | None,
+        format: type[RedisFormat],
+        work: "Callable[[RedisEngine, Worker], None]",
+    ) -> None:
+        self.url, self.name, self.namespace, self.client = url, str(url), namespace_of(url, prefix), connect(url)
+        self.format, self._work = format(self.namespace, self.draining), work
+        self.front, self.body_size = format.front, format.body_size
         self._translating = url.translating(RedisError, OSError)
         self._raw = RawPipeline(self.client)
-        self._renew, self._recover = map(self.client.register_script, (scripts.RENEW, scripts.RECOVER))
-        self._place = cache(self._find_place)
+        self._place, self._leases = cache(self._find_place), cache(self._leases_of)
         self._noting = lru_cache(1000)(lambda queue: pack([b"SADD", self._queues_key.encode(), queue.encode()]))
 
-    @abstractmethod
-    def pushes(self, key: str, envelopes: Sequence[Envelope]) -> Sequence[Command]:
-        """The commands that enqueue them on that list, as the backend would."""
+    def capabilities(self, queue: str) -> Capabilities:
+        return CAPABILITIES
 
-    def forgets(self, key: str, item: bytes) -> Sequence[Command]:
-        """The commands that delete what the backend stores of an item outside its list."""
-        return ()
+    def work(self, worker: Worker) -> None:
+        self._work(self, worker)
 
-    def forget(self, key: str, pipe: Pipeline, item: bytes) -> None:
-        for command in self.forgets(key, item):
-            pipe.execute_command(*command)
+    def ready_key(self, queue: str, priority: int) -> str:
+        return self.format.ready_key(queue, priority)
 
     def push(self, pipe: Pipeline, envelope: Envelope) -> None:
-        for command in self.pushes(self.ready_key(envelope.queue, envelope.priority), [envelope]):
+        for command in self.format.pushes(self.ready_key(envelope.queue, envelope.priority), [envelope]):
             pipe.execute_command(*command)
+
+    def forget(self, key: str, pipe: Pipeline, item: bytes) -> None:
+        for command in self.format.deletes(key, item):
+            pipe.execute_command(*command)
+
+    def on_park(self, pipe: Pipeline, field: str, parked: Parked) -> None:
+        self.format.on_park(pipe, field, parked)
+
+    def on_unpark(self, pipe: Pipeline, field: str, parked: Parked) -> None:
+        self.format.on_unpark(pipe, field, parked)
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
         """In no transaction, since each command leaves the keys in a state that workers can use."""
@@ -63,14 +76,16 @@ class RedisAdapter(ManagedAdapter, RedisQueues):
                 ready[envelope.queue, envelope.priority].append(envelope)
         packed: list[bytes] = []
         for (queue, priority), group in ready.items():
-            packed += self._noting(queue), *map(pack, self.pushes(self.ready_key(queue, priority), group))
+            packed += self._noting(queue), *map(pack, self.format.pushes(self.ready_key(queue, priority), group))
         for queue, members in delayed.items():
             packed += self._noting(queue), pack([b"ZADD", self.key(queue, "delayed").encode(), *members])
         if packed:
             self._run(packed)
 
     def read(self, queue: str, key: str, entries: list[Entry]) -> Sequence[Waiting | None]:
-        return [Waiting(queue, envelope_in(item) or item) for item, _ in entries]
+        with self.talking():
+            payloads = self.format.payloads(key, [item for item, _ in entries])
+        return [None if payload is None else Waiting(queue, payload) for payload in payloads]
 
     def prefixes(self) -> list[str]:
         with self.talking() as client:
@@ -89,21 +104,25 @@ class RedisAdapter(ManagedAdapter, RedisQueues):
                 while delivery:
                     delivery = self.ack_and_fetch(delivery, [queue])
             client.delete(self._queues_key)
+            self.format.destroy()
 
-    # The store of a worker's consumer.
+    # A worker's `LeaseStorage`.
 
     def message(self, delivery: Delivery) -> bytes:
-        return delivery.item
+        with self.talking():
+            return self.format.message(self.ready_key(delivery.queue, delivery.priority), delivery.item)
 
     def ack_and_fetch(self, done: Delivery | None, queues: Sequence[str]) -> Delivery | None:
         token, packed = os.urandom(12).hex(), []
         finished = [b""] * 3
         if done:
-            packed = list(map(pack, self.forgets(self.ready_key(done.queue, done.priority), done.item)))
+            packed = list(map(pack, self.format.deletes(self.ready_key(done.queue, done.priority), done.item)))
             finished = [self.key(done.queue, "").encode(), done.token.encode(), digest(done.item).encode()]
         places = [part for queue in queues for part in self._place(queue)]
         reply = self._script(
-            scripts.EXCHANGE, [*finished, token.encode(), self.front.encode(), b"%f" % timings.lease, *places], packed
+            scripts.ACK_AND_FETCH,
+            [*finished, token.encode(), self.front.encode(), b"%f" % timings.lease, *places],
+            packed,
         )
         if not reply:
             return None
@@ -112,14 +131,12 @@ class RedisAdapter(ManagedAdapter, RedisQueues):
 
     def renew(self, deliveries: Sequence[Delivery]) -> None:
         with self.talking():
-            self._renew(
-                [self.key(each.queue, "leases") for each in deliveries],
-                [*(each.token for each in deliveries), timings.lease],
-            )
+            for queue in {delivery.queue for delivery in deliveries}:
+                self._leases(queue).renew([each.token for each in deliveries if each.queue == queue])
 
     def expire(self, delivery: Delivery) -> None:
-        with self.talking() as client:
-            client.zadd(self.key(delivery.queue, "leases"), {delivery.token: 0}, xx=True)
+        with self.talking():
+            self._leases(delivery.queue).give_back(delivery.token)
 
     def requeue_due(self, queues: Sequence[str], overdue: Collection[str]) -> list[str]:
         keys = [self.key(queue, kind) for queue in queues for kind in ("leases", "delayed", "moving")]
@@ -128,10 +145,7 @@ class RedisAdapter(ManagedAdapter, RedisQueues):
             queue = queues[place // 3]
             with self.talking() as client:
                 if place % 3 == 0:
-                    lists = [self.ready_key(queue, priority) for priority in PRIORITIES]
-                    own = [self.key(queue, kind) for kind in ("leases", "held", "crashes")]
-                    others = self._recover([*own, *lists], [f"{self.front}PUSH", timings.lease, *overdue])
-                    expired += map(bytes.decode, others)
+                    expired += self._leases(queue).recover(overdue)
                 elif place % 3 == 1:
                     self._promote(queue)
                 else:
@@ -140,6 +154,11 @@ class RedisAdapter(ManagedAdapter, RedisQueues):
 
     def ask(self, command: Command) -> Any:
         return self._run([pack(command)])
+
+    def _leases_of(self, queue: str) -> RedisLeases:
+        keys = [self.key(queue, kind) for kind in ("leases", "held", "crashes")] + self._ready_keys(queue)
+        push = f"redis.call('{self.front}PUSH', KEYS[4 + string.sub(held, 1, 1)], string.sub(held, 2))"
+        return RedisLeases(self.draining, keys, f"{push} return string.sub(held, 2)")
 
     def _find_place(self, queue: str) -> tuple[bytes, bytes, bytes]:
         """How its own keys start, its first list, and how its other lists start."""

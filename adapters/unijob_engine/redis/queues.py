@@ -1,4 +1,4 @@
-"""Sending to Redis and operating on it, the same for every backend, owned or attached.
+"""Sending to Redis and operating on it, the same for every backend, from a URL or attached.
 
 Ready jobs stand in the backend's own lists, in its own format. Delayed and parked jobs have keys of their own beside
 them: no backend holds a long delay safely, or keeps a failed job for good.
@@ -9,7 +9,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import Any, ClassVar, Literal, cast
+from typing import Any, Literal, cast
 
 from redis import Redis, RedisError, ResponseError
 from redis.client import Pipeline
@@ -34,10 +34,10 @@ class RedisQueues(Adapter):
 
     # What each backend says about its own format.
 
-    front: ClassVar[Literal["L", "R"]]
+    front: Literal["L", "R"]
     """The end of its lists that the backend pops."""
 
-    body_size: ClassVar[str] = "0"
+    body_size = "0"
     """A Lua expression for the bytes that the backend stores of `item` outside the list `key`."""
 
     @abstractmethod

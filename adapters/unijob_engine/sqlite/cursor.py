@@ -1,4 +1,4 @@
-"""A SQLite table, as a cursor that jobs are moved from."""
+"""Paging through a SQLite table, and taking jobs from it."""
 
 import time
 from collections.abc import Callable, Iterable, Sequence

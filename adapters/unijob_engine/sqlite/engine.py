@@ -1,40 +1,48 @@
-"""`huey+sqlite:///`.
+"""The engine on SQLite.
 
 Ready jobs stand in Huey's own `task` table. Delayed jobs, leases and parked jobs have tables beside it, and every
 move between them is one transaction: Huey's own storage deletes a task as it hands it out.
 """
 
-import os
 import sqlite3
 import time
 from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import replace
 from functools import partial
 
-from unijob._adapter.peeking import envelope_in
-from unijob._timings import timings
-from unijob.adapter import BackendURL, Choose, Counts, Envelope, Move, Parked, Verdict, Waiting, Worker
+from unijob.adapter import (
+    Adapter,
+    BackendURL,
+    Capabilities,
+    Choose,
+    Counts,
+    Envelope,
+    Move,
+    Parked,
+    Verdict,
+    Waiting,
+    Worker,
+    envelope_in,
+)
 from unijob.errors import UnreadableMessage
 from unijob_engine.consumer import Delivery
 from unijob_engine.cursors import sweep
 from unijob_engine.leases import digest
-from unijob_engine.managed import ManagedAdapter
+from unijob_engine.managed import CAPABILITIES, namespace_of
 from unijob_engine.sqlite import task_table
 from unijob_engine.sqlite.cursor import SqlCursor, put_back, up_to_bytes
 from unijob_engine.sqlite.file import SqliteFile, url_of
-from unijob_huey.managed import message
-from unijob_huey.managed.worker import work
+from unijob_engine.sqlite.leases import EXPIRED, SqliteLeases, moment
 
 _MOVED_AT_ONCE = 500
 
-_REUSE_LEASE = "update unijob_leases set queue = ?, expiry = ?, priority = ?, data = ? where token = ?"
+_LEASES = SqliteLeases("unijob_leases", "unijob_crashes", "(:digest, :name, 1)")
 _COUNTS = """select
     (select count(*) from task where queue = :name) + (select count(*) from unijob_moving where queue = :name),
     (select count(*) from unijob_delayed where queue = :name and due <= :now),
     (select count(*) from unijob_delayed where queue = :name and due > :now),
     (select count(*) from unijob_leases where queue = :name),
     (select count(*) from unijob_failed where queue = :name)"""
-_NEEDS_TENDING = """select 1 from unijob_leases where queue = :name and expiry not between :now and :latest
+_ANY_DUE = f"""select 1 from unijob_leases where {EXPIRED}
     union all select 1 from unijob_moving where queue = :name and expiry <= :now
     union all select 1 from unijob_delayed where queue = :name and due <= :now limit 1"""
 _NEXT_PARKED = "select id, queue, cast(record as blob) from unijob_failed where id > ? and id <= ? order by id limit 1"
@@ -43,12 +51,20 @@ _TABLES = ("task", "unijob_delayed", "unijob_leases", "unijob_crashes", "unijob_
 _QUEUES = " union ".join(f"select queue from {table}" for table in _TABLES)
 
 
-class HueyOnSqlite(ManagedAdapter):
-    can = replace(ManagedAdapter.can, supplied=ManagedAdapter.can.supplied - {"priority"})
-
-    def __init__(self, url: BackendURL, prefix: str | None) -> None:
-        super().__init__(url, prefix)
+class SqliteEngine(Adapter):
+    def __init__(
+        self,
+        url: BackendURL,
+        prefix: str | None,
+        format: Callable[[Envelope], bytes],
+        work: "Callable[[SqliteEngine, Worker], None]",
+    ) -> None:
+        self.url, self.name, self.namespace = url, str(url), namespace_of(url, prefix)
+        self._format, self._work = format, work
         self._file = SqliteFile(url)
+
+    def capabilities(self, queue: str) -> Capabilities:
+        return CAPABILITIES
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
         self.resend(envelopes)
@@ -70,7 +86,7 @@ class HueyOnSqlite(ManagedAdapter):
             self._park(db, parked)
 
     def work(self, worker: Worker) -> None:
-        work(self.namespace, self, worker)
+        self._work(self, worker)
 
     def queues(self) -> list[str]:
         with self._file.looking() as db:
@@ -143,7 +159,7 @@ class HueyOnSqlite(ManagedAdapter):
             for table in _TABLES:
                 db.executemany(f"delete from {table} where queue = ?", names)
 
-    # The store of a worker's consumer.
+    # A worker's `LeaseStorage`.
 
     def ack_and_fetch(self, done: Delivery | None, queues: Sequence[str]) -> Delivery | None:
         if not done:
@@ -152,74 +168,46 @@ class HueyOnSqlite(ManagedAdapter):
                     return None
         # A power cut may undo this, and the job then runs again. What it sent was synced, with all before it.
         with self._file.writing(synced=False) as db:
-            found, token = self._first(db, queues), os.urandom(12).hex()
             if done and done.crashes:
-                db.execute("delete from unijob_crashes where digest = ?", (digest(done.item),))
-            if not found:
-                db.execute("delete from unijob_leases where token = ?", (done and done.token,))
+                _LEASES.forget_crashes(db, digest(done.item))
+            if not (found := self._first(db, queues)):
+                if done:
+                    _LEASES.ack(db, done.token)
                 return None
-            queue, (id, priority, data) = found
-            db.execute(task_table.DELETE, (id,))
-            lease = (self._name(queue), time.time() + timings.lease, priority, data)
-            if done and db.execute(_REUSE_LEASE, (*lease, done.token)).rowcount:  # that leaves the index alone
-                token = done.token
-            else:
-                db.execute("insert into unijob_leases values (?, ?, ?, ?, ?)", (token, *lease))
-            crashes = db.execute("select count from unijob_crashes where digest = ?", (digest(data),)).fetchone()
-        return Delivery(queue, 9 - int(priority), token, data, crashes[0] if crashes else 0)
+            queue, row = found
+            token, crashes = _LEASES.hold(db, self._name(queue), row, done.token if done else None)
+        return Delivery(queue, 9 - int(row[1]), token, row[2], crashes)
 
     def message(self, delivery: Delivery) -> bytes:
         return delivery.item
 
     def renew(self, deliveries: Sequence[Delivery]) -> None:
         with self._file.writing() as db:
-            rows = [(time.time() + timings.lease, delivery.token) for delivery in deliveries]
-            db.executemany("update unijob_leases set expiry = ? where token = ? and expiry > 0", rows)
+            _LEASES.renew(db, [delivery.token for delivery in deliveries])
 
     def expire(self, delivery: Delivery) -> None:
         with self._file.writing() as db:
-            db.execute("update unijob_leases set expiry = 0 where token = ?", (delivery.token,))
+            _LEASES.give_back(db, delivery.token)
 
     def requeue_due(self, queues: Sequence[str], overdue: Collection[str]) -> list[str]:
         with self._file.reading() as db:
-            untended = [queue for queue in queues if db.execute(_NEEDS_TENDING, self._now(queue)).fetchone()]
+            due = [queue for queue in queues if db.execute(_ANY_DUE, moment(self._name(queue))).fetchone()]
         expired = []
-        for queue in untended:
+        for queue in due:
             with self._file.writing() as db:
                 put_back(db, self._name(queue), time.time())
-                expired += self._recover(db, queue, overdue)
+                expired += _LEASES.recover(db, self._name(queue), overdue)
                 more = self._promote(db, queue)
             while more:
                 with self._file.writing() as db:
                     more = self._promote(db, queue)
         return expired
 
-    def _now(self, queue: str) -> dict[str, object]:
-        """A lease that ends after `latest` is from before the clock went back, and counts as expired."""
-        return {"name": self._name(queue), "now": time.time(), "latest": time.time() + 2 * timings.lease}
-
     def _first(self, db: sqlite3.Connection, queues: Sequence[str]) -> tuple[str, tuple[int, float, bytes]] | None:
         for queue in queues:
             if row := db.execute(task_table.FIRST, (self._name(queue),)).fetchone():
                 return queue, row
         return None
-
-    def _recover(self, db: sqlite3.Connection, queue: str, overdue: Collection[str]) -> list[str]:
-        query = "select token, expiry, priority, data from unijob_leases where queue = :name"
-        name, others = self._name(queue), []
-        expired = db.execute(f"{query} and expiry not between :now and :latest order by rowid desc", self._now(queue))
-        for token, expiry, priority, data in expired.fetchall():
-            if expiry and token not in overdue:
-                others.append(token)
-                continue
-            db.execute(task_table.PUSH_TO_FRONT, (name, data, priority))
-            db.execute("delete from unijob_leases where token = ?", (token,))
-            if expiry:  # its worker died, and did not give it back
-                count = (
-                    "insert into unijob_crashes values (?, ?, 1) on conflict (digest) do update set count = count + 1"
-                )
-                db.execute(count, (digest(data), name))
-        return others
 
     def _promote(self, db: sqlite3.Connection, queue: str) -> bool:
         query = "select id, envelope from unijob_delayed where queue = ? and due <= ? order by due, id limit ?"
@@ -233,7 +221,7 @@ class HueyOnSqlite(ManagedAdapter):
         return bool(due)
 
     def _task(self, envelope: Envelope) -> tuple[str, bytes, int]:
-        return self._name(envelope.queue), message.render(envelope), 9 - envelope.priority  # Huey runs largest first
+        return self._name(envelope.queue), self._format(envelope), 9 - envelope.priority  # Huey runs largest first
 
     def _park(self, db: sqlite3.Connection, parked: Parked) -> None:
         db.execute(

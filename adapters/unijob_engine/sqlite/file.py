@@ -8,11 +8,10 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
-from huey.storage import SqliteStorage
-
 from unijob._fork import ClosedAtFork
 from unijob.adapter import BackendURL
 from unijob.errors import ConfigurationError
+from unijob_engine.sqlite import task_table
 from unijob_engine.sqlite.cursor import MOVING
 
 _PATIENCE = 6.5  # with the store in the same file, a send still fails within 10 s
@@ -20,8 +19,7 @@ _PATIENCE = 6.5  # with the store in the same file, a send still fails within 10
 _BUSY_TIMEOUT = 0.02
 
 _SCHEMA = [
-    SqliteStorage.table_task,
-    SqliteStorage.index_task,
+    *task_table.SCHEMA,
     "create table if not exists unijob_delayed (id integer primary key, queue text not null, due real not null,"
     " envelope blob not null)",
     "create index if not exists unijob_delayed_due on unijob_delayed (queue, due)",

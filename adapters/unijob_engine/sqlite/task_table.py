@@ -1,5 +1,10 @@
 """Statements on the table in which Huey keeps ready tasks on SQLite. `PUSH` takes a queue, a message and a priority."""
 
+SCHEMA = [
+    "create table if not exists task (id integer not null primary"
+    " key, queue text not null, data blob not null, priority real not null default 0.0)",
+    "create index if not exists task_queue_priority_id on task (queue, priority desc, id)",
+]
 FIRST = "select id, priority, cast(data as blob) from task where queue = ? order by priority desc, id limit 1"
 PUSH = "insert into task (queue, data, priority) values (?, ?, ?)"
 PUSH_TO_FRONT = "insert into task values ((select min(id) - 1 from task), ?, ?, ?)"

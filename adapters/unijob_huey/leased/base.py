@@ -1,8 +1,5 @@
 """Holding tasks under a lease, by the hooks that Huey's stock consumer calls."""
 
-import logging
-import os
-import threading
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -13,10 +10,9 @@ from huey import Huey
 from huey.utils import utcnow
 
 from unijob._fork import PerProcess
+from unijob._threads import Periodic
 from unijob._timings import timings
 from unijob_engine.leases import Reaper
-
-log = logging.getLogger("unijob")
 
 _POLL_EVERY = 0.05
 _POLLS = 20
@@ -43,7 +39,7 @@ class Leasing:
         """See `Reaper.reap`."""
         raise NotImplementedError
 
-    def claim(self, token: str) -> tuple[bytes, Receipt] | None:
+    def claim(self) -> tuple[bytes, Receipt] | None:
         raise NotImplementedError
 
     def renew(self, tokens: list[str]) -> None:
@@ -57,7 +53,7 @@ class Leasing:
 
     def reserve(self) -> tuple[bytes | None, Receipt | None]:
         for _ in range(_POLLS):
-            if found := self.claim(os.urandom(12).hex()):
+            if found := self.claim():
                 self._held.get().add(found[1].token)
                 return found
             time.sleep(_POLL_EVERY)
@@ -72,17 +68,8 @@ class Leasing:
 
     def _start_renewing(self) -> set[str]:
         held: set[str] = set()
-        threading.Thread(target=self._keep_renewing, args=[held], name="unijob-leases", daemon=True).start()
+        Periodic("Renewing leases", lambda: self.renew(list(held)) if held else None, timings.renew).start()
         return held
-
-    def _keep_renewing(self, held: set[str]) -> None:
-        while True:
-            time.sleep(timings.renew)
-            try:
-                if tokens := list(held):
-                    self.renew(tokens)
-            except Exception as error:
-                log.warning("Renewing leases failed: %s", error)
 
 
 class LeasedHuey(Huey):

@@ -1,63 +1,49 @@
 """Leases beside the tables of SqliteHuey."""
 
-import time
 from collections.abc import Collection
 from datetime import datetime
 
 from huey.storage import SqliteStorage
 
-from unijob._timings import timings
 from unijob_engine.leases import digest
 from unijob_engine.sqlite import task_table
+from unijob_engine.sqlite.leases import SqliteLeases
 from unijob_huey.leased.base import LeasedHuey, Leasing, Receipt
+
+_LEASES = SqliteLeases("lease", "crash", "(:digest, 1)")
 
 
 class _SqliteStorage(Leasing, SqliteStorage):
-    ddl = [  # noqa: RUF012
+    ddl = [
         *SqliteStorage.ddl,
         "create table if not exists lease (token text primary key, queue text, data blob, priority real, expiry real)",
         "create table if not exists crash (digest text primary key, count integer)",
     ]
 
-    def claim(self, token: str) -> tuple[bytes, Receipt] | None:
+    def claim(self) -> tuple[bytes, Receipt] | None:
         if not self.sql(task_table.FIRST, (self.name,), results=True):
             return None
         with self.db(commit=True) as db:
             if not (row := db.execute(task_table.FIRST, (self.name,)).fetchone()):
                 return None
-            id, priority, data = row
-            db.execute(task_table.DELETE, (id,))
-            db.execute(
-                "insert into lease values (?, ?, ?, ?, ?)",
-                (token, self.name, data, priority, time.time() + timings.lease),
-            )
-            crashes = db.execute("select count from crash where digest = ?", (digest(data),)).fetchone()
-        return data, Receipt(token, digest(data), crashes[0] if crashes else 0)
+            token, crashes = _LEASES.hold(db, self.name, row)
+        return row[2], Receipt(token, digest(row[2]), crashes)
 
     def renew(self, tokens: list[str]) -> None:
         with self.db(commit=True) as db:
-            db.executemany(
-                "update lease set expiry = ? where token = ?", [(time.time() + timings.lease, t) for t in tokens]
-            )
+            _LEASES.renew(db, tokens)
 
     def finish(self, receipt: Receipt) -> None:
         with self.db(commit=True) as db:
-            db.execute("delete from lease where token = ?", (receipt.token,))
-            db.execute("delete from crash where digest = ?", (receipt.digest,))
+            _LEASES.ack(db, receipt.token)
+            _LEASES.forget_crashes(db, receipt.digest)
 
     def running(self) -> int:
         return int(self.sql("select count(*) from lease where queue = ?", (self.name,), results=True)[0][0])
 
     def recover(self, overdue: Collection[str]) -> list[str]:
-        query = "select token, data, priority from lease where queue = ? and expiry <= ?"
         with self.db(commit=True) as db:
-            expired = db.execute(query, (self.name, time.time())).fetchall()
-            for token, data, priority in (row for row in expired if row[0] in overdue):
-                db.execute(task_table.PUSH_TO_FRONT, (self.name, data, priority))
-                db.execute("delete from lease where token = ?", (token,))
-                count = "insert into crash values (?, 1) on conflict (digest) do update set count = count + 1"
-                db.execute(count, (digest(data),))
-        return [token for token, *_ in expired if token not in overdue]
+            return _LEASES.recover(db, self.name, overdue)
 
     def due(self, now: datetime) -> list[tuple[int, bytes]]:
         query = "select id, data from schedule where queue = ? and timestamp <= ? order by timestamp, id"

@@ -2,22 +2,24 @@
 
 from collections.abc import Sequence
 
-from unijob.adapter import Envelope, Worker
-from unijob_engine.redis.engine import RedisAdapter
+from unijob.adapter import BackendURL, Envelope
+from unijob_engine.redis.engine import RedisEngine
+from unijob_engine.redis.format import RedisFormat
 from unijob_engine.redis.raw_pipeline import Command
 from unijob_huey.managed import message
 from unijob_huey.managed.worker import work
 
 
-class HueyOnRedis(RedisAdapter):
+def from_url(url: BackendURL, prefix: str | None) -> RedisEngine:
+    return RedisEngine(url, prefix, HueyFormat, work)
+
+
+class HueyFormat(RedisFormat):
     front = "R"
 
     def ready_key(self, queue: str, priority: int) -> str:
         # RedisHuey's lists. PriorityRedisHuey orders equal jobs by their producers' clocks, and not by arrival.
-        return f"huey.redis.{self.key(queue, priority)}"
+        return f"huey.redis.{self.namespace}:{queue}:{priority}"
 
     def pushes(self, key: str, envelopes: Sequence[Envelope]) -> list[Command]:
         return [[b"LPUSH", key.encode(), *map(message.render, envelopes)]]
-
-    def work(self, worker: Worker) -> None:
-        work(self.namespace, self, worker)

@@ -1,22 +1,22 @@
-"""Huey's consumer, fed from an consumer."""
+"""Huey's consumer, fed by the engine."""
 
 from typing import Any
 
 from huey import Huey
 from huey.api import Task
-from huey.consumer import Consumer
 from huey.storage import BlackHoleStorage
 
 from unijob.adapter import Worker
-from unijob_engine.consumer import Delivery, Ticket, set_log_level
-from unijob_engine.lease_consumer import LeaseConsumer, Store
+from unijob_engine.consumer import Delivery, Handle, set_log_level
+from unijob_engine.lease_consumer import LeaseConsumer
+from unijob_huey.compat import ConsumerWithoutSignals
 from unijob_huey.managed import message
 
 
-def work(name: str, store: Store, worker: Worker) -> None:
+def work(engine: Any, worker: Worker) -> None:
     set_log_level(worker.log_level, "huey")
-    with LeaseConsumer(store, worker) as consumer:
-        theirs = _Consumer(_Huey(name, consumer), workers=worker.concurrency, periodic=False)
+    with LeaseConsumer(engine, worker) as consumer:
+        theirs = ConsumerWithoutSignals(_Huey(engine.namespace, consumer), workers=worker.concurrency, periodic=False)
         theirs.start()
         worker.stopping.wait()
         theirs.stop(graceful=True)
@@ -25,12 +25,12 @@ def work(name: str, store: Store, worker: Worker) -> None:
 class _Task(Task):
     def __init__(self, delivery: Delivery, consumer: LeaseConsumer) -> None:
         sent = message.read(delivery.item)
-        self.ticket = Ticket(consumer, delivery, sent.args[0])
+        self.handle = Handle(consumer, delivery, sent.args[0])
         super().__init__(id=sent.id)
         self.name = sent.name
 
     def execute(self) -> None:
-        self.ticket.run()
+        self.handle.run()
 
     def __repr__(self) -> str:
         return f"{self.name}: {self.id}"
@@ -54,9 +54,4 @@ class _Huey(Huey):
         return False
 
     def ack(self, task: Any) -> None:
-        task.ticket.release()
-
-
-class _Consumer(Consumer):
-    def _set_signal_handlers(self) -> None:
-        """`unijob worker` has the signals."""
+        task.handle.finish()

@@ -1,16 +1,14 @@
-"""RQ's workers, one for each thread, fed from an consumer."""
-
-from __future__ import annotations
+"""RQ's workers, one for each thread, fed by the engine."""
 
 import logging
 import threading
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from redis import Redis, RedisError
-from rq import Queue, SimpleWorker
+from redis import RedisError
+from rq import Queue
 from rq.job import Job
 from rq.serializers import JSONSerializer
 from rq.timeouts import BaseDeathPenalty
@@ -19,32 +17,34 @@ from rq.worker_registration import clean_worker_registry
 
 from unijob.adapter import PRIORITIES, Parked, Worker, send_again
 from unijob.errors import UnreadableMessage
-from unijob_engine.consumer import Delivery, Ticket, set_log_level
+from unijob_engine.consumer import Delivery, Handle, set_log_level
 from unijob_engine.lease_consumer import LeaseConsumer
-from unijob_rq.job import ENVELOPE, PARKED, DeliveredJob
-
-if TYPE_CHECKING:
-    from unijob_rq.managed.on_redis import RQOnRedis
+from unijob_engine.redis.engine import RedisEngine
+from unijob_rq.compat import EmbeddedWorker
+from unijob_rq.job import ENVELOPE, NO_LIMIT, PARKED
+from unijob_rq.managed.format import RQFormat
 
 log = logging.getLogger("unijob")
 
 _HEARTBEAT_EVERY = 30.0
+# A stock job's other fields can name callbacks to import and URLs to call.
+_TRUSTED = {b"data", b"created_at", b"enqueued_at", b"origin", b"description"}
 
 
-def work(adapter: RQOnRedis, core: Worker) -> None:
+def work(engine: RedisEngine, core: Worker) -> None:
     set_log_level(core.log_level, "rq", "rq.worker", "rq.job", "rq.queue")
     current: dict[int, _Worker] = {}
 
     def keep_working(slot: int) -> None:
         while not core.stopping.is_set():
             try:
-                current[slot] = _Worker(adapter, consumer, core)
+                current[slot] = _Worker(engine, consumer, core)
                 current[slot].work()  # RQ's worker quits at any error from Redis
             except RedisError as error:
-                log.warning("RQ's worker lost Redis, and starts again: %s", adapter.url.scrub(str(error)))
+                log.warning("RQ's worker lost Redis, and starts again: %s", engine.url.scrub(str(error)))
             core.stopping.wait(1)
 
-    with LeaseConsumer(adapter, core) as consumer:
+    with LeaseConsumer(engine, core) as consumer:
         threads = [threading.Thread(target=keep_working, args=[n], daemon=True) for n in range(core.concurrency)]
         for thread in threads:
             thread.start()
@@ -53,6 +53,17 @@ def work(adapter: RQOnRedis, core: Worker) -> None:
                 worker.show_alive()
         for thread in threads:
             thread.join()
+
+
+class DeliveredJob(Job):
+    handle: Handle
+
+    def restore(self, raw_data: dict[bytes, bytes]) -> None:
+        super().restore({field: value for field, value in raw_data.items() if field in _TRUSTED})
+        self.timeout = NO_LIMIT
+
+    def perform(self) -> None:
+        self.handle.run()
 
 
 class _NoDeathPenalty(BaseDeathPenalty):
@@ -65,21 +76,23 @@ class _NoDeathPenalty(BaseDeathPenalty):
         pass
 
 
-class _Worker(SimpleWorker):
+class _Worker(EmbeddedWorker):
     death_penalty_class = _NoDeathPenalty
     log_result_lifespan = False
 
-    def __init__(self, adapter: RQOnRedis, consumer: LeaseConsumer, core: Worker) -> None:
-        queues = [adapter.rq_queue(queue, priority) for queue in core.queues for priority in PRIORITIES]
+    def __init__(self, engine: RedisEngine, consumer: LeaseConsumer, core: Worker) -> None:
+        assert isinstance(engine.format, RQFormat)
+        self._format = engine.format
+        queues = [self._format.rq_queue(queue, priority) for queue in core.queues for priority in PRIORITIES]
         # With no default handler, RQ counts and logs a failure but keeps no job for it: the core has parked it.
         super().__init__(
             queues,
-            connection=adapter.draining,
+            connection=engine.draining,
             serializer=JSONSerializer,
             default_result_ttl=0,
             disable_default_exception_handler=True,
         )
-        self._adapter = adapter
+        self._engine = engine
         self._consumer = consumer
         self._core = core
 
@@ -96,7 +109,7 @@ class _Worker(SimpleWorker):
         try:
             super().execute_job(job, queue)
         finally:
-            job.ticket.release()
+            job.handle.finish()
 
     def show_alive(self) -> None:
         """Keep RQ's monitoring from taking an idle worker or a long job for a dead one."""
@@ -117,16 +130,17 @@ class _Worker(SimpleWorker):
     def _read(self, delivery: Delivery) -> tuple[Job, Queue] | None:
         id = delivery.item.decode()
         if id.startswith(PARKED):  # somebody requeued it with RQ's own tools
-            self._adapter.visit_parked(delivery.queue, id.removeprefix(PARKED), self._retry)
+            self._engine.visit_parked(delivery.queue, id.removeprefix(PARKED), self._retry)
             return None
         job = DeliveredJob(id, self.connection, JSONSerializer)
-        fields = self._adapter.fields(delivery)
+        with self._engine.talking():
+            fields = self._format.fields(delivery.item)
         if not fields:  # its lease ran out, and then its first worker finished it
             return None
         job.restore(fields)
         job.func_name  # noqa: B018 (RQ reads it outside its error handling)
-        job.ticket = Ticket(self._consumer, delivery, fields[ENVELOPE.encode()].decode())
-        return job, self._adapter.rq_queue(delivery.queue, delivery.priority)
+        job.handle = Handle(self._consumer, delivery, fields[ENVELOPE.encode()].decode())
+        return job, self._format.rq_queue(delivery.queue, delivery.priority)
 
     def register_death(self) -> None:
         super().register_death()  # type: ignore[no-untyped-call]
@@ -134,20 +148,14 @@ class _Worker(SimpleWorker):
 
     def _retry(self, parked: Parked) -> bool:
         with suppress(UnreadableMessage):
-            send_again(self._adapter, parked.revived())
+            send_again(self._engine, parked.revived())
             return True
         return False
 
-    # `unijob worker` has the signals, and a host's `rq suspend` or shutdown commands are not meant for it.
-
-    def _install_signal_handlers(self) -> None:
-        pass
+    # A host's `rq suspend` or shutdown commands are not meant for it.
 
     def subscribe(self) -> None:
         pass
 
     def check_for_suspension(self, burst: bool) -> None:
         pass
-
-    def _set_connection(self, connection: Redis) -> Redis:
-        return connection  # RQ would stretch its timeout to minutes

@@ -1,129 +1,79 @@
 """Running at most so many jobs at once for a key."""
 
-import logging
-import os
-import platform
-import threading
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from unijob._adapter.base import Adapter
-from unijob._features.limits import semaphore
-from unijob._features.limits.semaphore import Lease, Slots, digest
-from unijob._features.limits.waitlist import Line
-from unijob._job.limit import Limit
+from msgspec.structs import replace
+
+from unijob._config import registry
+from unijob._config.registry import Declaration
+from unijob._config.settings import settings
+from unijob._execute import rules
+from unijob._features.base import StoreMiddleware, best_effort, store_for
+from unijob._features.limits.slot import Slot
+from unijob._features.limits.waitlist import WAKE, wake
+from unijob._hooks.events import emit
+from unijob._job.outcome import Outcome
+from unijob._middleware import Batch, Execution
 from unijob._serialization.envelope import Envelope
-from unijob._timings import timings
-from unijob.errors import BrokerError, StoreError, UnsupportedOption
 from unijob.store.base import Store
 
-log = logging.getLogger("unijob")
 
-_SENDING = 30.0
-# A job that its backend has lost must not have its successors dropped for ever.
-_OVERDUE = 3600.0
+class Limits(StoreMiddleware):
+    option = "limit"
+    control_messages = {WAKE: wake}
 
-_held_by_callers: ContextVar[tuple[str, ...]] = ContextVar("unijob.slots", default=())
+    def fields(self, job: Declaration, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        if not (key := job.options.limit and job.options.limit.key):
+            return {}
+        return {"limit_key": job.codec.digest(registry.compute(key, job, args, kwargs), settings().max_size)}
 
-
-def worker_name() -> str:
-    return f"{platform.node()}:{os.getpid()}"
-
-
-class Key:
-    """One job's dealings with its key."""
-
-    def __init__(self, store: Store, job: str, limit: Limit, envelope: Envelope) -> None:
-        self._store, self._job, self._limit, self._envelope = store, job, limit, envelope
-        scope = f"group {limit.group}" if limit.group else f"job {job}"
-        self._key = digest(store.scoped(f"{scope} {limit.key and envelope.limit_key}"))
-        self._holder = f"{worker_name()}:{envelope.id}:{os.urandom(4).hex()}"
-
-    def admit(self) -> bool:
-        def admit(state: Slots) -> bool:
-            running = {each.job for each in state.running.values() if not each.doubted}
-            others = {*state.admitted, *running} - {self._envelope.id}
-            if room := len(others) < self._limit.to:
-                state.admitted[self._envelope.id] = self._store.now() + _SENDING
-            return room
-
-        return semaphore.change(self._store, self._key, admit)
-
-    def confirm(self) -> None:
-        """It is sent. By now it may also have ended."""
-        id = self._envelope.id
-        semaphore.change(self._store, self._key, lambda state: self._count(state) if id in state.admitted else None)
-
-    def count(self) -> None:
-        semaphore.change(self._store, self._key, self._count)
-
-    def uncount(self) -> None:
-        semaphore.change(self._store, self._key, lambda state: state.admitted.pop(self._envelope.id, None))
-
-    def take(self, adapter: Adapter) -> bool:
-        """Take a slot, or else leave the job in the line. Inline, wait for one."""
-        if adapter.in_caller and _held_by_callers.get().count(self._key) >= self._limit.to:
-            raise UnsupportedOption(
-                f"{self._job}: inline, it would wait for the job that enqueued it, which has its limit's slot. "
-                "Configure thread:// or a broker."
-            )
-        while not semaphore.change(self._store, self._key, self._take):
-            if not adapter.in_caller:
-                self._line(adapter).join(self._envelope)
-                return False
-            time.sleep(0.05)
-        return True
-
-    @contextmanager
-    def held(self, adapter: Adapter) -> Iterator[None]:
-        ended = threading.Event()
-        renewer = threading.Thread(target=self._keep_renewing, args=[ended], name="unijob-slot", daemon=True)
-        token = _held_by_callers.set((*_held_by_callers.get(), self._key))
-        renewer.start()
+    def around_send(self, batch: Batch, proceed: Callable[[], None]) -> None:
+        """With the store down, no job is dropped, and the worker holds the limit."""
+        admitted = []
+        with best_effort("noted as sent", batch):
+            for store, job, envelope in self.ours_in(batch, batch.envelopes):
+                if not (slot := _discarding(store, job, envelope)):
+                    continue
+                if slot.admit():
+                    admitted.append(slot)
+                else:
+                    batch.drop(envelope)
+                    emit("discarded", envelope)
+        settle = Slot.uncount
         try:
-            yield
+            proceed()
+            settle = Slot.confirm
         finally:
-            _held_by_callers.reset(token)
-            ended.set()
-            renewer.join()
+            with best_effort("noted as sent", batch):
+                for slot in [] if batch.store_is_down else admitted:
+                    settle(slot)
+
+    def run(self, store: Store, execution: Execution, proceed: Callable[[], Outcome]) -> Outcome:
+        job, envelope, adapter = execution.job, execution.envelope, execution.adapter
+        assert job.options.limit
+        if job.options.limit.key and not envelope.limit_key:  # it was sent before the job had this limit
             try:
-                self._line(adapter).pass_on(self._holder)
-            except (StoreError, BrokerError) as error:
-                log.warning("A slot of %s is passed on only when its lease runs out. %s", self._job, error)
+                envelope = envelope.replace(**self.fields(job, *job.codec.decode(envelope.arguments)))
+            except Exception as error:
+                return rules.after_error(job, envelope, error, adapter)
+        slot = Slot(store, job.name, job.options.limit, envelope)
+        if not slot.take(adapter):
+            return Outcome("blocked", envelope)
+        with slot.held(adapter):
+            outcome = proceed()
+            if outcome.runs_again and _discarding(store, job, envelope):
+                with best_effort("noted as waiting"):  # before its slot is free, so that no new job slips in
+                    slot.count()
+        return replace(outcome, envelope=outcome.envelope.replace(limit_key=envelope.limit_key))
 
-    def _take(self, state: Slots) -> bool:
-        kept = state.woken.pop(self._envelope.id, None)
-        if kept:  # its waker does this too, but perhaps too late to keep another from waking it again
-            self._store.leave(*kept.what.split())
-        free = len(state.running) + (0 if kept else len(state.woken)) < self._limit.to
-        if free:
-            self._renew(state)
-            # Its lease counts for it now. That runs out by itself, should the store be down when the job ends.
-            state.admitted.pop(self._envelope.id, None)
-        else:
-            self._count(state)
-        return free
+    def after_run(self, execution: Execution, outcome: Outcome) -> None:
+        store = store_for(execution.adapter)
+        if store and outcome.kind != "blocked" and (slot := _discarding(store, execution.job, outcome.envelope)):
+            with best_effort(f"noted as {outcome.kind}"):
+                slot.count() if outcome.runs_again else slot.uncount()
 
-    def _renew(self, state: Slots) -> None:
-        state.running[self._holder] = Lease(self._envelope.id, self._store.now() + timings.lease)
 
-    def _keep_renewing(self, ended: threading.Event) -> None:
-        pause = timings.renew
-        while not ended.wait(pause):
-            try:
-                semaphore.change(self._store, self._key, self._renew)
-                pause = timings.renew
-            except StoreError as error:
-                if pause == timings.renew:
-                    log.warning("Renewing a slot of %s failed, and is tried again. %s", self._job, error)
-                pause = timings.renew / 4
-
-    def _count(self, state: Slots) -> None:
-        if self._limit.on_conflict == "discard":
-            due = self._envelope.run_at
-            state.admitted[self._envelope.id] = max(due.timestamp() if due else 0, self._store.now()) + _OVERDUE
-
-    def _line(self, adapter: Adapter) -> Line:
-        return Line.of(self._store, adapter, self._key, self._envelope.queue, self._job, self._limit.to)
+def _discarding(store: Store, job: Declaration, envelope: Envelope) -> Slot | None:
+    limit = job.options.limit
+    return Slot(store, job.name, limit, envelope) if limit and limit.on_conflict == "discard" else None

@@ -14,12 +14,6 @@ T = TypeVar("T")
 _KEPT = 7 * 24 * 3600.0  # in use, a record has to outlast any outage
 
 
-def digest(text: str) -> str:
-    from hashlib import sha256
-
-    return sha256(text.encode(errors="replace")).hexdigest()[:32]
-
-
 class Lease(msgspec.Struct):
     job: str
     until: float
@@ -31,14 +25,14 @@ class Promise(msgspec.Struct):
     until: float
 
 
-class Slots(msgspec.Struct):
+class Semaphore(msgspec.Struct):
     version: str = ""
     running: dict[str, Lease] = {}
     """By holder: its machine, its process and its run."""
     woken: dict[str, Promise] = {}
-    """By job: a slot is kept for one that is on its way from a line. `what` is that line and its entry."""
+    """By job: a slot is kept for one that is on its way from a waitlist. `what` is that waitlist and its entry."""
     watches: dict[str, Promise] = {}
-    """By line: the id of the message that comes back to wake it."""
+    """By waitlist: the id of the message that comes back to wake it."""
     admitted: dict[str, float] = {}
     """By job, for `on_conflict="discard"`: until when it counts as waiting."""
 
@@ -53,15 +47,15 @@ class Slots(msgspec.Struct):
         self.admitted = {id: until for id, until in self.admitted.items() if until > at}
 
 
-def change(store: Store, key: str, function: Callable[[Slots], T]) -> T:
-    """Every call writes, so one that read the line too early loses to whoever has joined it since."""
+def change(store: Store, key: str, function: Callable[[Semaphore], T]) -> T:
+    """Every call writes, so one that read the waitlist too early loses to whoever has joined it since."""
 
     def apply(old: bytes | None) -> tuple[bytes, float, T]:
-        slots = msgspec.json.decode(old, type=Slots) if old else Slots()
-        slots.expire(now := store.now())
-        value = function(slots)
-        slots.version = os.urandom(8).hex()
-        promised = max([*slots.admitted.values(), now + 60]) - now
-        return msgspec.json.encode(slots), max(promised, _KEPT if slots.running else 0), value
+        state = msgspec.json.decode(old, type=Semaphore) if old else Semaphore()
+        state.expire(now := store.now())
+        value = function(state)
+        state.version = os.urandom(8).hex()
+        promised = max([*state.admitted.values(), now + 60]) - now
+        return msgspec.json.encode(state), max(promised, _KEPT if state.running else 0), value
 
     return store.change(f"limit:{key}", apply)

@@ -7,13 +7,13 @@ from typing import Any, Self
 
 from unijob._clock import Duration, duration
 from unijob._config import registry
-from unijob._enqueue.enqueue import to_thread
+from unijob._config.settings import settings
+from unijob._enqueue.aenqueue import to_thread
 from unijob._features.results import records
 from unijob._features.results.records import Record, State
 from unijob._serialization.arguments import ArgumentCodec
 from unijob._serialization.parked import Failure
 from unijob.errors import InvalidArguments, SerializationError
-from unijob.store import factory
 
 
 class _Reading:
@@ -46,7 +46,7 @@ class _Reading:
         return self._record.errors[-1] if self._record.errors else None
 
     def _read(self) -> Self:
-        self._record = records.read(factory.required("A result"), self.id)
+        self._record = records.read(settings().require_store("A result"), self.id)
         return self
 
     def _pauses(self, timeout: Duration | None) -> Iterator[float]:

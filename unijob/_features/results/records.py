@@ -10,15 +10,14 @@ from unijob import _clock
 from unijob._adapter.base import Adapter
 from unijob._config.registry import Declaration
 from unijob._config.settings import settings
-from unijob._execute.outcome import Outcome
-from unijob._features import control_messages
-from unijob._features.limits.middleware import worker_name
+from unijob._features.base import control_message, worker_name
 from unijob._hooks.events import printable
+from unijob._job.outcome import Outcome
+from unijob._middleware import Execution
 from unijob._serialization.envelope import JOB_ID, Envelope
 from unijob._serialization.parked import Failure
 from unijob._timings import timings
 from unijob.errors import ConfigurationError, MissingKey, StoreError
-from unijob.store import factory
 from unijob.store.base import Store
 
 log = logging.getLogger("unijob")
@@ -60,8 +59,8 @@ def note(store: Store, job: Declaration, envelope: Envelope, state: State) -> No
     _write(store, envelope.id, _news(job, envelope, state), envelope.attempt)
 
 
-def note_outcome(store: Store, job: Declaration, outcome: Outcome, adapter: Adapter) -> None:
-    envelope = outcome.envelope
+def note_outcome(store: Store, execution: Execution, outcome: Outcome) -> None:
+    job, adapter, envelope = execution.job, execution.adapter, outcome.envelope
     news = _news(job, envelope, _STATES.get(outcome.kind, "waiting"))
     news.value, news.errors = outcome.result, [outcome.error] if outcome.error else []
     if isinstance(outcome.result, Failure):
@@ -74,10 +73,8 @@ def note_outcome(store: Store, job: Declaration, outcome: Outcome, adapter: Adap
         if news.state not in FINISHED or adapter.in_caller:
             raise
         # It waits on the broker, so that the job need not run again, nor its worker wait.
-        late = control_messages.message(
-            RECORD, adapter, envelope.queue, timedelta(seconds=timings.store_retry), (envelope.id, news)
-        )
-        adapter.resend([settings().keys.seal(late)])
+        late = control_message(RECORD, adapter, envelope.queue, timings.store_retry, (envelope.id, news))
+        execution.follow_ups.append(late)
 
 
 def reopen(store: Store, id: str) -> None:
@@ -90,7 +87,7 @@ def reopen(store: Store, id: str) -> None:
 def record_late(message: Envelope, adapter: Adapter) -> None:
     try:
         id, news = msgspec.json.decode(settings().keys.open(message).arguments, type=tuple[str, Record])
-        _write(factory.required("A result"), id, news, late=True)
+        _write(settings().require_store("A result"), id, news, late=True)
     except msgspec.DecodeError:
         return
     except (StoreError, ConfigurationError, MissingKey) as error:

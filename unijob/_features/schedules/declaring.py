@@ -1,6 +1,6 @@
 """`unijob.schedule`, and the schedules that are declared."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import tzinfo
 from typing import Never
 
@@ -8,6 +8,7 @@ from unijob._clock import Duration
 from unijob._enqueue.prepared import Prepared
 from unijob._features.schedules.triggers import Cron, Every, timetable
 from unijob._job import checks
+from unijob._runtime import runtime
 from unijob.errors import ConfigurationError, InvalidArguments, InvalidOption
 
 
@@ -19,10 +20,16 @@ class Schedule:
 
     @property
     def gist(self) -> object:
-        return self.prepared.job.name, bytes(self.prepared.arguments), self.prepared.call[0], self.timetable
+        return self.prepared.job.name, bytes(self.prepared.arguments), self.prepared.using, self.timetable
 
 
-declared: dict[str, Schedule] = {}
+@dataclass
+class _Declared:
+    by_name: dict[str, Schedule] = field(default_factory=dict)
+
+
+def declared() -> dict[str, Schedule]:
+    return runtime[_Declared].by_name
 
 
 def schedule(
@@ -52,6 +59,6 @@ def schedule(
         new = Schedule(name, job, timetable(cron, every, timezone))
     except InvalidOption as error:
         raise InvalidOption(f"The schedule {name!r}: {error}") from None
-    if declared.get(name, new).gist != new.gist:  # the same one comes twice when its module also runs as __main__
+    if declared().get(name, new).gist != new.gist:  # the same one comes twice when its module also runs as __main__
         raise ConfigurationError(f"Two different schedules are named {name!r}; give each its own name.")
-    declared[name] = new
+    declared()[name] = new

@@ -2,19 +2,20 @@
 
 import logging
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 import msgspec
 
+from unijob._config.settings import settings
 from unijob._enqueue.enqueue import enqueue
 from unijob._enqueue.prepared import prepare
-from unijob._features.limits.semaphore import digest
+from unijob._features.base import digest
 from unijob._features.schedules.declaring import Schedule, declared
 from unijob._hooks.events import printable
+from unijob._middleware import Middleware
 from unijob.errors import BrokerError, StoreError
-from unijob.store import factory
 from unijob.store.base import Store
 
 log = logging.getLogger("unijob")
@@ -39,15 +40,15 @@ class Ticks(msgspec.Struct):
 
 
 def last_tick(schedule: Schedule) -> float | None:
-    store = factory.required("A schedule")
+    store = settings().require_store("A schedule")
     stored = store.read(_key(store, schedule)) or _unscoped(store, schedule)
     return msgspec.json.decode(stored, type=Ticks).last if stored else None
 
 
 class Scheduler:
     def __init__(self) -> None:
-        self._store = factory.required("A schedule")
-        self._looks = dict.fromkeys(declared, 0.0)
+        self._store = settings().require_store("A schedule")
+        self._looks = dict.fromkeys(declared(), 0.0)
         self._sent: dict[str, float] = {}
         self._looked: dict[str, float] = {}
         self._warned = False
@@ -63,7 +64,7 @@ class Scheduler:
         # A look that was planned before the clock went back would come too late.
         for name in [name for name, at in self._looks.items() if at <= now or self._looked.get(name, 0) > now + 1]:
             try:
-                self._looks[name] = self._advance(declared[name])
+                self._looks[name] = self._advance(declared()[name])
             except Exception as error:
                 unexpected = not isinstance(error, StoreError | BrokerError)
                 log.error("The schedule %s is held up: %s", printable(name), error, exc_info=unexpected)
@@ -126,4 +127,22 @@ def _send(schedule: Schedule, tick: float) -> None:
     """Under today's options, which may be from after the declaration. A tick that is sent twice has one id."""
     given = schedule.prepared
     id = digest(f"{schedule.name} {tick!r}")
-    enqueue(prepare(given.job, *given.call, given.context).replace(id=id, arguments=given.arguments))
+    enqueue(prepare(given.job, given.using, *given.call, given.context).replace(id=id, arguments=given.arguments))
+
+
+class Schedules(Middleware):
+    @contextmanager
+    def in_worker(self, *, once: bool) -> Iterator[None]:
+        if not declared() or once:
+            if declared():
+                Scheduler().look()
+            yield
+            return
+        stop = threading.Event()
+        thread = threading.Thread(target=Scheduler().run, args=[stop], name="unijob-scheduler", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join(1)  # a tick that it has claimed is sent by another

@@ -12,11 +12,12 @@ from django.conf import settings
 from django.db import close_old_connections, reset_queries
 from django.utils import timezone, translation
 
+from unijob._compat import off_the_loop
 from unijob._config import registry
 from unijob._execute import coroutines
-from unijob._execute.current import Run
 from unijob._hooks.context import carry
 from unijob._hooks.hooks import around_perform
+from unijob._job.run import Run
 
 
 def install() -> None:
@@ -50,7 +51,7 @@ class _OnThisThread(Executor):
         call = partial(function, *args, **kwargs)  # a partial of a partial is flat
         given = [None if isinstance(each, AbstractEventLoop) else each for each in call.args]
         try:
-            future.set_result(coroutines.off_the_loop(partial(call.func, *given, **call.keywords)))
+            future.set_result(off_the_loop(partial(call.func, *given, **call.keywords)))
         except Exception as error:
             future.set_exception(error)
         finally:

@@ -10,8 +10,9 @@ from django.conf import settings
 from django.core.mail.backends.base import BaseEmailBackend
 from django.utils.encoding import punycode
 
-from unijob.contrib.mail import Server, deliver_later, server
-from unijob.contrib.mail.server import DEFAULT_MAILER
+from unijob._runtime import runtime
+from unijob.contrib.mail import Server, deliver_later
+from unijob.contrib.mail.server import DEFAULT_MAILER, Servers
 from unijob.errors import ConfigurationError, UnijobError
 
 log = logging.getLogger("unijob")
@@ -30,7 +31,7 @@ _SETTINGS = {
 
 
 def install() -> None:
-    server.fallbacks[:] = [_from_settings]
+    runtime[Servers].frameworks = _from_settings
 
 
 def _from_settings(mailer: str) -> Server | None:

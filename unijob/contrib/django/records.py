@@ -8,13 +8,14 @@ from django.db.models import Choices, Model
 from django.utils.functional import Promise
 from django.utils.safestring import SafeString
 
-from unijob._serialization.registered import plain, register_type
+from unijob._runtime import runtime
+from unijob._serialization.registered import Types, register_type
 from unijob.errors import RecordNotFound
 
 
 def install() -> None:
     register_type(Model, "django", encode=_key_of, decode=_load, subclasses=True)
-    plain.update({Choices: attrgetter("value"), SafeString: str.__str__, Promise: str})
+    runtime[Types].plain.update({Choices: attrgetter("value"), SafeString: str.__str__, Promise: str})
 
 
 def _key_of(record: Any) -> list[object]:

@@ -25,9 +25,9 @@ from unijob.adapter import (
     TimeoutLevel,
     deliver,
 )
+from unijob.contrib.django.compat import in_a_real_transaction
 from unijob.contrib.django.task_backend import UnijobBackend
 from unijob.contrib.django.task_jobs import local_time
-from unijob.contrib.django.transactions import in_a_real_transaction
 from unijob.errors import ConfigurationError, UnsupportedOption, suggestion
 
 log = logging.getLogger("unijob")

@@ -25,7 +25,6 @@ from unijob._serialization.envelope import DEFAULT_QUEUE, Envelope, new_id
 from unijob._serialization.parked import Failure
 from unijob.contrib.django.task_jobs import CARRIED_AS, TaskJob, declared, our_priority, plain_json
 from unijob.errors import ConfigurationError, InvalidOption, JobTimeout
-from unijob.store import factory
 
 _DEFAULTS = {"after_commit": False, "keep_result": 7 * 24 * 3600}
 _STATUSES = {"waiting": "READY", "running": "RUNNING", "succeeded": "SUCCESSFUL"}
@@ -77,7 +76,7 @@ class UnijobBackend(BaseTaskBackend):
 
     @property
     def supports_get_result(self) -> bool:
-        return bool((_DEFAULTS | self._options)["keep_result"] and factory.find())
+        return bool((_DEFAULTS | self._options)["keep_result"] and settings().opened_store)
 
     def validate_task(self, task: Any) -> None:
         """Django calls it for each `@task`, so a worker knows a task without importing what a message names."""
@@ -85,7 +84,7 @@ class UnijobBackend(BaseTaskBackend):
         self.declare(task)
 
     def declare(self, task: Any) -> TaskJob:
-        known = declared.get(task.module_path)
+        known = declared().get(task.module_path)
         if known is None or known.task.func is not task.func:
             given = self._options | {
                 name: value for name in _OPTIONS if (value := getattr(task, name, None)) is not None
@@ -119,12 +118,12 @@ class UnijobBackend(BaseTaskBackend):
         return self._ran_inline(envelope.id) or known.result(sent or envelope, status)
 
     def get_result(self, result_id: str) -> Any:
-        if not (store := factory.find()):
-            raise NotImplementedError(f"Results need a store. {factory.why_none()}")
+        if not (store := settings().opened_store):
+            raise NotImplementedError(f"Results need a store. {settings().why_no_store()}")
         record = records.read(store, str(result_id))
-        if not (record and record.call and record.job in declared):
+        if not (record and record.call and record.job in declared()):
             raise TaskResultDoesNotExist(result_id)
-        known, unkept = declared[record.job], [record.value] if isinstance(record.value, Failure) else []
+        known, unkept = declared()[record.job], [record.value] if isinstance(record.value, Failure) else []
         return known.result(
             Envelope.loads(record.call),
             TaskResultStatus("FAILED" if unkept else _STATUSES.get(record.state, "FAILED")),
@@ -137,16 +136,16 @@ class UnijobBackend(BaseTaskBackend):
         )
 
     def _ran_inline(self, id: str) -> Any:
-        store = factory.find() if not settings().backends and settings().adapter.in_caller else None
+        store = settings().opened_store if not settings().backends and settings().adapter.in_caller else None
         return self.get_result(id) if store and records.read(store, id) else None
 
 
 def _on_change(setting: str, **details: Any) -> None:
     """Under `override_settings`, tasks take the OPTIONS that are in force."""
     if setting == "TASKS":
-        for task in [each.task for each in declared.values()]:
+        for task in [each.task for each in declared().values()]:
             if task.backend in task_backends.settings and isinstance(backend := task.get_backend(), UnijobBackend):
-                del declared[task.module_path]
+                del declared()[task.module_path]
                 backend.declare(task)
 
 

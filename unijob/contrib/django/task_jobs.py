@@ -18,18 +18,27 @@ from django.utils.json import normalize_json
 
 from unijob import _clock
 from unijob._decorator import Job, job
-from unijob._execute.current import Run, current
 from unijob._execute.rules import kept_value
-from unijob._features.limits.middleware import worker_name
+from unijob._features.base import worker_name
 from unijob._hooks import context
+from unijob._job.run import Run, current
+from unijob._runtime import runtime
 from unijob._serialization.annotated import signature_of
 from unijob._serialization.envelope import DEFAULT_PRIORITY, Envelope
 from unijob._serialization.parked import Failure
+from unijob.contrib.django.compat import set_return_value
 
 CARRIED_AS = "django.tasks"
 """Among the carried values: the backend's alias, and the priority as Django has it."""
 
-declared: dict[str, "TaskJob"] = {}
+
+class _Declared:
+    def __init__(self) -> None:
+        self.by_path: dict[str, TaskJob] = {}
+
+
+def declared() -> "dict[str, TaskJob]":
+    return runtime[_Declared].by_path
 
 
 def our_priority(theirs: int) -> int:
@@ -48,7 +57,7 @@ class TaskJob:
             **options,
         )
         self.job._declaration.keeps_call = True
-        declared[task.module_path] = self
+        declared()[task.module_path] = self
         self.job.after_enqueue(_enqueued)
         self.job.on_failure(_failed)
 
@@ -77,7 +86,7 @@ class TaskJob:
             worker_ids=known.get("worker_ids", []),
             **times,
         )
-        object.__setattr__(result, "_return_value", known.get("value"))
+        set_return_value(result, known.get("value"))
         return result
 
     def _function(self) -> Any:
@@ -128,11 +137,11 @@ class TaskJob:
 
 
 def _enqueued(envelope: Envelope) -> None:
-    declared[envelope.job].enqueued(envelope)
+    declared()[envelope.job].enqueued(envelope)
 
 
 def _failed(run: Run, error: BaseException) -> None:
-    declared[run.name].failed(run, error)
+    declared()[run.name].failed(run, error)
 
 
 def _variant(task: Any, **changes: object) -> Any:

@@ -16,15 +16,18 @@ from asgiref.sync import AsyncToSync, sync_to_async
 from django.db import connections
 
 from unijob._enqueue import transactions
+from unijob._enqueue.bulk import release
 from unijob._enqueue.transactions import Pending
+from unijob._runtime import runtime
+from unijob.contrib.django.compat import in_a_real_transaction
 
 _ticks = itertools.count()
 
 
 def install() -> None:
-    if _open_transactions not in transactions.finders:
-        transactions.finders.append(_open_transactions)
-        transactions.thread_finders.append(_thread_in_a_transaction)
+    if _open_transactions not in runtime[transactions.Finders].transactions:
+        runtime[transactions.Finders].transactions.append(_open_transactions)
+        runtime[transactions.Finders].threads.append(_thread_in_a_transaction)
 
 
 class _Waiting:
@@ -38,18 +41,13 @@ class _Waiting:
 
     def __call__(self) -> None:
         """TestCase.captureOnCommitCallbacks calls it."""
-        transactions.release(self.take())
+        release(self.take())
 
 
 def _open_transactions() -> Iterator[transactions.Transaction]:
     for connection in connections.all(initialized_only=True):
         if in_a_real_transaction(connection):
             yield partial(_hold, connection)
-
-
-def in_a_real_transaction(connection: Any) -> bool:
-    """A TestCase's own never commits, and doesn't count."""
-    return connection.in_atomic_block and not all(block._from_testcase for block in connection.atomic_blocks)
 
 
 async def _thread_in_a_transaction() -> transactions.OnThread | None:
@@ -83,12 +81,12 @@ class _Watch:
         try:
             run_the_hosts()
         finally:
-            transactions.release(jobs)
+            release(jobs)
 
     def commit(self, own: Callable[[], None]) -> None:
         own()
         if not self._connection.commit_on_exit:  # autocommit is off, and the callbacks wait until it is back on
-            transactions.release(self._take())
+            release(self._take())
 
     def savepoint(self, own: Callable[[], str]) -> str:
         if not self._connection.run_on_commit:
@@ -101,7 +99,7 @@ class _Watch:
         own(sid)
         # In a test, that was the commit.
         if self._connection.atomic_blocks and not in_a_real_transaction(self._connection):
-            transactions.release(self._take())
+            release(self._take())
 
     def savepoint_rollback(self, own: Callable[[str], None], sid: str | None) -> None:
         if sid is None:  # the database has no savepoints

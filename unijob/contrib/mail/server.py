@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from unijob._adapter.url import BackendURL
+from unijob._runtime import runtime
 from unijob.errors import ConfigurationError
 
 DEFAULT_MAILER = "default"
@@ -29,23 +30,24 @@ class Server:
     timeout: float = 60
 
 
-_configured: Server | None = None
-fallbacks: list[Callable[[str], Server | None]] = []
-"""A framework's own settings for a mailer, for when none are given here."""
+class Servers:
+    configured: Server | None = None
+    frameworks: Callable[[str], Server | None] | None = None
+    """Gives a framework's own settings for a mailer."""
 
 
 def configure(server: str | Server | None) -> None:
     """Give the worker its server, in place of UNIJOB_SMTP_URL: smtp://user:password@host uses STARTTLS."""
-    global _configured
-    _configured = _parse(server) if isinstance(server, str) else server
+    runtime[Servers].configured = _parse(server) if isinstance(server, str) else server
 
 
 def current_server(mailer: str) -> Server:
     url = os.environ.get("UNIJOB_SMTP_URL", "").strip()
-    ours = _configured or (_parse(url) if url else None)
+    servers = runtime[Servers]
+    ours = servers.configured or (_parse(url) if url else None)
     if ours and mailer == DEFAULT_MAILER:
         return ours
-    if server := (fallbacks[-1](mailer) if fallbacks else None) or ours:
+    if server := (servers.frameworks(mailer) if servers.frameworks else None) or ours:
         return server
     raise ConfigurationError("This worker has no SMTP server; set UNIJOB_SMTP_URL, and retry the job.")
 

@@ -6,6 +6,7 @@ from sqlalchemy.ext.asyncio import async_sessionmaker
 from sqlalchemy.orm import sessionmaker
 
 from unijob._hooks.hooks import around_perform
+from unijob._runtime import runtime
 from unijob._serialization.registered import register_type
 from unijob.contrib.sqlalchemy import records, sessions, transactions
 from unijob.contrib.sqlalchemy.sessions import session
@@ -20,7 +21,7 @@ def install(maker: Any, *, name: str = "default") -> None:
     Give each further one a `name`, which is stored with its records.
     """
     maker = getattr(maker, "session_factory", maker)  # a scoped_session
-    if sessions.makers.get(name) is maker:
+    if runtime[sessions.Makers].by_name.get(name) is maker:
         return
     if isinstance(maker, async_sessionmaker):
         # Events need a class of its own, or they would reach every session in the program.
@@ -33,7 +34,7 @@ def install(maker: Any, *, name: str = "default") -> None:
     else:
         raise ConfigurationError(f"install takes a sessionmaker, and was given a {type(maker).__name__}.")
     target._unijob_name = name  # type: ignore[attr-defined]
-    sessions.makers[name] = maker
+    runtime[sessions.Makers].by_name[name] = maker
     around_perform(sessions.close_plain)
     register_type(records.Record, "sqlalchemy", encode=records.key_of, decode=records.load, subclasses=True)
     transactions.watch(target)

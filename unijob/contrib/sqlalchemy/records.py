@@ -5,8 +5,8 @@ from typing import Any
 
 import sqlalchemy
 from sqlalchemy.orm import Session, object_session
-from sqlalchemy.orm.mapper import _all_registries
 
+from unijob.contrib.sqlalchemy.compat import every_mapper
 from unijob.contrib.sqlalchemy.sessions import session
 from unijob.contrib.sqlalchemy.transactions import note_use
 from unijob.errors import ConfigurationError, RecordNotFound
@@ -35,7 +35,7 @@ def key_of(record: Any) -> list[object]:
 
 def load(data: list[Any]) -> Any:
     name, label, key = data
-    found = [mapper.class_ for each in _all_registries() for mapper in each.mappers if _label(mapper) == label]
+    found = [mapper.class_ for mapper in every_mapper() if _label(mapper) == label]
     if not found:
         raise ConfigurationError(f"No model is mapped as {label!r}; import it in a module that the worker loads.")
     opened = session(name)

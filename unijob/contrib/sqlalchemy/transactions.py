@@ -13,7 +13,9 @@ from sqlalchemy.util import await_only
 from sqlalchemy.util.concurrency import in_greenlet
 
 from unijob._enqueue import transactions
-from unijob._enqueue.enqueue import to_thread
+from unijob._enqueue.aenqueue import to_thread
+from unijob._enqueue.bulk import release
+from unijob._runtime import runtime
 
 _WRITES = re.compile(
     r"\b(insert|delete|merge|create|alter|drop|truncate|call|copy|replace)\b|(?<!for )(?<!key )\bupdate\b", re.I
@@ -24,8 +26,8 @@ _used_here: ContextVar[tuple[weakref.ref[Session], ...]] = ContextVar("unijob.sq
 
 
 def watch(target: type[Session]) -> None:
-    if _open_transactions not in transactions.finders:
-        transactions.finders.append(_open_transactions)
+    if _open_transactions not in runtime[transactions.Finders].transactions:
+        runtime[transactions.Finders].transactions.append(_open_transactions)
     event.listen(target, "after_transaction_create", lambda session, transaction: note_use(session))
     event.listen(target, "after_attach", lambda session, instance: note_use(session))
     event.listen(target, "do_orm_execute", lambda state: note_use(state.session))
@@ -116,6 +118,6 @@ def _end(session: Session, transaction: SessionTransaction) -> None:
     elif transaction.parent is not None:
         state.pending.setdefault(id(_innermost(session)), []).extend(jobs)
     elif jobs and in_greenlet():
-        await_only(to_thread(partial(transactions.release, jobs)))
+        await_only(to_thread(partial(release, jobs)))
     else:
-        transactions.release(jobs)
+        release(jobs)

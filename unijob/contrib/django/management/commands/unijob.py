@@ -7,7 +7,8 @@ import click
 from django.core.management.base import BaseCommand, CommandError
 
 from unijob._cli.main import main
-from unijob._worker.app import always_loaded
+from unijob._runtime import runtime
+from unijob._worker.app import Framework
 
 
 class Command(BaseCommand):
@@ -18,7 +19,7 @@ class Command(BaseCommand):
         parser.add_argument("args", nargs=argparse.REMAINDER)
 
     def handle(self, *args: str, **options: Any) -> None:
-        always_loaded[:] = ["unijob.contrib.django.setup"]  # each job process has to set Django up for itself
+        runtime[Framework].modules = ("unijob.contrib.django.setup",)  # for each job process
         try:
             main.main([each for each in args if each != "--"], "manage.py unijob", standalone_mode=False)
         except click.ClickException as error:

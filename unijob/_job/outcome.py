@@ -20,10 +20,16 @@ class Outcome(Struct, frozen=True):
     value: object = None
     result: str | Failure | None = None
     """With `keep_result`, the value as it is encoded, or why it is not."""
+    unsettled: str | None = None
+    """Why the message goes back to its queue as it is. Then nothing else is stored."""
 
     @staticmethod
     def of(kind: Kind, envelope: Envelope, error: BaseException) -> "Outcome":
         return Outcome(kind, envelope, Failure.of(error), error)
+
+    @staticmethod
+    def given_back(envelope: Envelope, reason: str) -> "Outcome":
+        return Outcome("interrupted", envelope, unsettled=reason)
 
     @property
     def runs_again(self) -> bool:

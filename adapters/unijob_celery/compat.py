@@ -1,0 +1,48 @@
+"""Celery's and kombu's private names, and what differs between their versions."""
+
+from typing import Any
+
+from celery import Celery
+from celery.app.trace import build_tracer
+from celery.worker import request
+
+
+class RequestWithoutHostsLimits(request.Request):
+    """The pool fills in the host's time limits where a task has none, and no public value means "none"."""
+
+    _result_reference = None
+
+    @property
+    def _apply_result(self) -> Any:
+        return self._result_reference
+
+    @_apply_result.setter
+    def _apply_result(self, reference: Any) -> None:
+        self._result_reference = reference
+        result: Any = reference() if reference else None
+        if hasattr(result, "_soft_timeout"):
+            result._timeout, result._soft_timeout = self.time_limits[0], None
+
+
+def trace_anew(app: Celery, name: str) -> None:
+    """A worker runs a task by the tracer that it built at its start."""
+    app.tasks[name].__trace__ = build_tracer(name, app.tasks[name], app.loader, app=app)
+
+
+def drop_unsent_events(dispatcher: Any) -> bool:
+    """Celery would keep them without limit. Returns whether there were any."""
+    unsent = bool(dispatcher._outbound_buffer)
+    dispatcher._outbound_buffer.clear()
+    return unsent
+
+
+def redis_transport_like(pool: Any) -> type:
+    """kombu's transport, with the settings of that redis-py pool. Its own pool is apart, since it disconnects it."""
+    from kombu.transport.redis import Channel, Transport
+
+    class OnOurServer(Channel):
+        def _get_pool(self, asynchronous: bool = False) -> Any:
+            self.keyprefix_fanout = Channel.keyprefix_fanout.format(db=pool.connection_kwargs.get("db", 0))
+            return type(pool)(pool.connection_class, pool.max_connections, **pool.connection_kwargs)
+
+    return type("Redis", (Transport,), {"Channel": OnOurServer})

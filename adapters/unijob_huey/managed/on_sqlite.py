@@ -1,0 +1,10 @@
+"""`huey+sqlite:///`."""
+
+from unijob.adapter import BackendURL
+from unijob_engine.sqlite.engine import SqliteEngine
+from unijob_huey.managed import message
+from unijob_huey.managed.worker import work
+
+
+def from_url(url: BackendURL, prefix: str | None) -> SqliteEngine:
+    return SqliteEngine(url, prefix, message.render, work)

@@ -1,0 +1,110 @@
+"""A host's RQ queues and registries: counting what they hold, and reading it."""
+
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+from redis import Redis
+from redis.client import Pipeline
+from rq import Queue
+from rq.job import Job
+
+from unijob.adapter import (
+    DEFAULT_PRIORITY,
+    PRIORITIES,
+    Counts,
+    Native,
+    Verdict,
+    Waiting,
+    dead_letters,
+    envelope_in,
+)
+from unijob_engine.redis.client import borrow
+from unijob_engine.redis.cursor import Entry, RedisCursor
+from unijob_engine.redis.queues import RedisQueues
+from unijob_rq.job import BODY_SIZE, ENVELOPE, field_of_each, keys_of, rq_queue
+from unijob_rq.native import call_in
+from unijob_rq.stock import FAILURE_KEPT
+
+RUN = "unijob_rq.run"
+
+
+class HostQueues(RedisQueues):
+    front = "L"
+    body_size = BODY_SIZE
+    namespace = "unijob-attached.rq"
+
+    def __init__(self, connection: Redis, serializer: Any, priorities: bool) -> None:
+        self.url, self.client = borrow("rq", connection)
+        self._serializer, self._priorities = serializer, priorities
+        self._rq_queue = cache(self._make_rq_queue)
+
+    def ready_key(self, queue: str, priority: int) -> str:
+        return str(self._rq_queue(queue, priority).key)
+
+    def read(self, queue: str, key: str, entries: list[Entry]) -> list[Waiting | None]:
+        ids = [id for id, _ in entries]
+        scheduled = any(key == rq.scheduled_job_registry.key for rq in self._rq_queues(queue))
+        with self.talking() as client:
+            metas, made = (field_of_each(client, ids, field) for field in ("meta", "created_at"))
+        return [
+            exists
+            and Waiting(
+                queue,
+                envelope_in(meta or b"", ENVELOPE) or partial(self._native, id, score if scheduled else None),
+                delayed=score > time.time() if scheduled else bool(score),
+            )
+            for (id, score), meta, exists in zip(entries, metas, made, strict=True)
+        ]
+
+    def forget(self, key: str, pipe: Pipeline, item: bytes) -> None:
+        pipe.delete(*keys_of(item.decode(errors="replace")))
+
+    def cursors(self, queue: str) -> list[RedisCursor]:
+        theirs = self._rq_queues(queue)
+        waiting = [each.key for rq in theirs for each in (rq.scheduled_job_registry, rq.deferred_job_registry)]
+        return [*super().cursors(queue), *(self.cursor(queue, key, "Z") for key in waiting)]
+
+    def queues(self) -> list[str]:
+        with self.talking() as client:
+            names = [each.name for each in Queue.all(client) if not each.name.startswith("unijob.rq")]  # from a URL
+        return [*super().queues(), *(re.sub(r"\.p\d\Z", "", name) if self._priorities else name for name in names)]
+
+    def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
+        counts = super().counts(queues)
+        with self.talking() as client:
+            for queue, each in counts.items():
+                theirs = self._rq_queues(queue)
+                scheduled = [rq.scheduled_job_registry.key for rq in theirs]
+                tied = [registry.key for rq in theirs for registry in (rq.deferred_job_registry, rq.ready_job_registry)]
+                due = sum(client.zcount(key, "-inf", time.time()) for key in scheduled)
+                counts[queue] = replace(
+                    each,
+                    ready=(each.ready or 0) + due,
+                    delayed=sum(map(client.zcard, scheduled + tied)) - due,
+                    running=sum(
+                        client.zcard(rq.started_job_registry.key) + client.llen(rq.intermediate_queue_key)
+                        for rq in theirs
+                    ),
+                )
+        return counts
+
+    def verdict(self, queues: Sequence[str]) -> Verdict:
+        keys = [rq.failed_job_registry.key for queue in queues for rq in self._rq_queues(queue)]
+        with self.talking() as client:  # a score is the time of expiry, or -1 for none
+            kept = sum(client.zcard(key) - client.zcount(key, 0, time.time() + FAILURE_KEPT + 1) for key in keys)
+        return dead_letters(kept, "RQ's failed registry") or Verdict(True)
+
+    def _native(self, id: bytes, due: float | None) -> Native | str:
+        job = Job.fetch(id.decode(), self.client, self._serializer)
+        return str(job.meta[ENVELOPE]) if job.func_name == RUN else call_in(job, due)
+
+    def _rq_queues(self, queue: str) -> list[Queue]:
+        return [self._rq_queue(queue, level) for level in (PRIORITIES if self._priorities else [DEFAULT_PRIORITY])]
+
+    def _make_rq_queue(self, queue: str, priority: int) -> Queue:
+        name = f"{queue}.p{priority}" if self._priorities and priority != DEFAULT_PRIORITY else queue
+        return rq_queue(name, self.client, self._serializer)

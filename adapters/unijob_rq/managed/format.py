@@ -1,0 +1,100 @@
+"""RQ's keys and jobs. RQ has no priorities, so each queue is ten RQ queues."""
+
+import zlib
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from functools import cache, lru_cache
+from typing import Any
+
+import msgspec
+from redis import Redis
+from redis.client import Pipeline
+from rq import Queue
+from rq.defaults import RQ_KEY_PREFIX
+from rq.job import Job, JobStatus
+from rq.results import Result
+from rq.serializers import JSONSerializer
+from rq.utils import utcformat
+
+from unijob.adapter import Envelope, Parked
+from unijob_engine.redis.format import RedisFormat
+from unijob_engine.redis.raw_pipeline import Command
+from unijob_rq.job import BODY_SIZE, ENVELOPE, NO_LIMIT, PARKED, describe, field_of_each, keys_of, message_id, rq_queue
+
+_SHOWN_PRIORITY = 5
+
+
+class RQFormat(RedisFormat):
+    front = "L"
+    body_size = BODY_SIZE
+
+    def __init__(self, namespace: str, client: Redis) -> None:
+        super().__init__(namespace, client)
+        self.rq_queue = cache(self._rq_queue)
+
+    def ready_key(self, queue: str, priority: int) -> str:
+        return str(self.rq_queue(queue, priority).key)
+
+    def pushes(self, key: str, envelopes: Sequence[Envelope]) -> list[Command]:
+        """RQ's own `enqueue_job` takes six commands for each, and writes a dozen empty fields."""
+        origin = self.rq_queue(envelopes[0].queue, envelopes[0].priority).name.encode()
+        now = utcformat(datetime.now(UTC)).encode()
+        shared = [b"origin", origin, b"created_at", now, b"enqueued_at", now, b"status", b"queued", b"timeout", b"-1"]
+        ids = [message_id(each.id) for each in envelopes]
+        hashes = [
+            [b"HSET", Job.key_for(id).encode(), *shared, *_call(each.job), ENVELOPE.encode(), each.dumps().encode()]
+            for id, each in zip(ids, envelopes, strict=True)
+        ]
+        listed = [b"SADD", Queue.redis_queues_keys.encode(), key.encode()]
+        return [*hashes, listed, [b"RPUSH", key.encode(), *map(str.encode, ids)]]
+
+    def payloads(self, key: str, items: list[bytes]) -> list[bytes | None]:
+        return field_of_each(self.client, items, ENVELOPE)
+
+    def deletes(self, key: str, item: bytes) -> list[Command]:
+        return [[b"DEL", *map(str.encode, keys_of(item.decode(errors="replace")))]]
+
+    def message(self, key: str, item: bytes) -> bytes:
+        fields = self.fields(item)
+        whole = {name.decode(errors="replace"): value for name, value in fields.items()}
+        return fields.get(ENVELOPE.encode()) or (msgspec.json.encode(whole) if whole else item)
+
+    def fields(self, id: bytes) -> dict[bytes, bytes]:
+        fields: Any = self.client.hgetall(Job.key_for(id.decode(errors="replace")))
+        return dict(fields)
+
+    def on_park(self, pipe: Pipeline, field: str, parked: Parked) -> None:
+        queue = self.rq_queue(parked.queue, _SHOWN_PRIORITY)
+        job = describe(PARKED + field, parked.job or "unreadable", queue.name, JobStatus.FAILED, self.client)
+        job.save(pipeline=pipe)
+        pipe.sadd(queue.redis_queues_keys, queue.key)
+        pipe.zadd(queue.failed_job_registry.key, {job.id: "+inf"})
+        Result.create_failure(job, NO_LIMIT, parked.error.traceback or str(parked.error), pipeline=pipe)
+
+    def on_unpark(self, pipe: Pipeline, field: str, parked: Parked) -> None:
+        pipe.zrem(self.rq_queue(parked.queue, _SHOWN_PRIORITY).failed_job_registry.key, PARKED + field)
+        pipe.delete(*keys_of(PARKED + field))
+
+    def destroy(self) -> None:
+        client: Any = self.client
+        for key in client.scan_iter(f"{RQ_KEY_PREFIX}:*:{self.namespace}:*", count=1000):
+            if key.startswith(f"{RQ_KEY_PREFIX}:workers:".encode()):
+                for worker in client.smembers(key):
+                    client.srem(f"{RQ_KEY_PREFIX}:workers", worker)
+                    client.delete(worker, worker + b":executions")
+            elif key.startswith(f"{RQ_KEY_PREFIX}:wip:".encode()):
+                for run in map(bytes.decode, client.zrange(key, 0, -1)):
+                    client.delete(f"{RQ_KEY_PREFIX}:execution:{run}")
+                    client.delete(f"{RQ_KEY_PREFIX}:executions:{run.partition(':')[0]}")
+            client.delete(key)
+        for key in client.sscan_iter(Queue.redis_queues_keys, f"*:{self.namespace}:*"):
+            client.srem(Queue.redis_queues_keys, key)
+
+    def _rq_queue(self, queue: str, priority: int) -> Queue:
+        return rq_queue(f"{self.namespace}:{queue}:{priority}", self.client, JSONSerializer)
+
+
+@lru_cache(1000)
+def _call(name: str) -> tuple[bytes, ...]:
+    """The fields that show a job's name, with no arguments."""
+    return b"description", name.encode(), b"data", zlib.compress(JSONSerializer.dumps((name, None, (), {})))

@@ -1,0 +1,72 @@
+"""Enqueuing from a coroutine."""
+
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+from unijob._enqueue import transactions
+from unijob._enqueue.enqueue import admit, enqueue, send
+from unijob._enqueue.prepared import Prepared
+from unijob._enqueue.routing import Routed
+from unijob._hooks.events import emit
+from unijob._runtime import runtime
+from unijob._serialization.envelope import Envelope
+from unijob._serialization.parked import Failure
+from unijob.errors import EnqueueError
+
+T = TypeVar("T")
+
+callers_loop: ContextVar[Any] = ContextVar("unijob.callers_loop", default=None)
+"""The event loop that awaits this thread. An inline async job runs on it, where the caller's connections work."""
+
+
+@dataclass
+class _Outages:
+    last: dict[str, tuple[float, str]] = field(default_factory=dict)
+    """By a backend's name: when a send last failed, and why."""
+
+
+async def aenqueue(prepared: Prepared) -> Envelope | None:
+    called = time.monotonic()
+    for find in runtime[transactions.Finders].threads if prepared.after_commit else ():
+        if on_its_thread := await find():
+            return await on_its_thread(partial(enqueue, prepared))
+    # Transactions are asked for here, since they belong to this thread.
+    if not (prepared.after_commit and transactions.open_transactions()):
+        return await to_thread(lambda: _send(admit(prepared), called))
+    job = await to_thread(partial(admit, prepared))
+    if job and (still_open := transactions.open_transactions()):
+        transactions.defer(job, still_open)
+        return job.envelope
+    return await to_thread(partial(_send, job, called))
+
+
+def _send(job: Routed | None, called: float) -> Envelope | None:
+    """Calls that queued for a thread behind a frozen broker must not each wait out a timeout of their own."""
+    if job is None:
+        return None
+    outages = runtime[_Outages].last
+    failed_at, reason = outages.get(job.adapter.name, (called, ""))
+    if failed_at > called:
+        failure = EnqueueError(f"{job.envelope.job} was not sent, since {reason}")
+        emit("enqueue_failed", job.envelope, Failure.of(failure))
+        raise failure
+    try:
+        return job.envelope if send(job.adapter, [job.envelope]) else None
+    except EnqueueError as error:
+        outages[job.adapter.name] = time.monotonic(), str(error)
+        raise
+
+
+async def to_thread(function: Callable[[], T]) -> T:
+    """Call it in a thread, so that it doesn't block the event loop."""
+    import asyncio
+
+    def call(loop: object) -> T:
+        callers_loop.set(loop)
+        return function()
+
+    return await asyncio.to_thread(call, asyncio.get_running_loop())

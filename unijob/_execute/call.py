@@ -1,0 +1,40 @@
+"""The part of a run that its timeout covers: loading the arguments, and the job's function."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+from typing import Any
+
+from unijob._config.registry import Declaration
+from unijob._execute.deadline import CLEAN_UP_TIME, Deadline, Watchdog, deadlines
+from unijob._execute.isolation import ForksEndHere
+from unijob._serialization.envelope import Envelope
+
+
+class Call:
+    def __init__(
+        self, job: Declaration, envelope: Envelope, timeout: timedelta | None, watchdog: Watchdog | None
+    ) -> None:
+        self._job, self._envelope, self._timeout, self._watchdog = job, envelope, timeout, watchdog
+        self.deadline: Deadline | None = None
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        """Start the clock. Call the job inside this."""
+        watched: Any = nullcontext()
+        if self._timeout:
+            self.deadline = Deadline(seconds := self._timeout.total_seconds())
+            deadlines.set((*deadlines.get(), self.deadline))
+            if self._watchdog:
+                watched = self._watchdog(seconds + CLEAN_UP_TIME)
+        self._load = self._job.codec.load(self._envelope.arguments)
+        with watched, ForksEndHere():
+            yield
+
+    def __call__(self) -> Any:
+        """It may return a coroutine, or raise `NotLoaded` for an async loader. Await that, and call it again."""
+        return self.deadline.call(self._call) if self.deadline else self._call()
+
+    def _call(self) -> object:
+        args, kwargs = self._load()
+        return self._job.function(*args, **kwargs)

@@ -1,0 +1,103 @@
+"""The one way in which a feature joins the sending and the running of a job. It is private.
+
+Hooks cannot serve: a slot is taken before a job counts as started, and held outside its process; a result is written
+before the retry is sent; and a job is admitted at its commit, not at the call.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from unijob._adapter.base import Adapter
+from unijob._config.registry import Declaration
+from unijob._job.options import Options
+from unijob._job.outcome import Outcome
+from unijob._runtime import runtime
+from unijob._serialization.envelope import Envelope
+
+
+@dataclass(slots=True)
+class Batch:
+    """Envelopes on their way to one backend. A middleware may drop some."""
+
+    adapter: Adapter
+    envelopes: Sequence[Envelope]
+    store_is_down: bool = False
+    """It is not asked again, so that a send still ends in time."""
+    dropped: tuple[Envelope, ...] = ()
+
+    def drop(self, envelope: Envelope) -> None:
+        self.envelopes = [each for each in self.envelopes if each is not envelope]
+        self.dropped += (envelope,)
+
+
+@dataclass(slots=True)
+class Execution:
+    """One delivery of a job."""
+
+    job: Declaration
+    envelope: Envelope
+    adapter: Adapter
+    follow_ups: list[Envelope] = field(default_factory=list)
+    """Messages to send, with the same care as a retry, before this one is acknowledged."""
+
+
+Handler = Callable[[Envelope, Adapter], None]
+
+
+class Middleware:
+    option: str | None = None
+    """The option that it provides. It is called only for the jobs that have it."""
+
+    control_messages: Mapping[str, Handler] = {}
+    """Its messages to workers, by name. No hook sees them, and after a `BrokerError` a handler is called again."""
+
+    def refusal(self, job: Declaration, adapter: Adapter) -> Exception | None:
+        """Why its option cannot be honoured on that backend."""
+        return None
+
+    def fields(self, job: Declaration, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """What it adds to the envelope of a call."""
+        return {}
+
+    def around_send(self, batch: Batch, proceed: Callable[[], None]) -> None:
+        """Stands around a job's first send. The batch may also hold jobs that lack its option."""
+        proceed()
+
+    def around_run(self, execution: Execution, proceed: Callable[[], Outcome]) -> Outcome:
+        """Stands around a run, or gives an outcome in its place."""
+        return proceed()
+
+    def after_run(self, execution: Execution, outcome: Outcome) -> None:
+        """Hears of every outcome before it is stored, also of one without a run."""
+
+    def before_retry(self, envelope: Envelope) -> None:
+        """A parked job is about to be sent again, by a command that may not have loaded it."""
+
+    def in_worker(self, *, once: bool) -> AbstractContextManager[object]:
+        """Stands around the life of a worker. With `once`, that ends as soon as its queues are empty."""
+        return nullcontext()
+
+
+@dataclass
+class Installed:
+    """The first is outermost."""
+
+    middleware: list[Middleware] = field(default_factory=list)
+
+
+def installed() -> list[Middleware]:
+    return runtime[Installed].middleware
+
+
+def middleware_for(options: Options) -> Sequence[Middleware]:
+    return [each for each in installed() if each.option in options.features] if options.features else ()
+
+
+def handler_for(envelope: Envelope) -> Handler | None:
+    """For a control message. Those follow no route."""
+    for middleware in installed() if envelope.job.startswith("unijob.") else ():
+        if handler := middleware.control_messages.get(envelope.job):
+            return handler
+    return None
