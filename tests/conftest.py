@@ -6,6 +6,7 @@ import trustme
 from hypothesis import settings
 
 from support.hosted import TUNED, Hosted
+from support.released import released  # noqa: F401
 from support.sampling import sample
 from support.servers import PgBouncer, PostgreSQL, RabbitMQ, Redis
 from support.tidy import own_hooks, seen  # noqa: F401
@@ -86,6 +87,7 @@ def make_site(server, tmp_path, monkeypatch):
         else:
             url = f"{name}:///{tmp_path / 'jobs.db'}" if broker else f"{name}://"
         sites.append(Deployment(url, tmp_path, running, **options))
+        sites[-1].counts_all = broker != "amqp"
         return sites[-1]
 
     yield make

@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import dramatiq
 import pytest
@@ -118,15 +117,14 @@ def test_a_celery_hosts_limits_and_annotations_are_not_ours_but_ours_kill(make_s
         "task_annotations": {"*": {"acks_late": False, "rate_limit": "1/h"}},
     }
     site = make_site("attached-celery+amqp", tuning={"conf": conf})
-    jobs.held.enqueue("held")
+    jobs.hogs.enqueue(1)
+    jobs.note.enqueue("after")
     jobs.runs_on.enqueue()
     site.start()
-    [held] = site.wait("held")
-    site.until(lambda: time.time() > held.at + 1)
-    journal.open_gate()
 
     [parked] = site.until(site.parked)
-    assert (site.marks()[:2], parked.error.type) == (["held", "held done"], "JobTimeout")
+    assert (site.marks()[:2], parked.error.type) == (["hogs", "after"], "JobTimeout")
+    assert len(site.entries("hogs")) == 1
     assert [run.attempt for run in site.entries("runs on")] == [1, 2]
     for run in site.entries("runs on"):
         os.kill(run.helper, signal.SIGKILL)  # Celery kills only the job's own process

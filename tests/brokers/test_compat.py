@@ -1,30 +1,77 @@
-"""The backends' private names that adapters use or replace."""
+"""What each private name in a `compat.py` does. Those that need a running worker are tested with one:
 
-import amqp
+`RequestWithoutHostsLimits` and `trace_anew` in attached/test_hosts.py and moving/test_native.py, `stop_flag_of` by the
+contract's graceful stop, and py-amqp's TLS context by a Dramatiq host's TLS settings.
+"""
+
+import signal
+
 import huey
-import pytest
-import rq
+import redis
 from celery import Celery
-from celery.worker.request import Request
 from dramatiq.brokers.rabbitmq import RabbitmqBroker
-from huey.consumer import Consumer
-from kombu.transport.redis import Channel
+from kombu import Connection
+from rq.job import Job
+
+from unijob_celery.compat import drop_unsent_events, redis_transport_like
+from unijob_dramatiq.compat import queue_arguments
+from unijob_huey.compat import ConsumerWithoutSignals, replace_task, stop_flag_of
+from unijob_rq.compat import EmbeddedWorker, look_up_functions_with
 
 
-@pytest.mark.parametrize(
-    ("owner", "name"),
-    [
-        (Consumer, "_set_signal_handlers"),
-        (huey.MemoryHuey()._registry, "_registry"),
-        (rq.SimpleWorker, "_install_signal_handlers"),
-        (rq.SimpleWorker, "_set_connection"),
-        (RabbitmqBroker, "_build_queue_arguments"),
-        (amqp.transport.SSLTransport, "_wrap_socket"),
-        (Channel, "_get_pool"),
-        (Request, "_apply_result"),
-        (Celery(set_as_current=False).Task, "__trace__"),
-        (Celery(set_as_current=False).events.Dispatcher(enabled=False), "_outbound_buffer"),
-    ],
-)
-def test_it_is_still_there(owner, name):
-    assert hasattr(owner, name)
+def handlers():
+    return [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+
+
+def test_hueys_consumer_leaves_the_signals_alone():
+    before, consumer = handlers(), ConsumerWithoutSignals(huey.MemoryHuey(), periodic=False)
+    consumer.start()
+    consumer.stop(graceful=True)
+    assert handlers() == before
+
+
+def test_a_replaced_huey_task_gets_the_old_ones_messages():
+    app = huey.MemoryHuey()
+    app.task(name="old")(lambda: None)()
+    replace_task(app, f"{__name__}.old", new := type("New", (huey.api.Task,), {}))
+    assert type(app.dequeue()) is new
+
+
+def test_hueys_stop_flag_is_its_consumers_and_a_missing_one_is_logged(caplog):
+    stopping = stop_flag_of(app := huey.MemoryHuey())
+    huey.consumer.Consumer(app)._create_worker().initialize()
+    assert "will not learn of its stop" in caplog.text
+    consumer = app.create_consumer()
+    assert not stopping()
+    consumer.stop()
+    assert stopping()
+
+
+def test_rqs_worker_leaves_the_signals_and_the_timeout_alone(server):
+    before, client = handlers(), redis.Redis.from_url(server("redis").url, socket_timeout=2)
+    EmbeddedWorker(["nothing-here"], connection=client).work(burst=True)
+    assert (handlers(), client.connection_pool.connection_kwargs["socket_timeout"]) == (before, 2)
+
+
+def test_rq_asks_us_for_a_jobs_function_first(monkeypatch):
+    monkeypatch.setattr(Job, "func", Job.func)
+    look_up_functions_with(lambda job: job.func_name == "ours" and print)
+    assert [Job.create(name, connection=redis.Redis()).func for name in ("ours", "builtins.len")] == [print, len]
+
+
+def test_dramatiqs_queue_arguments():
+    assert queue_arguments(RabbitmqBroker(max_priority=9), "a").items() >= {"x-max-priority": 9}.items()
+
+
+def test_kombu_connects_with_our_pools_settings(server):
+    pool = redis.ConnectionPool.from_url(server("redis").url, client_name="ours")
+    with Connection("unused.invalid", transport=redis_transport_like(pool)) as connection:
+        assert connection.default_channel.client.client_getname() == "ours"
+
+
+def test_celerys_unsent_events_are_dropped(monkeypatch):
+    app = Celery(broker="memory://", set_as_current=False)
+    dispatcher = app.events.Dispatcher(app.connection())
+    monkeypatch.setattr(dispatcher.producer, "publish", lambda *args, **kwargs: 1 / 0)
+    dispatcher.send("worker-heartbeat")
+    assert [drop_unsent_events(dispatcher) for _ in range(2)] == [True, False]

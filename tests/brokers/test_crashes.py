@@ -1,6 +1,5 @@
 import signal
 import sys
-import time
 
 import psutil
 import pytest
@@ -8,6 +7,7 @@ import pytest
 import unijob
 from conftest import ON_REDIS
 from support.servers import HastyRabbitMQ
+from unijob._timings import timings
 from unijob.adapter import MAX_CRASHES
 from unijob_contract import jobs, journal
 from unijob_contract.deployment import Deployment
@@ -22,7 +22,8 @@ def test_a_short_chaos_run_loses_nothing(name, server):
         server(name.partition("+")[2])  # skips without the program
     result = measure(name, "URL", Plan(jobs=200, kills=4, restarts=1, faults=False))
     assert (result["lost"], result["stranded"]) == (0, 0), result
-    assert result["recovery"] is None or result["recovery"] < 45  # 30 s, and the broker's restart
+    assert result["cut_off"], result
+    assert result["recovery"] < 45  # 30 s, and the broker's restart
 
 
 def test_a_job_that_kills_its_whole_worker_is_counted_and_parked(hasty, remote):
@@ -71,9 +72,9 @@ def test_a_job_that_outlasts_the_consumer_timeout_runs_once(impatient, tmp_path)
     try:
         workers = [site.start_idle(), site.start_idle()]
         jobs.held.enqueue("long")
-        [run] = site.wait("long")
-        site.until(lambda: time.time() > run.at + 13)  # the other worker has been offered it twice by now
-        assert any(":running-" in each for each in impatient.list_names())
+        site.until(lambda: any(":running-" in each for each in impatient.list_names()))
+        jobs.note.using(wait=timings.redelivery + 1).enqueue("the other worker has been offered it")
+        site.wait("the other worker has been offered it")
         journal.open_gate()
         site.wait("long done")
         site.until(lambda: site.counts().delayed == 0 and not any(":ended-" in each for each in impatient.list_names()))

@@ -16,9 +16,9 @@ from support import raw
 from support.proxy import Proxy
 from support.servers import PASSWORD, Redis
 from unijob._admin.status import standing
+from unijob._config.settings import settings
 from unijob._timings import timings
 from unijob.adapter import Failure, Parked
-from unijob.store import factory
 from unijob_contract import jobs, journal
 
 
@@ -105,8 +105,7 @@ def test_a_lease_that_could_not_be_renewed_starts_no_second_run(hasty, make_site
             db.execute("update unijob_leases set expiry = 1")
     else:
         with paused(worker) if fault == "pause" else site.server.read_only() if site.server else locked(site):
-            began = time.monotonic()
-            site.until(lambda: time.monotonic() > began + timings.lease + timings.grace + 1)
+            time.sleep(timings.lease + timings.grace + 1)  # the length of the fault
     jobs.note.using(wait=2 * timings.grace).enqueue("later")
     site.wait("later")
     assert len(site.entries("held")) == 1
@@ -148,8 +147,8 @@ def test_a_rabbitmq_alarm_repeats_nothing_and_is_named(hasty, make_site):
             with pytest.raises(unijob.EnqueueError, match="memory or disk alarm"):
                 jobs.note.enqueue("uncertain")
         journal.open_gate()
-        opened = time.time()
-        site.until(lambda: "alarm" in worker.log and time.time() > opened + timings.settle + 3)
+        site.until(lambda: "alarm" in worker.log)
+        time.sleep(timings.settle + 1)  # the length of the fault
     site.until(site.parked)
     jobs.note.enqueue("last")
     site.wait("last")
@@ -224,7 +223,7 @@ def test_a_redis_on_a_unix_socket(server, make_site, tmp_path_factory, url):
         site.configure(overrides={"*.note": {"keep_result": 60}})
         sent = jobs.note.enqueue("local")
         site.drain()
-        assert (unijob.result(sent.id).state, "s3cret" in factory.find().name) == ("succeeded", False)
+        assert (unijob.result(sent.id).state, "s3cret" in settings().opened_store.name) == ("succeeded", False)
 
 
 FORKS = """

@@ -89,7 +89,7 @@ def test_rq_imports_nothing_that_a_message_names(make_site):
     site = make_site("rq+redis")
     (site.folder / "planted.py").write_text("open('imported', 'w')")
     jobs.note.enqueue("runs")
-    [id] = site.adapter.rq_queue("default", 5).job_ids
+    [id] = site.adapter.format.rq_queue("default", 5).job_ids
     site.adapter.client.hset(
         f"rq:job:{id}", mapping={"success_callback_name": "planted.f", "data": '["planted.f", null, [], {}]'}
     )

@@ -151,7 +151,7 @@ def test_an_empty_message_is_counted_and_parked(make_site, name):
 
 
 def test_half_a_frame_from_rabbitmq_holds_up_no_reader_and_is_not_lost(make_site):
-    with make_site("dramatiq+amqp").adapter.links.acquire() as link:
+    with make_site("dramatiq+amqp").adapter.pool.acquire() as link:
         ours, theirs = socket.socketpair()
         transport, heartbeat = link._connection.transport, b"\x08" + bytes(6) + b"\xce"
         with ours, theirs, pytest.MonkeyPatch.context() as patch:  # a real server cannot be stopped in mid-frame

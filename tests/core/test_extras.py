@@ -30,7 +30,7 @@ def test_an_extra_is_enough(extra):
         "unijob._cli.main",
         "unijob._matrix.tables",
         *ours,
-        *([f"unijob_{extra}.worker", f"unijob_{extra}.attached"] if extra else []),
+        *([f"unijob_{extra}.managed.worker", f"unijob_{extra}.adapter"] if extra else []),
     ]
     code = f"import sys; sys.modules.update(dict.fromkeys({absent!r})); import {', '.join(modules)}"
     subprocess.run([sys.executable, "-c", code], check=True)

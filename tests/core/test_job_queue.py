@@ -8,6 +8,7 @@ import pytest
 import unijob
 from unijob import _clock
 from unijob._config.settings import settings
+from unijob._runtime import runtime
 from unijob.testing import JobQueue
 from unijob_contract import jobs
 from unijob_contract.journal import marks
@@ -114,7 +115,7 @@ class InUnittest(unittest.TestCase):
         with JobQueue() as job_queue:
             jobs.note.enqueue(1)
             job_queue.drain(advance=99)
-        self.assertEqual((settings().adapter.name, _clock.ahead.total_seconds()), ("inline://", 0))
+        self.assertEqual((settings().adapter.name, runtime[_clock.Clock].ahead.total_seconds()), ("inline://", 0))
 
 
 def test_a_suite_without_the_fixture_is_unchanged(tmp_path):

@@ -13,7 +13,7 @@ from unijob_contract import jobs
     [
         ("celry+redis://h", r"Did you mean 'celery\+redis'.*Known schemes: celery\+amqp://.*thread://"),
         ("redis://:hunter2@h", r"celery\+redis://, dramatiq\+redis://, huey\+redis://, rq\+redis://$"),
-        ("huey://", r"huey\+redis://, huey\+rediss://, huey\+sqlite://$"),
+        ("huey://", r"huey\+redis://, huey\+rediss://, huey\+sqlite://, huey\+unix://$"),
         ("user:hunter2@localhost:6379", "does not start with a scheme"),
         ("", "does not start with a scheme"),
         ("rq+redis://:hunter2/x@h", "%2F"),

@@ -118,14 +118,14 @@ def test_an_idle_thread_goes_on_looking_when_another_takes_what_woke_it(monkeypa
 
     def keep_looking():
         while not worker.stopping.is_set():
-            looks.append(source._claim(0))
+            looks.append(source._fetch(0))
 
     threading.Thread(target=keep_looking, daemon=True).start()
     try:
         for _ in range(20):
-            source._claimed.put("a claim")
+            source._fetched.put("a claim")
             with contextlib.suppress(queue.Empty):
-                source._claimed.get_nowait()
+                source._fetched.get_nowait()
             sum(range(200_000))  # holds the GIL past the other's timeout
             looks.clear()
             wait_for(lambda: len(looks) > 1, 10)

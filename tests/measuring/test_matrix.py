@@ -54,7 +54,14 @@ def test_declared_capabilities_agree_with_the_measurements(make_site, set_up):
             probe: each["result"] for probe, each in row["mended"].items() if each["setting"].strip("`") in command
         }
         assert cells.disagreements(declared, row["results"] | given) == [], view
-        assert row["supplied"] == sorted(declared.supplied)
+        assert row["supplied"] == sorted(declared.supplied), "the results are stale"
+        # What unijob does not supply has to be the backend's own, alone. From a URL, only RabbitMQ's can be.
+        native = {"priority", "delay", "timeout", "retry"} - declared.supplied
+        assert view == "attached" or native == ({"priority"} if set_up.broker == "amqp" else set())
+        alone = ROWS[set_up.title, "alone", None]
+        if "priority" in native and declared.priority:
+            best = alone["mended"].get("priority", {}).get("result") or alone["results"]["priority"]
+            assert best["levels"] == 10
     for probe, (_, tuning) in (set_up.mends | set_up.attached_mends).items():
         declared = make_site(f"attached-{name}", tuning=tuning).adapter.capabilities("other")
         assert cells.disagreements(declared, {probe: row["mended"][probe]["result"]}) == [], probe

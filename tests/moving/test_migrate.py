@@ -81,15 +81,15 @@ def test_a_killed_migration_loses_nothing(hasty, make_site, name, moment):
     site.adapter.send(sent)
     (site.folder / "doomed.py").write_text(f"""
 import os, signal
-from unijob_engine.sqlite.engine import HueyOnSqlite
-send, sends = HueyOnSqlite.send, []
+from unijob_engine.sqlite.engine import SqliteEngine
+send, sends = SqliteEngine.send, []
 def dying(self, envelopes):
     sends.append(1)
     if len(sends) < 2 or {moment == "after"}:
         send(self, envelopes)
     if len(sends) == 2:
         os.kill(os.getpid(), signal.SIGKILL)
-HueyOnSqlite.send = dying
+SqliteEngine.send = dying
 """)
     app = site.environment()["UNIJOB_APP"]
     arguments = ["migrate", "--from", "default", "--to", target.name]
@@ -202,9 +202,9 @@ def test_a_signal_ends_it_between_batches_and_repeats_nothing(make_site):
     site.adapter.send(notes(1300))
     (site.folder / "signalled.py").write_text("""
 import signal
-from unijob_engine.sqlite.engine import HueyOnSqlite
-send = HueyOnSqlite.send
-HueyOnSqlite.send = lambda *given: send(*given) or signal.raise_signal(signal.SIGTERM)
+from unijob_engine.sqlite.engine import SqliteEngine
+send = SqliteEngine.send
+SqliteEngine.send = lambda *given: send(*given) or signal.raise_signal(signal.SIGTERM)
 """)
     app, target = site.environment()["UNIJOB_APP"], elsewhere(site)
     done = site.command("migrate", "--from", "default", "--to", target.name, UNIJOB_APP=f"{app},signalled", code=1)

@@ -1,13 +1,11 @@
 import pytest
 
-from unijob._features.schedules import declaring
-from unijob.store import factory
+from unijob._config.settings import settings
 
 
 @pytest.fixture(autouse=True)
-def no_schedules():
-    yield
-    declaring.declared.clear()
+def no_schedules(own_hooks):
+    pass
 
 
 @pytest.fixture(params=["redis", "sqlite", "postgresql"])
@@ -18,5 +16,5 @@ def stored(request, make_site, server):
     url = site.store_server.url if site.store_server else f"sqlite:///{site.folder}/store.db"
     site.store_url = url.replace("postgresql:", "postgresql+psycopg:")
     site.configure(store=site.store_url)
-    site.store = factory.find()
+    site.store = settings().opened_store
     return site

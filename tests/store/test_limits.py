@@ -11,6 +11,7 @@ import unijob
 from conftest import ATTACHED, ONE_FOR_EACH_BROKER
 from store import jobs
 from unijob import _clock
+from unijob._runtime import runtime
 from unijob._timings import timings
 from unijob.testing import JobQueue
 from unijob_contract import jobs as plain
@@ -69,7 +70,7 @@ def test_a_limit_holds_across_backends(stored):
         unijob.enqueue_all(jobs.in_pairs.prepare("pair", None) for _ in range(4))
     for name in ("default", "new"):
         stored.start("-c", "3", "--backend", name)
-    stored.until(lambda: stored.store.in_lines() == 6)
+    stored.until(lambda: stored.store.count_waiters() == 6)
     journal.open_gate()
     stored.wait("pair done", 8)
     assert (peak(stored, "pair"), len(stored.entries("pair"))) == (2, 8)
@@ -85,14 +86,15 @@ def test_a_long_job_keeps_its_slot_through_an_outage_and_a_killed_one_loses_it(h
     for account in ("alive", "killed"):
         jobs.alone.enqueue(f"after {account}", account=account)
     stored.start("-c", "2")
-    stored.until(lambda: stored.store.in_lines() == 2)
+    stored.until(lambda: stored.store.count_waiters() == 2)
     doomed.process.send_signal(signal.SIGKILL)
     killed = time.time()
 
     if stored.store_server:
         with stored.store_server.stopped():
             sent = jobs.prices.enqueue()
-            stored.until(lambda: time.time() > killed + timings.lease + 1)  # every lease has run out by now
+            plain.note.using(wait=timings.lease + 1).enqueue("every lease has run out")
+            stored.wait("every lease has run out")
             assert not stored.entries("prices")
         assert stored.until(lambda: unijob.result(sent.id).state == "succeeded")
     stored.until(lambda: stored.entries("after killed") or len(stored.entries("doomed")) > 1)
@@ -173,7 +175,7 @@ def test_no_job_waits_behind_one_that_cannot_go_on(hasty, make_site):
 def test_equal_keys_are_one_key():
     instant = datetime.now(UTC)
     keys = [1, 1.0, Decimal("1.00"), "1", (instant, 0.5), [instant.astimezone(ZoneInfo("Asia/Tokyo")), Decimal("0.50")]]
-    hashes = [jobs.alone.prepare("", account=key).limit_key for key in keys]
+    hashes = [jobs.alone.prepare("", account=key).envelope().limit_key for key in keys]
     assert [hashes.index(each) for each in hashes] == [0, 0, 0, 3, 4, 4]
 
 
@@ -188,7 +190,7 @@ def test_a_job_that_ends_while_the_store_is_down_does_not_have_later_ones_droppe
         journal.open_gate()
         plain.note.enqueue("it has ended")
         site.wait("it has ended")
-    monkeypatch.setattr(_clock, "ahead", timedelta(seconds=timings.lease))
+    monkeypatch.setattr(runtime[_clock.Clock], "ahead", timedelta(seconds=timings.lease))
     assert jobs.lonely.enqueue("next")
 
 

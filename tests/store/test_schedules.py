@@ -12,6 +12,7 @@ from moving.looking import waiting
 from unijob import _clock
 from unijob._features.schedules import scheduler
 from unijob._features.schedules.scheduler import Scheduler
+from unijob._runtime import runtime
 from unijob_contract import jobs
 
 
@@ -121,7 +122,7 @@ def test_a_scheduler_whose_clock_is_a_day_fast_silences_no_other(stored, set_clo
 def test_a_schedule_goes_by_the_clock_of_the_stores_server(stored, monkeypatch):
     real = time.time
     monkeypatch.setattr(time, "time", lambda: real() + 86_400)
-    monkeypatch.setattr(_clock, "ahead", timedelta(days=1))
+    monkeypatch.setattr(runtime[_clock.Clock], "ahead", timedelta(days=1))
     stored.store.read("anything")
     assert round((stored.store.now() - real()) / 3600) == (0 if stored.store_server else 24)
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 import pytest
 
 import unijob
+from unijob._admin.status import standing
 from unijob._config.settings import settings
 from unijob_contract import journal
 from unijob_contract.waiting import wait_for
@@ -21,6 +22,9 @@ QUEUES = ["tenant-*", "spare"]
 class Deployment:
     lateness = 2
     """How late a delayed job may be, in seconds."""
+
+    counts_all = False
+    """Whether its broker is known to count delayed and running jobs."""
 
     fetches_ahead = False
     """Whether a busy worker holds jobs that an idle one could run."""
@@ -124,6 +128,12 @@ class Deployment:
         found = []
         self.adapter.sweep_parked(found.append)
         return found
+
+    def expect_delayed(self, count, queue="default"):
+        """An adapter that counts no delayed jobs also has to say that it is not drained."""
+        counted = self.counts(queue).delayed
+        assert counted == count if self.counts_all else counted in (count, None)
+        assert standing(self.adapter).drained is not True
 
     def counts(self, queue="default"):
         return self.adapter.counts([queue])[queue]

@@ -47,7 +47,8 @@ def test_5000_distant_jobs_stay_on_the_broker_and_hold_up_nothing(remote):
     worker.stop()
     assert remote.entries("distant") == []
     assert worker.log.count("unijob_contract.jobs.mail") < 10  # it never received them
-    assert (remote.counts("mail").ready, remote.counts("mail").delayed) in [(0, 5000), (0, None)]
+    assert remote.counts("mail").ready == 0
+    remote.expect_delayed(5000, "mail")
 
 
 def test_delayed_jobs_keep_their_priority_and_run_once_under_several_workers(remote):

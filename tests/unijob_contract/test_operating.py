@@ -51,10 +51,9 @@ def test_status_counts_running_and_delayed_jobs_where_it_can(remote):
     jobs.note.using(wait=600).enqueue("distant")
     remote.start()
     remote.wait("held")
-    assert remote.report("status")["queues"]["default"] in [
-        {"ready": 0, "delayed": 1, "running": 1, "failed": 0},
-        {"ready": 0, "delayed": None, "running": None, "failed": 0},
-    ]
+    counted = {"ready": 0, "delayed": 1, "running": 1, "failed": 0}
+    uncounted = [] if remote.counts_all else [counted | {"delayed": None, "running": None}]
+    assert remote.report("status")["queues"]["default"] in [counted, *uncounted]
 
 
 def test_the_backends_log_has_real_names_and_failures_but_no_arguments(remote):

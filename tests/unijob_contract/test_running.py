@@ -87,4 +87,4 @@ def test_burst_runs_what_is_due_and_leaves_the_rest(remote):
     remote.drain()
 
     assert remote.marks() == ["child"]
-    assert remote.counts().delayed in (1, None)
+    remote.expect_delayed(1)

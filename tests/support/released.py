@@ -1,0 +1,27 @@
+"""The last release, installed from the repository's history, for what it stores and what it does with ours."""
+
+import io
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+
+COMMIT = "51719e0"  # 0.2.0. Its envelopes, parked records and broker layout are those of 324ecf6.
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """The environment in which a command runs on that release."""
+    source, target = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("released")
+    archive = subprocess.run(
+        ["git", "archive", COMMIT], cwd=Path(__file__).parents[2], capture_output=True, check=False
+    )
+    if archive.returncode:
+        pytest.skip(f"needs the commit {COMMIT}")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(source, filter="data")
+    options = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", target]
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, source], check=True, capture_output=True)
+    return {"PYTHONPATH": f"{target}:{source / 'tests'}:{source / 'matrix'}"}
