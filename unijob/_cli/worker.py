@@ -45,7 +45,8 @@ def worker(app: App, given: Sequence[str], concurrency: int, burst: bool, grace:
         registry.require_jobs()
     queues = split(given) or registry.known_queues()
     for queue in queues:
-        registry.require_known(checks.queue(queue))
+        if not registry.is_known(checks.queue(queue)):
+            raise registry.unknown_queue(queue)
     set_up_logging(verbose)
     for idle in registry.idle_overrides():
         log.warning("%s", idle)

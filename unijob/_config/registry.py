@@ -146,14 +146,13 @@ def is_known(queue: str) -> bool:
     return queue in _named_queues(current) or any(fnmatchcase(queue, pattern) for pattern in current.queues)
 
 
-def require_known(queue: str, *, computed: bool = False) -> None:
-    """An error does not show a computed name, since it comes from the arguments."""
-    if not is_known(queue):
-        named, shown = _named_queues(settings()), "its computed queue" if computed else f"the queue {queue!r}"
-        raise InvalidOption(
-            f"{shown} is unknown.{suggestion(queue, named)} Known queues: {', '.join(sorted(named))}. "
-            "Name a new one, or a glob for it, in configure(queues=[...])."
-        )
+def unknown_queue(queue: str, *, computed: bool = False) -> InvalidOption:
+    """It does not show a computed name, since that comes from the arguments."""
+    named, shown = _named_queues(settings()), "its computed queue" if computed else f"the queue {queue!r}"
+    return InvalidOption(
+        f"{shown} is unknown.{suggestion(queue, named)} Known queues: {', '.join(sorted(named))}. "
+        "Name a new one, or a glob for it, in configure(queues=[...])."
+    )
 
 
 def _named_queues(current: Settings) -> frozenset[str]:

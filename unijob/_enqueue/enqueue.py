@@ -1,7 +1,7 @@
 """The way of a job from its call to the broker: route, hooks, transaction, middleware, send."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from unijob._adapter.base import Adapter
@@ -60,10 +60,9 @@ def admit(prepared: Prepared) -> Routed | None:
 def _check(prepared: Prepared, envelope: Envelope) -> Routed:
     """Refuse an unknown queue, an envelope that is too large, and an option that its backend lacks."""
     job, options, max_size = prepared.job, prepared.job.options, settings().max_size
-    try:
-        registry.require_known(envelope.queue, computed=callable(prepared.using.get("queue", options.queue)))
-    except InvalidOption as error:
-        raise InvalidOption(f"{job.name}: {error}") from None
+    if not registry.is_known(envelope.queue):
+        computed = callable(prepared.using.get("queue", options.queue))
+        raise InvalidOption(f"{job.name}: {registry.unknown_queue(envelope.queue, computed=computed)}")
     near_the_limit = len(envelope.arguments) + len(envelope.context) > max_size - _ROOM_FOR_FIELDS
     if near_the_limit and len(envelope.dumps().encode()) > max_size:
         raise too_large(job.name, max_size)
@@ -83,20 +82,28 @@ def _read_again(changed: Envelope) -> Envelope:
 
 def send(adapter: Adapter, envelopes: Sequence[Envelope]) -> Sequence[Envelope]:
     """Pass admitted jobs through their middleware to the adapter. Returns those that were not dropped."""
+    features: frozenset[str] = frozenset()
+    for name in {envelope.job for envelope in envelopes}:
+        features |= registry.options_of(name).features
+    if not features:
+        _hand_over(adapter, envelopes)
+        return envelopes
     batch = Batch(adapter, envelopes)
-    features = {feature for envelope in envelopes for feature in registry.options_of(envelope.job).features}
-    proceed = partial(_hand_over, batch)
-    for middleware in reversed(installed()) if features else ():
+    proceed: Callable[[], None] = partial(_hand_over_the_rest, batch)
+    for middleware in reversed(installed()):
         if middleware.option in features:
             proceed = partial(middleware.around_send, batch, proceed)
     proceed()
     return batch.envelopes
 
 
-def _hand_over(batch: Batch) -> None:
-    adapter, envelopes, keys = batch.adapter, batch.envelopes, settings().keys
-    if not envelopes:
-        return
+def _hand_over_the_rest(batch: Batch) -> None:
+    if batch.envelopes:
+        _hand_over(batch.adapter, batch.envelopes)
+
+
+def _hand_over(adapter: Adapter, envelopes: Sequence[Envelope]) -> None:
+    keys = settings().keys
     if adapter.in_caller:  # the job is accepted before it runs, and not after
         _announce(envelopes)
         adapter.send(envelopes)

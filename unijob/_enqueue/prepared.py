@@ -49,7 +49,7 @@ class Prepared(Struct, frozen=True, eq=False):
 
     def envelope(self) -> Envelope:
         now = _clock.now()
-        return Envelope(
+        envelope = Envelope(
             v=VERSION,
             id=self.id or new_id(),
             job=self.job.name,
@@ -60,8 +60,8 @@ class Prepared(Struct, frozen=True, eq=False):
             timeout=self.timeout,
             arguments=self.arguments,
             context=self.context,
-            **self.fields,
         )
+        return envelope.replace(**self.fields) if self.fields else envelope
 
 
 def prepare(

@@ -3,7 +3,8 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from unijob._adapter.base import Adapter
 from unijob._config import registry
@@ -19,7 +20,7 @@ from unijob.errors import ConfigurationError
 log = logging.getLogger("unijob")
 
 
-class Routed(NamedTuple):
+class Routed(Struct):
     adapter: Adapter
     envelope: Envelope
 
@@ -36,8 +37,8 @@ def route(envelope: Envelope, options: Options) -> Routed:
 
 def by_backend(jobs: Iterable[Routed]) -> dict[Adapter, list[Envelope]]:
     grouped: dict[Adapter, list[Envelope]] = defaultdict(list)
-    for adapter, envelope in jobs:
-        grouped[adapter].append(envelope)
+    for job in jobs:
+        grouped[job.adapter].append(job.envelope)
     return grouped
 
 
@@ -51,7 +52,8 @@ def send_again(here: Adapter, envelope: Envelope, *, front: bool = False) -> Non
     current = settings()
     if current.backends and not handler_for(envelope):
         try:
-            there, fitted = route(envelope, registry.options_of(envelope.job))
+            routed = route(envelope, registry.options_of(envelope.job))
+            there, fitted = routed.adapter, routed.envelope
             if there is not here and not there.in_process:
                 return there.resend([current.keys.seal(fitted)], front=front)
         except Exception as error:

@@ -13,7 +13,7 @@ class Pending:
     """It is sent when every transaction that was open at the call has committed."""
 
     def __init__(self, job: Routed, transactions: int) -> None:
-        self.adapter, self.envelope = job
+        self.adapter, self.envelope = job.adapter, job.envelope
         self._open = transactions
         self._dropped = False
 

@@ -1,13 +1,12 @@
 """The part of a run that its timeout covers: loading the arguments, and the job's function."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+import os
 from datetime import timedelta
 from typing import Any
 
 from unijob._config.registry import Declaration
 from unijob._execute.deadline import CLEAN_UP_TIME, Deadline, Watchdog, deadlines
-from unijob._execute.isolation import ForksEndHere
+from unijob._execute.isolation import end_forked_child
 from unijob._serialization.envelope import Envelope
 
 
@@ -17,19 +16,23 @@ class Call:
     ) -> None:
         self._job, self._envelope, self._timeout, self._watchdog = job, envelope, timeout, watchdog
         self.deadline: Deadline | None = None
+        self._watched: Any = None
 
-    @contextmanager
-    def timed(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         """Start the clock. Call the job inside this."""
-        watched: Any = nullcontext()
+        self._load, self._pid = self._job.codec.load(self._envelope.arguments), os.getpid()
         if self._timeout:
             self.deadline = Deadline(seconds := self._timeout.total_seconds())
             deadlines.set((*deadlines.get(), self.deadline))
             if self._watchdog:
-                watched = self._watchdog(seconds + CLEAN_UP_TIME)
-        self._load = self._job.codec.load(self._envelope.arguments)
-        with watched, ForksEndHere():
-            yield
+                self._watched = self._watchdog(seconds + CLEAN_UP_TIME)
+                self._watched.__enter__()
+
+    def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
+        if os.getpid() != self._pid:
+            end_forked_child(error)
+        if self._watched:
+            self._watched.__exit__(None, None, None)
 
     def __call__(self) -> Any:
         """It may return a coroutine, or raise `NotLoaded` for an async loader. Await that, and call it again."""

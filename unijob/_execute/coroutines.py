@@ -72,7 +72,7 @@ async def perform(run: Run, hooks: list[Any], call: Call) -> object:
                 plain = contextmanager(hook)(run)
                 off_the_loop(plain.__enter__)
                 entered.push(partial(off_the_loop, plain.__exit__))
-        with call.timed():
+        with call:
             return await finish(call, _begin(call))
     return None  # a hook swallowed the job's error
 

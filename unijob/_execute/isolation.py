@@ -4,23 +4,12 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import NoReturn
 
 
-class ForksEndHere:
-    """Ends a child that the job forked as a program would end, before it can run hooks or report an outcome."""
-
-    def __enter__(self) -> None:
-        self._pid = os.getpid()
-
-    def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
-        if os.getpid() != self._pid:
-            _exit(error)
-
-
-def _exit(error: BaseException | None) -> NoReturn:
+def end_forked_child(error: BaseException | None) -> NoReturn:
+    """End it as a program would end, before it can run hooks or report an outcome."""
     code = error.code if isinstance(error, SystemExit) else int(error is not None)
     with suppress(Exception):
         if not isinstance(error, SystemExit | None):
@@ -32,15 +21,15 @@ def _exit(error: BaseException | None) -> NoReturn:
     os._exit((code or 0) if isinstance(code, int | None) else 1)
 
 
-@contextmanager
-def same_directory() -> Iterator[None]:
-    """Undo a job's `os.chdir`. Only the main thread does, since on another it could undo a neighbour's."""
-    directory = None
-    with suppress(OSError):  # it has been deleted
-        directory = os.getcwd() if threading.current_thread() is threading.main_thread() else None
+def current_directory() -> str | None:
+    """Only the main thread undoes a job's `os.chdir`, since on another that could undo a neighbour's."""
     try:
-        yield
-    finally:
+        return os.getcwd() if threading.current_thread() is threading.main_thread() else None
+    except OSError:  # it has been deleted
+        return None
+
+
+def return_to(directory: str | None) -> None:
+    if directory and current_directory() != directory:
         with suppress(OSError):
-            if directory:
-                os.chdir(directory)
+            os.chdir(directory)

@@ -3,7 +3,8 @@
 import inspect
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
+from types import CoroutineType
 
 from unijob._adapter.base import Adapter
 from unijob._config import registry
@@ -13,7 +14,7 @@ from unijob._enqueue.refusal import refusal
 from unijob._execute import rules
 from unijob._execute.call import Call
 from unijob._execute.deadline import GREEN_FIX, Watchdog, timeout_level
-from unijob._execute.isolation import same_directory
+from unijob._execute.isolation import current_directory, return_to
 from unijob._execute.progress import Progress, in_progress
 from unijob._hooks import context
 from unijob._hooks.hooks import hooks_for
@@ -36,11 +37,13 @@ def run(
         timeout = None
     progress = Progress(job, envelope, stopping)
     this = Run.of(job.name, envelope, adapter, stopping)
+    directory = None if this.inline else current_directory()
     try:
-        with nullcontext() if this.inline else same_directory():
-            value = context.fresh().run(_perform, job, this, Call(job, envelope, timeout, watchdog), progress)
+        value = context.fresh().run(_perform, job, this, Call(job, envelope, timeout, watchdog), progress)
     except BaseException as error:
         return rules.after_run(job, progress, adapter, error=error)
+    finally:
+        return_to(directory)
     return rules.after_run(job, progress, adapter, value=value)
 
 
@@ -50,24 +53,31 @@ def _perform(job: Declaration, this: Run, call: Call, progress: Progress) -> obj
     running.set(this)
     in_progress.set(progress)
     callers_loop.set(None)
-    with context.restored(this.envelope), ExitStack() as entered:
+    with context.restored(this.envelope):
         if job.is_async or any(map(inspect.isasyncgenfunction, hooks)):
             from unijob._execute import coroutines
 
             return coroutines.complete(coroutines.perform(this, hooks, call), loop if job.is_async else None)
-        for hook in hooks:
-            entered.enter_context(contextmanager(hook)(this))
-        with call.timed():
-            try:
-                result = call()
-            except NotLoaded as loading:  # a record's loader has turned out to be async
-                result = loading
-            if isinstance(result, NotLoaded) or inspect.iscoroutine(result):
-                from unijob._execute import coroutines
+        if not hooks:
+            return _call(call)
+        with ExitStack() as entered:
+            for hook in hooks:
+                entered.enter_context(contextmanager(hook)(this))
+            return _call(call)
+        return None  # a hook swallowed the job's error
 
-                return coroutines.complete(coroutines.finish(call, result))
-            return result
-    return None  # a hook swallowed the job's error
+
+def _call(call: Call) -> object:
+    with call:
+        try:
+            result = call()
+        except NotLoaded as loading:  # a record's loader has turned out to be async
+            result = loading
+        if isinstance(result, (NotLoaded, CoroutineType)):
+            from unijob._execute import coroutines
+
+            return coroutines.complete(coroutines.finish(call, result))
+        return result
 
 
 def report_failure(outcome: Outcome, adapter: Adapter) -> None:
