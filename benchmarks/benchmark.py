@@ -20,6 +20,7 @@ from pathlib import Path
 import psutil
 
 import ceilings
+import outbox
 import regenerate
 import report
 from set_ups import SET_UPS
@@ -52,8 +53,8 @@ class Lab:
         if set_up.broker == "amqp":
             adapter = open_url(f"{set_up.host}+{spec['broker']}", spec["name"])
             adapter.destroy()
-            with adapter.links.lend() as link:
-                link.channel.queue_delete(spec["name"])
+            with adapter.pool.acquire() as connection:
+                connection.channel.queue_delete(spec["name"])
         return json.loads(printed)
 
     def migration(self, old, new, count):
@@ -139,6 +140,7 @@ def main():
                 "idle": {each.title: lab.trial(each, "ours", "idle") for each in SET_UPS},
                 "ceilings": lab.ceilings(),
                 "imports": import_times(),
+                "outbox": outbox.measure(lab.folder, lab.redis.url),
             }
     RESULTS.write_text(
         json.dumps(json.loads(json.dumps(data), parse_float=lambda text: round(float(text), 2)), indent=1) + "\n"

@@ -69,6 +69,14 @@ def moves(data):
     return markdown_table([["Move", "100,000 jobs", "Peak memory for 10,000", "And for 100,000"], *lines])
 
 
+def outbox(data):
+    rows = [
+        [name, f"{each['without']:.0f}", f"{each['with']:.0f}", f"{each['with'] / each['without']:.1f}"]
+        for name, each in data["outbox"].items()
+    ]
+    return markdown_table([["Database", "µs without", "µs with", "Ratio"], *rows])
+
+
 def machine(data):
     return (
         f"Measured on {data['date']}, on {data['machine']}, with Python {data['python']} and the matrix's versions.\n"

@@ -57,12 +57,14 @@ def measure(name, view, plan):
 
 
 class Run:
-    def __init__(self, bench, server, plan):
+    def __init__(self, bench, server, plan, commits):
+        self.commits = commits
         self.bench = bench
         self.server = server
         self.plan = plan
         self.chance = random.Random(plan.seed)
         self.restarts = 0
+        self.producer = None
 
     def storm(self):
         events = [self.kill] * self.plan.kills
@@ -75,6 +77,28 @@ class Run:
                 self.send(number)
             self.watch(self.chance.uniform(0.3, 1.2) if event in (self.kill, self.restart) else 0.1)
             event()
+            if self.commits and step % 2:
+                self.replace_the_producer()
+        if self.producer:
+            self.producer.kill()
+
+    def replace_the_producer(self):
+        if self.producer:  # it is killed while a row waits in its outbox, if one shows soon
+            give_up = time.monotonic() + 2
+            while not self.query("select 1 from unijob_outbox") and time.monotonic() < give_up:
+                pass
+            self.producer.kill()
+            self.producer.wait()
+        self.producer = subprocess.Popen([sys.executable, "-m", "committing"], stderr=subprocess.DEVNULL)
+
+    def query(self, sql):
+        with closing(sqlite3.connect(self.bench.folder / "orders.sqlite")) as db, suppress(sqlite3.OperationalError):
+            return {value for (value,) in db.execute(sql)}
+        return set()
+
+    def orders(self):
+        """Those that were committed, and those whose job has run."""
+        return self.query("select mark from orders"), {mark for mark in self.bench.marks() if mark.startswith("order-")}
 
     def send(self, number):
         flaky, delayed = number % 5 == 1, number % 5 == 2
@@ -157,17 +181,23 @@ class Run:
         self.watch(6)  # duplicates come last
 
     def missing(self):
-        return self.plan.jobs - len({mark for mark in self.bench.marks() if mark.endswith("finished")})
+        committed, run = self.orders()
+        finished = {mark for mark in self.bench.marks() if mark.endswith("finished")}
+        return self.plan.jobs - len(finished) + len(committed - run)
 
     def report(self):
         history = defaultdict(list)
         for entry in self.bench.journal():
             number, _, event = entry.mark.partition(" ")
+            event = "finished" if number.startswith("order-") else event
             history[number].append((event or "began", entry.at))
         gaps = [b[1] - a[1] for each in history.values() for a, b in pairwise(each) if a[0] == b[0] == "began"]
         never_back = sum(each[-1][0] == "began" for each in history.values())
         stranded = min(sum(self.bench.subject.remains()), self.missing())
+        committed, run = self.orders()
         return {
+            "committed": len(committed),
+            "rolled_back_but_run": len(run - committed),
             "lost": self.missing() - stranded,
             "stranded": stranded,
             "duplicated": sum([event for event, _ in each].count("finished") > 1 for each in history.values()),
@@ -193,7 +223,11 @@ def run_one(name, view, plan):
         os.environ[SPEC] = json.dumps(spec | {"flags": ["--with-scheduler"] if host == "rq" else []})
         bench = ProbeHarness(ThroughUnijob() if view == "URL" else Alone(), Path(folder))
         stack.callback(bench.close)
-        run = Run(bench, server, plan)
+        if view == "URL":  # so that the workers relay its outbox
+            command = bench.subject.command
+            bench.subject.command = lambda queues: [*command(queues), "-A", "committing"]
+        run = Run(bench, server, plan, commits=view == "URL")
+        stack.callback(lambda: run.producer and run.producer.kill())
         run.storm()
         run.settle()
         bench.close()  # RabbitMQ counts a message only once no worker holds it
@@ -226,7 +260,7 @@ def main(one, **options):
     data = asdict(plan) | {"date": f"{datetime.now(UTC):%Y-%m-%d}", "rows": rows}
     RESULTS.with_name("chaos.json").write_text(json.dumps(data, indent=1) + "\n")
     render()
-    if any(each["lost"] or each["stranded"] for each in rows if each["view"] == "URL"):
+    if any(each["lost"] or each["stranded"] or each["rolled_back_but_run"] for each in rows if each["view"] == "URL"):
         sys.exit("unijob lost or stranded a job; see compat_matrix.md.")
 
 

@@ -8,6 +8,7 @@ from unijob._execute.log_fields import LogFields
 from unijob._execute.steps import Step, astep, step
 from unijob._features.limits.middleware import Limits
 from unijob._features.ping import Ping
+from unijob._features.relay import Relay
 from unijob._features.results.middleware import Results
 from unijob._features.results.reading import AsyncResult, Result, aresult, result
 from unijob._features.schedules.declaring import schedule
@@ -37,7 +38,7 @@ from unijob.errors import (
     UnsupportedOption,
 )
 
-installed().extend([Limits(), Results(), Schedules(), Ping()])
+installed().extend([Limits(), Results(), Schedules(), Relay(), Ping()])
 
 __all__ = [
     "AsyncResult",

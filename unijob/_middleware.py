@@ -5,7 +5,7 @@ before the retry is sent; and a job is admitted at its commit, not at the call.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -75,8 +75,8 @@ class Middleware:
     def before_retry(self, envelope: Envelope) -> None:
         """A parked job is about to be sent again, by a command that may not have loaded it."""
 
-    def in_worker(self, *, once: bool) -> AbstractContextManager[object]:
-        """Stands around the life of a worker. With `once`, that ends as soon as its queues are empty."""
+    def in_worker(self, *, once: bool, stock: bool) -> AbstractContextManager[object]:
+        """Stands around the life of a worker, which may be a host's `stock` one. With `once`, it is a short one."""
         return nullcontext()
 
 
@@ -101,3 +101,11 @@ def handler_for(envelope: Envelope) -> Handler | None:
         if handler := middleware.control_messages.get(envelope.job):
             return handler
     return None
+
+
+def start_in_worker(*, once: bool = False, stock: bool = False) -> ExitStack:
+    """Start what the features do in the background. Close the result to stop it."""
+    with ExitStack() as running:
+        for middleware in installed():
+            running.enter_context(middleware.in_worker(once=once, stock=stock))
+        return running.pop_all()

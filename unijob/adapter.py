@@ -19,6 +19,7 @@ from unijob._execute.rules import MAX_CRASHES
 from unijob._serialization.envelope import DEFAULT_PRIORITY, DEFAULT_QUEUE, JOB_ID, PRIORITIES, Envelope
 from unijob._serialization.parked import Failure, Parked
 from unijob._worker.app import load_application
+from unijob._worker.stock import start_background
 from unijob._worker.worker import Worker
 
 __all__ = [
@@ -63,5 +64,6 @@ __all__ = [
     "load_application",
     "report_death",
     "send_again",
+    "start_background",
     "surviving_sigterm",
 ]

@@ -8,7 +8,7 @@ from typing import Any
 
 from celery import Celery, bootsteps, signals
 
-from unijob.adapter import Adapter, AttachedAdapter, InlineAdapter
+from unijob.adapter import Adapter, AttachedAdapter, InlineAdapter, start_background
 from unijob.errors import ConfigurationError
 from unijob_celery.host import hosts_queues, queue_name
 from unijob_celery.host_on_rabbitmq import HostOnRabbitMQ
@@ -46,18 +46,18 @@ class CeleryAdapter(AttachedAdapter):
             signals.worker_init.connect(tasks.adopt, weak=False)
             signals.worker_process_init.connect(tasks.adopt, weak=False)
 
-        class MoveDueJobs(bootsteps.StartStopStep):
+        class Background(bootsteps.StartStopStep):
             requires = ("celery.worker.components:Pool",)  # no thread of ours runs while the pool first forks
-            poller = None
+            background = None
 
             def start(self, controller: Any) -> None:
-                self.poller = adapter.poll_delays()
+                self.background = start_background(adapter)
 
             def stop(self, controller: Any) -> None:
-                if self.poller:
-                    self.poller.stop(patience=0)
+                if self.background:
+                    self.background.close()
 
-        app.steps["worker"].add(MoveDueJobs)
+        app.steps["worker"].add(Background)
 
     @property
     def behind(self) -> Adapter:

@@ -20,6 +20,7 @@ from unijob.adapter import (
     is_known_queue,
     job_names,
     known_queues,
+    start_background,
 )
 from unijob.errors import ConfigurationError
 from unijob_dramatiq.host import HostOnRabbitMQ, HostOnRedis
@@ -82,7 +83,7 @@ class _Middleware(dramatiq.Middleware):
         self._adopts = adopt
         self._in_thread = threading.local()
         self._stopping = threading.Event()
-        self._poller: Any = None
+        self._background: Any = None
 
     def run(self, name: str) -> None:
         """The actor. Its one argument is the job's name, for Dramatiq's logs."""
@@ -103,12 +104,12 @@ class _Middleware(dramatiq.Middleware):
         for queue in [*known_queues(), *filter(is_known_queue, worker.consumer_whitelist or ())]:
             broker.declare_queue(queue)
         self._stopping.clear()
-        self._poller = self._adapter.poll_delays()
+        self._background = start_background(self._adapter)
 
     def before_worker_shutdown(self, broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
         self._stopping.set()
-        if self._poller:
-            self._poller.stop(patience=0)
+        if self._background:
+            self._background.close()
 
     def before_process_message(self, broker: dramatiq.Broker, message: dramatiq.MessageProxy) -> None:
         self._in_thread.message = message

@@ -1,5 +1,6 @@
 """Attaching to a host's Huey. Jobs go through its own storage and schedule, whichever storage that is."""
 
+import threading
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from huey import Huey
 from huey.api import Task
 
+from unijob._fork import PerProcess
 from unijob.adapter import (
     DEFAULT_QUEUE,
     Adapter,
@@ -16,6 +18,7 @@ from unijob.adapter import (
     callers_name_for,
     deliver,
     deliver_native,
+    start_background,
 )
 from unijob.errors import ConfigurationError
 from unijob_huey.compat import stop_flag_of
@@ -62,6 +65,13 @@ class HueyAdapter(AttachedAdapter):
         def forget_the_error(task: Any, value: Any, error: Any) -> None:
             if isinstance(error, JobFailed) and isinstance(task, _Task):  # Huey would keep it for ever
                 huey.delete(task.id)
+
+        background, starting = PerProcess(partial(start_background, self)), PerProcess(threading.Lock)
+
+        @huey.on_startup(name="unijob.background")  # type: ignore[untyped-decorator]
+        def start_once() -> None:
+            with starting.get():  # each of the consumer's threads comes here
+                background.get()
 
         if adopt:
             adopt_tasks(huey, run_adopted)

@@ -18,8 +18,10 @@ from unijob.adapter import (
     TimeoutLevel,
     deliver,
     load_application,
+    start_background,
 )
 from unijob.errors import ConfigurationError
+from unijob_rq.compat import around_work
 from unijob_rq.host import RUN, HostQueues
 from unijob_rq.job import ENVELOPE, NO_LIMIT, message_id
 from unijob_rq.native import adopt_functions
@@ -52,6 +54,7 @@ class RQAdapter(HostQueues):
             supplied=frozenset({"priority", "timeout", "retry"}),
         )
         self._adopts = adopt
+        around_work(lambda worker: start_background(self))
         if adopt:
             adopt_functions(self)
 

@@ -1,6 +1,7 @@
 """RQ's private names, and what differs between its versions."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from redis import Redis
@@ -8,10 +9,14 @@ from rq import SimpleWorker
 from rq.job import Job
 
 _STOCK_LOOKUP: Any = vars(Job)["func"]
+_BaseWorker: Any = next(cls for cls in SimpleWorker.__mro__ if "work" in vars(cls))
+_STOCK_WORK = _BaseWorker.work
 
 
 class EmbeddedWorker(SimpleWorker):
     """It runs in a thread of `unijob worker`, which has the signals."""
+
+    work = _STOCK_WORK  # `unijob worker` starts its own background
 
     def _install_signal_handlers(self) -> None:
         pass
@@ -23,3 +28,13 @@ class EmbeddedWorker(SimpleWorker):
 def look_up_functions_with(find: Callable[[Job], Any]) -> None:
     """RQ imports a job's function by its name, and its only hook there is a job class on the command line."""
     Job.func = property(lambda job: find(job) or _STOCK_LOOKUP.fget(job))  # type: ignore[method-assign, assignment]
+
+
+def around_work(start: Callable[[Any], AbstractContextManager[object]]) -> None:
+    """Have each worker of this process work inside `start(worker)`. RQ's only hook is a class on the command line."""
+
+    def work(worker: Any, *args: Any, **kwargs: Any) -> Any:
+        with start(worker):
+            return _STOCK_WORK(worker, *args, **kwargs)
+
+    _BaseWorker.work = work

@@ -21,8 +21,8 @@ def test_a_short_chaos_run_loses_nothing(name, server):
     if "sqlite" not in name:
         server(name.partition("+")[2])  # skips without the program
     result = measure(name, "URL", Plan(jobs=200, kills=4, restarts=1, faults=False))
-    assert (result["lost"], result["stranded"]) == (0, 0), result
-    assert result["cut_off"], result
+    assert (result["lost"], result["stranded"], result["rolled_back_but_run"]) == (0, 0, 0), result
+    assert min(result["cut_off"], result["committed"]) > 0, result
     assert result["recovery"] < 45  # 30 s, and the broker's restart
 
 

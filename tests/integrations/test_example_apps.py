@@ -43,7 +43,7 @@ def run(site, command):
 
 
 def test_djangos_own_cases(site):
-    assert "Ran 20 tests" in run(site, [*MANAGE, "test", "cases", "--noinput"])
+    assert "Ran 22 tests" in run(site, [*MANAGE, "test", "cases", "--noinput"])
 
 
 # Each transaction stays open for a while after its enqueue: a job that was sent early would find no row.
@@ -74,7 +74,8 @@ def test_the_django_shop(site, monkeypatch):
         site.until(lambda: len(mailbox.received) == 3)
         if postgresql := os.environ["POSTGRESQL_URL"]:  # with CONN_MAX_AGE = 0, no connection outlives its job
             with psycopg.connect(postgresql, autocommit=True) as admin:
-                site.until(lambda: not admin.execute("select from pg_stat_activity where datname = 'default'").rowcount)
+                query = "select from pg_stat_activity where datname = 'default' and query not like '%unijob_outbox%'"
+                site.until(lambda: not admin.execute(query).rowcount)
         worker.stop()
 
     assert [to for to, _ in mailbox.received] == [[f"{name}@example.org", "books@example.org"] for name in "abc"]

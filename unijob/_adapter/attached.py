@@ -13,9 +13,6 @@ from unijob._adapter.capabilities import Capabilities
 from unijob._adapter.protocols import Verdict
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Parked
-from unijob._threads import Periodic
-
-_POLL_EVERY = 0.25
 
 
 class AttachedAdapter(Adapter):
@@ -67,10 +64,6 @@ class AttachedAdapter(Adapter):
 
     def risks(self, queues: Sequence[str]) -> list[str]:
         return self.behind.risks(queues)
-
-    def poll_delays(self) -> Periodic:
-        """Start a thread in the host's worker that moves due jobs to their queues, where unijob holds them."""
-        return Periodic("Moving due jobs", getattr(self.behind, "promote_due", lambda: None), _POLL_EVERY).start()
 
 
 def dead_letters(count: int, where: str) -> Verdict | None:

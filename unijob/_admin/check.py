@@ -10,6 +10,7 @@ from unijob._admin.comparison import changes
 from unijob._admin.live import unanswered
 from unijob._config import registry
 from unijob._config.settings import settings
+from unijob._enqueue.outbox import outboxes
 from unijob._enqueue.refusal import refusals
 from unijob._enqueue.routing import refused_on_its_routes
 from unijob._features.schedules.declaring import declared
@@ -37,6 +38,11 @@ def check(app: App, against: str | None = None, patience: timedelta | None = Non
 
     store_problems, risks = _examine_store()
     problems += store_problems
+    for outbox in outboxes():
+        try:
+            outbox.counts()
+        except UnijobError as error:
+            problems.append(str(error))
     commands: list[str | None] = []
     for name, adapter in adapters.items():
         queues = [queue for queue in registry.known_queues() if adapter.capabilities(queue).queue]

@@ -1,8 +1,9 @@
 """What each backend holds, and whether it can be switched off."""
 
 import time
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 from unijob._adapter import protocols
 from unijob._adapter.base import Adapter
@@ -10,6 +11,8 @@ from unijob._adapter.protocols import Counts, Inspecting
 from unijob._config import registry
 from unijob._config.adapters import open_url
 from unijob._config.settings import settings
+from unijob._enqueue.outbox import outboxes
+from unijob._job.options import DEFAULT_BACKEND
 from unijob.errors import BrokerError, StoreError
 
 _BETWEEN_LOOKS = 0.3
@@ -22,10 +25,31 @@ class Standing:
     """None where the broker cannot tell."""
     note: str | None = None
     answered: bool = True
+    outbox: int | None = 0
+    """The rows that wait to be sent to it; None where the database cannot tell."""
 
 
 def status(adapters: Mapping[str, Adapter], *, prefix_known: bool = True) -> dict[str, Standing]:
     """Among several backends, one that cannot be counted hides no other."""
+    rows, trouble = Counter[str](), None
+    try:
+        for outbox in outboxes():  # first, since their jobs go on to the broker
+            rows.update(outbox.counts())
+    except StoreError as error:
+        trouble = str(error)
+    for name in [name for name in rows if name not in settings().names]:
+        rows[DEFAULT_BACKEND] += rows.pop(name)
+    found = _standings(adapters, prefix_known)
+    for name, each in found.items():
+        if rows[name]:
+            note = f"Jobs in the outbox, for a worker to send: {rows[name]:,}."
+            found[name] = replace(each, drained=False, note=note, outbox=rows[name])
+        elif trouble:
+            found[name] = replace(each, drained=None if each.drained else each.drained, note=trouble, outbox=None)
+    return found
+
+
+def _standings(adapters: Mapping[str, Adapter], prefix_known: bool) -> dict[str, Standing]:
     if len(adapters) == 1:
         return {name: standing(adapter, prefix_known=prefix_known) for name, adapter in adapters.items()}
     found = dict.fromkeys(adapters, Standing({}, None, "It cannot be counted from another process."))

@@ -9,8 +9,10 @@ import click
 
 from unijob import _clock
 from unijob._cli.common import json_option, print_json, print_table, with_app
+from unijob._enqueue.outbox import outboxes
 from unijob._features.schedules.declaring import declared
-from unijob._features.schedules.scheduler import Scheduler, last_tick
+from unijob._features.schedules.scheduler import last_tick
+from unijob._middleware import start_in_worker
 from unijob._worker.app import App, set_up_logging
 from unijob.errors import ConfigurationError
 
@@ -21,18 +23,19 @@ log = logging.getLogger("unijob")
 @click.option("-v", "--verbose", is_flag=True, help="Log every job that is enqueued.")
 @with_app
 def scheduler(app: App, verbose: bool) -> None:
-    """Run the schedules, beside stock workers. `unijob worker` does so by itself."""
-    if not declared():
+    """Run the schedules and relay the outbox, beside stock workers. `unijob worker` does so by itself."""
+    if not (declared() or outboxes()):
         raise ConfigurationError("No schedules are loaded. Name the module that declares them with -A or UNIJOB_APP.")
-    backend, running = app.adapter.name, Scheduler()
+    backend = app.adapter.name
     set_up_logging(verbose)
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):  # from a thread, since the event's lock may be held just then
         signal.signal(number, lambda number, frame: threading.Thread(target=stop.set).start())
     for each in declared().values():
         last_tick(each)  # a wrong address or password ends here, with one message
-    log.info("Scheduler ready on %s; schedules: %d.", backend, len(declared()))
-    running.run(stop)
+    with start_in_worker():
+        log.info("Scheduler ready on %s; schedules: %d.", backend, len(declared()))
+        stop.wait()
 
 
 @click.command()

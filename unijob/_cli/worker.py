@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack
 from functools import partial
 
 import click
@@ -12,7 +11,7 @@ from unijob._adapter.protocols import Consuming, busy, require
 from unijob._cli.common import split, with_app
 from unijob._config import registry
 from unijob._job import checks
-from unijob._middleware import installed
+from unijob._middleware import start_in_worker
 from unijob._worker.app import App, set_up_logging
 from unijob._worker.green import unpatched
 from unijob.errors import ConfigurationError
@@ -52,7 +51,5 @@ def worker(app: App, given: Sequence[str], concurrency: int, burst: bool, grace:
         log.warning("%s", idle)
     if adapter.has("counts") or burst:
         busy(adapter, queues)  # a wrong address or password ends here, with one message
-    with ExitStack() as running:
-        for middleware in installed():
-            running.enter_context(middleware.in_worker(once=burst))
+    with start_in_worker(once=burst):
         serve(app, adapter, queues, concurrency, burst=burst, grace=grace, verbose=verbose)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from unijob._enqueue import transactions
-from unijob._enqueue.enqueue import admit, enqueue, send
+from unijob._enqueue.enqueue import admit, send
 from unijob._enqueue.prepared import Prepared
 from unijob._enqueue.routing import Routed
 from unijob._hooks.events import emit
@@ -31,9 +31,6 @@ class _Outages:
 
 async def aenqueue(prepared: Prepared) -> Envelope | None:
     called = time.monotonic()
-    for find in runtime[transactions.Finders].threads if prepared.after_commit else ():
-        if on_its_thread := await find():
-            return await on_its_thread(partial(enqueue, prepared))
     # Transactions are asked for here, since they belong to this thread.
     if not (prepared.after_commit and transactions.open_transactions()):
         return await to_thread(lambda: _send(admit(prepared), called))

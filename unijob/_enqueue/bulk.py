@@ -1,4 +1,4 @@
-"""Sending many jobs: `enqueue_all`, and those that waited for a commit."""
+"""Sending many jobs, in batches."""
 
 from collections.abc import Iterable, Iterator
 
@@ -7,7 +7,7 @@ from unijob._enqueue.enqueue import admit, send
 from unijob._enqueue.prepared import Prepared
 from unijob._enqueue.routing import Routed, by_backend
 from unijob._serialization.envelope import Envelope
-from unijob.errors import EnqueueError, InvalidArguments, UnijobError
+from unijob.errors import InvalidArguments, UnijobError
 
 _BATCH_BYTES = 2 * 1024 * 1024
 
@@ -83,28 +83,3 @@ def batches(envelopes: Iterable[Envelope], most: int) -> Iterator[list[Envelope]
             batch, size = [], 0
     if batch:
         yield batch
-
-
-def release(committed: Iterable[transactions.Pending]) -> None:
-    """Send the jobs that this commit was the last for. All are tried, and then the first failure is raised."""
-    ready = by_backend(Routed(each.adapter, each.envelope) for each in committed if each.committed())
-    errors: list[BaseException] = []
-    unsent: list[Envelope] = []
-    for adapter, envelopes in ready.items():
-        for batch in batches(envelopes, adapter.batch_size):
-            try:
-                send(adapter, batch)
-            except KeyboardInterrupt:
-                raise
-            except BaseException as error:  # inline, a job's own
-                errors.append(error)
-                unsent += batch if isinstance(error, EnqueueError) else []
-    if unsent:
-        cause = next(error for error in errors if isinstance(error, EnqueueError))
-        failure = EnqueueError(
-            f"The transaction is committed, but {len(unsent):,} of its jobs may not be sent. {cause}"
-        )
-        failure.unsent = failure.uncertain = tuple(unsent)
-        raise failure from cause.__cause__
-    if errors:
-        raise errors[0]

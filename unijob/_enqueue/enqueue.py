@@ -81,6 +81,16 @@ def _read_again(changed: Envelope) -> Envelope:
 
 
 def send(adapter: Adapter, envelopes: Sequence[Envelope]) -> Sequence[Envelope]:
+    """`try_to_send`, for jobs that have no second chance."""
+    try:
+        return try_to_send(adapter, envelopes)
+    except EnqueueError as error:
+        for envelope in error.uncertain if not adapter.in_caller else ():  # inline, it is the job's own error
+            emit("enqueue_failed", envelope, Failure.of(error))
+        raise
+
+
+def try_to_send(adapter: Adapter, envelopes: Sequence[Envelope]) -> Sequence[Envelope]:
     """Pass admitted jobs through their middleware to the adapter. Returns those that were not dropped."""
     features: frozenset[str] = frozenset()
     for name in {envelope.job for envelope in envelopes}:
@@ -113,8 +123,6 @@ def _hand_over(adapter: Adapter, envelopes: Sequence[Envelope]) -> None:
     except BrokerError as error:
         failure = EnqueueError(f"{envelopes[0].job} was not confirmed. {error}")
         failure.uncertain = tuple(envelopes)
-        for envelope in envelopes:
-            emit("enqueue_failed", envelope, Failure.of(failure))
         raise failure from error.__cause__
     _announce(envelopes)
 

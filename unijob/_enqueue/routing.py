@@ -23,6 +23,8 @@ log = logging.getLogger("unijob")
 class Routed(Struct):
     adapter: Adapter
     envelope: Envelope
+    backend: str
+    """The adapter's name in `configure`."""
 
 
 def route(envelope: Envelope, options: Options) -> Routed:
@@ -32,7 +34,7 @@ def route(envelope: Envelope, options: Options) -> Routed:
         adapter = settings().named(str(name))
     except ConfigurationError as error:
         raise ConfigurationError(f"{envelope.job}: {error}") from None
-    return Routed(adapter, check_capabilities(envelope, options, adapter))
+    return Routed(adapter, check_capabilities(envelope, options, adapter), str(name))
 
 
 def by_backend(jobs: Iterable[Routed]) -> dict[Adapter, list[Envelope]]:

@@ -17,6 +17,7 @@ log = logging.getLogger("unijob")
 
 Name = Literal[
     "deferred",
+    "outboxed",
     "enqueued",
     "skipped",
     "dropped",

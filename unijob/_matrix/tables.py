@@ -152,6 +152,8 @@ _CHAOS = (
     "process, a worker's main process, or all of a worker) and {restarts} broker restarts, clean and by kill -9 in "
     "turn; SQLite has none. For {fault_length:g} s each, Redis is also full and then read-only, RabbitMQ has a memory "
     "alarm, the SQLite file is locked, and a worker is paused. "
+    "From a URL, producers that enqueue inside transactions are killed too; their committed jobs count with the "
+    "others, and the run fails if one that rolled back has run. "
     "Dead workers are replaced at once, and RQ alone runs its scheduler. "
     "{window:g} s after the last "
     "job ran, a job that has not finished is Stranded if the broker still has it, waiting or failed, and otherwise "

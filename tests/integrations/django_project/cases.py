@@ -9,6 +9,7 @@ import huey
 from asgiref.sync import async_to_sync, sync_to_async
 from django.core import checks, mail
 from django.core.exceptions import ImproperlyConfigured
+from django.core.management import call_command
 from django.db import connection, transaction
 from django.db.models import TextChoices
 from django.test import TestCase, TransactionTestCase, override_settings
@@ -51,7 +52,7 @@ async def there_and_back():
     seen.append(await sync_to_async(async_to_sync(asyncio.sleep))(0, "back"))
 
 
-class TestAdapter:
+class WithJobQueue:
     def setUp(self):
         seen.clear()
         self.jobs = self.enterContext(JobQueue())
@@ -60,7 +61,7 @@ class TestAdapter:
         return [self.jobs.arguments(each)["value"] for each in self.jobs.enqueued()]
 
 
-class Commits(TestAdapter, TransactionTestCase):
+class Commits(WithJobQueue, TransactionTestCase):
     databases = "__all__"
 
     def test_savepoints(self):
@@ -108,6 +109,20 @@ class Commits(TestAdapter, TransactionTestCase):
                 self.assertEqual(self.waiting(), ["at once"])
                 transaction.set_rollback(undone)
         self.assertEqual(self.waiting(), ["at once", False])
+
+    def test_so_is_a_plain_enqueue_in_that_coroutine(self):
+        @async_to_sync
+        async def send(value):
+            note.enqueue(value)
+
+        for undone in (True, False):
+            with transaction.atomic():
+                send(undone)
+                transaction.set_rollback(undone)
+        self.assertEqual(self.waiting(), [False])
+
+    def test_the_migration_is_complete(self):
+        call_command("makemigrations", "unijob", check=True, dry_run=True, verbosity=0)
 
     def test_a_task_may_outlive_its_sync_caller(self):
         async def serve():
@@ -174,7 +189,7 @@ class Commits(TestAdapter, TransactionTestCase):
         self.assertEqual(translation.get_language(), "en-us")
 
 
-class InATestsTransaction(TestAdapter, TestCase):
+class InATestsTransaction(WithJobQueue, TestCase):
     databases = "__all__"
 
     def test_only_the_applications_own_atomic_defers(self):

@@ -132,9 +132,9 @@ def _send(schedule: Schedule, tick: float) -> None:
 
 class Schedules(Middleware):
     @contextmanager
-    def in_worker(self, *, once: bool) -> Iterator[None]:
-        if not declared() or once:
-            if declared():
+    def in_worker(self, *, once: bool, stock: bool) -> Iterator[None]:
+        if not declared() or once or stock:
+            if declared() and once:
                 Scheduler().look()
             yield
             return

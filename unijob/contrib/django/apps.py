@@ -10,9 +10,9 @@ class UnijobConfig(AppConfig):
     label = "unijob"
 
     def ready(self) -> None:
-        from unijob.contrib.django import around, mail, records, settings, transactions
+        from unijob.contrib.django import around, mail, outbox, records, settings, transactions
 
-        for part in (around, mail, records, transactions):
+        for part in (around, mail, outbox, records, transactions):
             part.install()
         settings.apply()
         setting_changed.connect(settings.on_change)

@@ -13,6 +13,7 @@ from unijob._adapter.base import Adapter
 from unijob._config import registry
 from unijob._config.settings import configure, settings
 from unijob._enqueue.routing import refused_on_its_routes
+from unijob.contrib.django import outbox
 from unijob.errors import ConfigurationError, UnijobError
 
 # By the package that the host's object, or one of its base classes, comes from.
@@ -27,11 +28,13 @@ _ADAPTERS = {
 def apply() -> None:
     given = getattr(django_settings, "UNIJOB", None)
     if given is None:
+        outbox.choose(True)
         return
     try:
         if not isinstance(given, dict):
             raise ConfigurationError('it is a dict of configure\'s keywords, such as {"backend": "thread://"}.')
         options = {str(name).lower(): value for name, value in given.items()}
+        outbox.choose(options.pop("outbox", True))
         backend = options.pop("backend", None)
         if isinstance(others := options.get("backends"), dict):
             options["backends"] = {name: _backend(each) for name, each in others.items()}

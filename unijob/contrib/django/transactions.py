@@ -7,19 +7,21 @@ Django's callbacks miss a `commit()` or a `savepoint_rollback()` made by hand, s
 """
 
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from asgiref.sync import AsyncToSync, sync_to_async
 from django.db import connections
+from django.db.backends.signals import connection_created
 
 from unijob._enqueue import transactions
-from unijob._enqueue.bulk import release
+from unijob._enqueue.commit import release
 from unijob._enqueue.transactions import Pending
 from unijob._runtime import runtime
-from unijob.contrib.django.compat import in_a_real_transaction
+from unijob.contrib.django import outbox
+from unijob.contrib.django.compat import in_a_real_transaction, waiting_thread
 
 _ticks = itertools.count()
 
@@ -27,17 +29,28 @@ _ticks = itertools.count()
 def install() -> None:
     if _open_transactions not in runtime[transactions.Finders].transactions:
         runtime[transactions.Finders].transactions.append(_open_transactions)
-        runtime[transactions.Finders].threads.append(_thread_in_a_transaction)
+    connection_created.connect(_note_connection)
+    for connection in connections.all(initialized_only=True):
+        _note_connection(connection)
+
+
+class _Connections:
+    def __init__(self) -> None:
+        self.by_thread: weakref.WeakKeyDictionary[threading.Thread, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
+
+
+def _note_connection(connection: Any, **details: Any) -> None:
+    runtime[_Connections].by_thread.setdefault(threading.current_thread(), weakref.WeakSet()).add(connection)
 
 
 class _Waiting:
     def __init__(self, pending: Pending) -> None:
         self.since = next(_ticks)
-        self._pending = pending
+        self.pending = pending
         self._when_forgotten = weakref.finalize(self, pending.rolled_back)
 
     def take(self) -> list[Pending]:
-        return [self._pending] if self._when_forgotten.detach() else []
+        return [self.pending] if self._when_forgotten.detach() else []
 
     def __call__(self) -> None:
         """TestCase.captureOnCommitCallbacks calls it."""
@@ -45,20 +58,12 @@ class _Waiting:
 
 
 def _open_transactions() -> Iterator[transactions.Transaction]:
-    for connection in connections.all(initialized_only=True):
+    """Under `async_to_sync`, the async ORM works on the caller's thread, in its transaction."""
+    caller = waiting_thread()
+    callers = runtime[_Connections].by_thread.get(caller, ()) if caller else ()
+    for connection in dict.fromkeys([*connections.all(initialized_only=True), *callers]):
         if in_a_real_transaction(connection):
             yield partial(_hold, connection)
-
-
-async def _thread_in_a_transaction() -> transactions.OnThread | None:
-    """Under `async_to_sync`, the async ORM works on the caller's thread, in its transaction."""
-    if not getattr(AsyncToSync.executors, "current", None):
-        return None
-    try:
-        is_open = await sync_to_async(lambda: any(_open_transactions()))()
-    except RuntimeError:  # this task has outlived that caller
-        return None
-    return (lambda function: sync_to_async(function)()) if is_open else None
 
 
 def _hold(connection: Any, pending: Pending) -> None:
@@ -84,6 +89,8 @@ class _Watch:
             release(jobs)
 
     def commit(self, own: Callable[[], None]) -> None:
+        waiting = [entry[1].pending for entry in self._connection.run_on_commit if isinstance(entry[1], _Waiting)]
+        outbox.write(self._connection, waiting)
         own()
         if not self._connection.commit_on_exit:  # autocommit is off, and the callbacks wait until it is back on
             release(self._take())

@@ -1,0 +1,18 @@
+from django.db import models
+
+from unijob._enqueue.outbox import TABLE
+
+
+class OutboxRow(models.Model):
+    """It is here for the migration. unijob writes the table by SQL, so that no signal or router hears of it."""
+
+    id = models.CharField(max_length=32, primary_key=True)
+    prefix = models.CharField(max_length=64)
+    backend = models.CharField(max_length=200)
+    envelope = models.TextField()
+    owner = models.CharField(max_length=16, null=True)
+    due = models.FloatField(null=True)
+
+    class Meta:
+        db_table = TABLE
+        default_permissions = ()

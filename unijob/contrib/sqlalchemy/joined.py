@@ -1,0 +1,46 @@
+"""Holding jobs for a connection's own transaction, which a session has joined."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from sqlalchemy import Connection, event
+
+from unijob._enqueue.commit import release
+from unijob._enqueue.transactions import Pending
+from unijob.contrib.sqlalchemy.compat import around_commit
+from unijob.contrib.sqlalchemy.outbox import without_blocking
+
+Write = Callable[[Connection, Sequence[Pending]], None]
+
+
+def hold_on(connection: Connection, job: Pending, write: Write) -> None:
+    if not hasattr(connection, "unijob_jobs"):
+        vars(connection)["unijob_jobs"] = _Jobs(connection, write)
+    vars(connection)["unijob_jobs"].levels[-1].append(job)
+
+
+class _Jobs:
+    def __init__(self, connection: Connection, write: Write) -> None:
+        self.levels: list[list[Pending]] = [[]]
+        """One for each savepoint that was made since the first job. An older one is older than every job."""
+        event.listen(connection, "savepoint", lambda *given: self.levels.append([]))
+        event.listen(connection, "release_savepoint", lambda *given: self._keep(self._take(1)))
+        event.listen(connection, "rollback_savepoint", lambda *given: self._drop(self._take(1)))
+        event.listen(connection, "rollback", lambda *given: self._drop(self._take(len(self.levels))))
+        around_commit(connection, lambda: write(connection, sum(self.levels, [])), self._send)  # noqa: RUF017
+
+    def _take(self, count: int) -> list[Pending]:
+        jobs = [job for level in self.levels[-count:] for job in level]
+        self.levels = self.levels[:-count] or [[]]
+        return jobs
+
+    def _keep(self, jobs: list[Pending]) -> None:
+        self.levels[-1] += jobs
+
+    def _drop(self, jobs: list[Pending]) -> None:
+        for job in jobs:
+            job.rolled_back()
+
+    def _send(self) -> None:
+        if jobs := self._take(len(self.levels)):
+            without_blocking(partial(release, jobs))
