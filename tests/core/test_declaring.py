@@ -207,8 +207,8 @@ def without_wraps(function):
     return wrapper
 
 
-def as_a_job(function):
-    @unijob.job
+def as_a_job(function, name="shared"):
+    @unijob.job(name=name)
     def run(*args):
         return function(*args)
 
@@ -218,6 +218,8 @@ def as_a_job(function):
 def test_a_decorators_inner_function_gives_no_job_its_name():
     with pytest.raises(unijob.ConfigurationError, match=r"Use functools\.wraps"):
         unijob.job(without_wraps(record))
+    with pytest.raises(unijob.ConfigurationError, match=r"Use functools\.wraps"):
+        as_a_job(record, name=None)
     as_a_job(without_wraps)
     as_a_job(without_wraps)
     with pytest.raises(unijob.ConfigurationError, match=r"recording\.record and test_declaring\.without_wraps both"):
@@ -238,6 +240,8 @@ def test_a_wrapper_may_inject_arguments(job_queue):
     assert job_queue.arguments(sent := prints.enqueue(line)) == {"line": line}
     job_queue.drain()
     assert (got, sent.priority) == ([("a session", line)], 1)
+    with pytest.raises(unijob.InvalidOption, match="without session"):
+        prints.using(priority=lambda session, line, copies=1: copies).enqueue(line)
     for extra in (lambda: prints.enqueue(1, 2, 3, 4), lambda: prints.enqueue(line, colour=1)):
         with pytest.raises(unijob.InvalidArguments):
             extra()

@@ -60,7 +60,7 @@ def test_an_isolated_step_has_a_run_to_itself(runs):
 
 
 @pytest.mark.parametrize("cursor", [date(2026, 1, 2), (1, b"x"), {3: {4}}, Line("a", Colour.RED)], ids=repr)
-def test_a_cursor_may_be_of_any_argument_type(runs, cursor):
+def test_a_cursor_may_be_of_any_argument_type(own_hooks, runs, cursor):
     seen = []
 
     def move(step):

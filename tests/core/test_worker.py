@@ -184,11 +184,11 @@ def test_a_program_in_a_session_of_its_own_does_not_outlive_the_timeout(app):
         @unijob.job(timeout=0.5)
         def work():
             journal.write(int(subprocess.check_output("setsid sleep 60 >/dev/null & echo $!", shell=True)))
+            journal.write(subprocess.Popen(["/bin/sleep", "60"], start_new_session=True, env={}).pid)
             time.sleep(60)
     """)
     site.drain()
-    [pid] = site.marks()
-    assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    assert [psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie" for pid in site.marks()] == [False] * 2
 
 
 def test_a_worker_whose_folder_is_deleted_exits_and_keeps_the_job(make_site):
@@ -242,8 +242,8 @@ def test_a_name_that_two_functions_have_had_runs_neither(app):
                 journal.write(table)
             return clear
 
-        make("orders")
-        work = make("sessions")
+        make(["orders"])
+        work = make(["sessions"])
     """)
     site.drain()
     assert (site.marks(), "several functions" in site.parked()[0].error.message) == ([], True)

@@ -18,6 +18,8 @@ from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Parked
 from unijob.errors import MissingKey, UnreadableMessage
 
+_LOOKED_UP = 50  # for more ids than that, reading every record once is faster on Redis
+
 
 class Summary(NamedTuple):
     id: str
@@ -124,7 +126,7 @@ def _sweep(adapter: Adapter, ids: Collection[str], pattern: str | None, visit: V
         missing.discard(parked.id)
         return visit(parked)
 
-    if hasattr(adapter, "find_parked"):
+    if hasattr(adapter, "find_parked") and len(ids) <= _LOOKED_UP:
         for id in wanted:
             adapter.find_parked(id, select)
         wanted &= missing  # a damaged record is found only by reading it

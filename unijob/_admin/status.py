@@ -82,14 +82,16 @@ def standing(adapter: Adapter, *, prefix_known: bool = True) -> Standing:
         found = _look(adapter)
     if found.drained and not prefix_known and (note := under_prefixes(adapter)):
         return Standing(found.queues, None, note)
+    if found.drained and not prefix_known:
+        return replace(found, note=found.note or "An attached application's jobs are counted only with -A.")
     return found
 
 
-def under_prefixes(adapter: Adapter) -> str | None:
+def under_prefixes(adapter: Adapter, url: object = None) -> str | None:
     """A sentence on the jobs that a command without the application's prefix does not see."""
     if not hasattr(adapter, "prefixes"):
         return "An application with a queue_prefix may have jobs here. Load yours with -A."
-    url = settings().chosen
+    url = url or settings().chosen
     others = {prefix: open_url(url, prefix) for prefix in adapter.prefixes() if isinstance(url, str)}
     used = ", ".join(sorted(prefix for prefix, other in others.items() if not _look(other).drained))
     return f"There are jobs under the queue_prefix {used}. Load that application with -A." if used else None

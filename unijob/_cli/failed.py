@@ -102,6 +102,8 @@ def _remove(
             print_json({verb: removal.done})
         else:
             click.echo(f"{verb.capitalize()} {len(removal.done)} {'job' if len(removal.done) == 1 else 'jobs'}.")
+    if not (removal.done or app.modules) and (note := under_prefixes(app.adapter)):
+        click.echo(note, err=True)
     if removal.missing:
         raise _not_found(removal.missing)
     if removal.unreadable:

@@ -8,7 +8,7 @@ import click
 
 from unijob._adapter.protocols import Counts, Inspecting, require
 from unijob._admin.migrate import Migration, Row
-from unijob._admin.status import standing
+from unijob._admin.status import standing, under_prefixes
 from unijob._cli.common import json_option, print_json, print_table, progress, split, with_app
 from unijob._worker.app import App
 from unijob.errors import ConfigurationError
@@ -55,6 +55,8 @@ def migrate(
             held = _held(migration.run(before))
     finally:
         _report(migration, held, as_json)
+    if not app.modules and (note := under_prefixes(migration.source, old if "://" in old else None)):
+        click.echo(note, err=True)
     if not migration.complete:
         raise SystemExit(1)
 

@@ -180,6 +180,9 @@ def compute(function: Any, job: Declaration, args: Sequence[Any], kwargs: dict[s
     """Call an option's function with the job's arguments, the same however the caller spelt them."""
     bound = job.codec.bind(args, kwargs)
     bound.apply_defaults()
+    injected = job.codec.signature.parameters.keys() - bound.signature.parameters.keys()
+    if injected and inspect.isfunction(function) and (named := injected & set(function.__code__.co_varnames[:1])):
+        raise InvalidOption(f"a function for queue, priority or key gets the call's arguments, without {named.pop()}.")
     if checks.accepts(function, *bound.args, **bound.kwargs):
         return function(*bound.args, **bound.kwargs)
     if checks.accepts(function, *args, **kwargs):  # it takes only what was passed

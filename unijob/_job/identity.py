@@ -4,9 +4,12 @@ import inspect
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum
+from functools import partial
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
-_CONSTANTS = (str, bytes, int, float, Enum)
+_CONSTANTS = (str, bytes, int, float, Enum, PurePath)
+_MOST_ITEMS = 100
 
 
 class Identity(NamedTuple):
@@ -20,7 +23,8 @@ class Identity(NamedTuple):
     @staticmethod
     def of(function: Any) -> "Identity":
         details: list[object] = []
-        wrapped, seen, pending = [], set(), [function]
+        seen: set[object] = set()
+        wrapped, containers, pending = [], [], [function]
         while pending:
             value = pending.pop()
             if inspect.isfunction(value) and value not in seen:
@@ -31,6 +35,18 @@ class Identity(NamedTuple):
                 pending += _bound_values(value)
             elif isinstance(value, _CONSTANTS):
                 details.append(repr(value))
+            elif (
+                type(value) in (list, tuple, dict, set, frozenset)
+                and len(value) <= _MOST_ITEMS
+                and id(value) not in seen
+            ):
+                seen.add(id(value))
+                containers.append(value)  # so that its id is not used again
+                pending += value.items() if isinstance(value, dict) else value
+            elif isinstance(value, partial):
+                pending += value.func, value.args, value.keywords
+            elif inspect.ismethod(value):
+                pending.append(value.__func__)
             elif inspect.isclass(value):
                 details.append(value.__qualname__)
         return Identity(tuple(wrapped), tuple(details))

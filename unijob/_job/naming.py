@@ -20,12 +20,15 @@ def default_name(function: Callable[..., object]) -> str:
 
 
 def is_a_wrapper(function: Callable[..., object]) -> bool:
-    """Whether it is a nested function that is declared as a job after the function around it has returned it."""
+    """Whether it is a decorator's inner function: one that has been returned, or that closes over a given function."""
     enclosing, nested, _ = function.__qualname__.rpartition(".<locals>.")
     frame = inspect.currentframe()
     while nested and frame and frame.f_code.co_qualname != enclosing:
         frame = frame.f_back
-    return bool(nested) and frame is None
+    if not (nested and frame and inspect.isfunction(function)):
+        return bool(nested)
+    given = set(inspect.getargvalues(frame).args) & set(function.__code__.co_freevars)
+    return any(inspect.isfunction(each) and "<" not in each.__qualname__ for each in map(frame.f_locals.get, given))
 
 
 def _script_name(name: str) -> str:

@@ -70,8 +70,11 @@ class ArgumentCodec:
         except TypeError:
             if self._wrapper is None:
                 raise
-        if any(each.kind not in _VARIADIC for each in self._wrapper.parameters.values()):
+        own = [each for each in self._wrapper.parameters.values() if each.kind not in _VARIADIC]
+        if any(each.kind != _Parameter.KEYWORD_ONLY for each in own):
             return self._wrapper.bind(*args, **kwargs)
+        if own and kwargs.keys() & (names := {each.name for each in own}):
+            return self.bind(args, {name: value for name, value in kwargs.items() if name not in names})
         parameters = list(self.signature.parameters.values())
         for injected in range(1, len(self._positional) + 1):
             with suppress(TypeError):
@@ -139,7 +142,8 @@ class ArgumentCodec:
         positional = [one(name, name, value) for name, value in zip(self._positional, args, strict=False)]
         positional += [one(rest, f"{rest}[{n}]", value) for n, value in enumerate(args[len(positional) :])]
         return positional, {
-            name: one(name if name in self._keywords else others, name, value) for name, value in kwargs.items()
+            name: one(name, name, value) if name in self._keywords else one(others, f"{others}[item {n}]", value)
+            for n, (name, value) in enumerate(kwargs.items())
         }
 
 

@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import msgspec
+import psutil
 
 from unijob._execute.deadline import CLEAN_UP_TIME
 from unijob._worker.channel import Channel
@@ -21,7 +22,7 @@ from unijob._worker.messages import TIMED, UNTIMED, Start
 
 _LOOK_FOR_DEATH_MS = 250
 _MARK = "UNIJOB_JOB_PROCESS"  # every program that a job starts inherits it, also one that leaves the process tree
-_ROUNDING = 1.0  # of the time at which a process was created
+_TICK = 0.01  # the precision of the time at which a process was created
 _LATE = 0.05
 
 
@@ -42,6 +43,7 @@ class JobProcess:
         self._last_answer = Path(tempfile.gettempdir(), f"unijob-{os.urandom(12).hex()}")
         # Blocked until the new process has its handlers, so that a stop signal for all processes spares it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
+        spawned = time.time()
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "unijob._worker.child", *map(str, descriptors)],
@@ -55,6 +57,8 @@ class JobProcess:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()
             os.close(watched)
+        # psutil's times of creation can all be off by a second, so they are measured against this process's.
+        self._clock_offset = psutil.Process(self._process.pid).create_time() - spawned
         self._socket = ours
         self._channel = Channel(ours.fileno())
         self._answers = select.poll()
@@ -107,20 +111,22 @@ class JobProcess:
             return
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(patience)
-        self.kill()
-        self._process.wait()
         if self._asked_at is not None:
             self._kill_strays(self._asked_at)
+        self.kill()
+        self._process.wait()
         self._socket.close()
         os.close(self._lifeline)
 
     def _kill_strays(self, since: float) -> None:
         """Kill the programs that an unfinished run started in process groups of their own."""
-        import psutil
-
+        descendants: list[psutil.Process] = []
+        with contextlib.suppress(psutil.Error):
+            descendants = psutil.Process(self._process.pid).children(recursive=True) if self.alive else []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.create_time() >= since - _ROUNDING and process.environ().get(_MARK) == self._mark:
+                began_in_the_run = process.create_time() >= since + self._clock_offset - 2 * _TICK
+                if began_in_the_run and (process in descendants or process.environ().get(_MARK) == self._mark):
                     process.kill()
 
     def _send(self, data: bytes) -> None:
