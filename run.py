@@ -2,6 +2,7 @@
 
 python3 run.py example
 python3 run.py test [pytest's arguments]
+python3 run.py oldest [pytest's arguments]
 python3 run.py lint
 python3 run.py matrix
 python3 run.py chaos
@@ -15,10 +16,13 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
+OLDEST = ROOT / ".ci" / "oldest.txt"
+# Most tests wait for workers, so more of them run at once than there are cores on a small machine.
+PYTEST = ["pytest", "-n", "7", "--dist", "worksteal"]
 TASKS = {
     "example": ("all", [["python", str(ROOT / "examples" / "demo.py")]]),
-    # Most tests wait for workers, so more of them run at once than there are cores on a small machine.
-    "test": ("test", [["pytest", "-n", "7", "--dist", "worksteal"]]),
+    "test": ("test", [PYTEST]),
+    "oldest": ("oldest", [[*PYTEST, "--oldest"]]),
     "matrix": ("test", [["python", str(ROOT / "matrix" / "regenerate.py")]]),
     "chaos": ("test", [["python", str(ROOT / "matrix" / "chaos.py")]]),
     "bench": ("test", [["python", str(ROOT / "benchmarks" / "benchmark.py")]]),
@@ -28,14 +32,16 @@ TASKS = {
 
 def prepare(extras: str) -> Path:
     """Return the environment's folder of programs, with this checkout and those extras installed."""
-    home = ROOT / f".venv-{sys.version_info.major}.{sys.version_info.minor}"
+    oldest = extras == "oldest"
+    home = ROOT / (".venv-oldest" if oldest else f".venv-{sys.version_info.major}.{sys.version_info.minor}")
+    wanted = [".", "--requirement", OLDEST] if oldest else [f".[{extras}]"]
     programs = home / ("Scripts" if os.name == "nt" else "bin")
-    stamp, project = home / f"installed-{extras}", (ROOT / "pyproject.toml").read_text()
+    stamp, project = home / f"installed-{extras}", (ROOT / "pyproject.toml").read_text() + OLDEST.read_text()
     if not (stamp.exists() and stamp.read_text() == project):
         print(f"Installing unijob[{extras}] into {home.name} ...", flush=True)
         venv.create(home, with_pip=True, symlinks=os.name != "nt")  # as `python -m venv` does
         install = [programs / "python", "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-        subprocess.run([*install, "--editable", f".[{extras}]"], cwd=ROOT, check=True)
+        subprocess.run([*install, "--editable", *wanted], cwd=ROOT, check=True)
         stamp.write_text(project)
     return programs
 
@@ -48,11 +54,7 @@ def main(task: str = "", *arguments: str) -> object:
     extras, commands = TASKS[task]
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # the tasks start thousands of processes
     programs = prepare(extras)
-    if task in (
-        "matrix",
-        "chaos",
-        "bench",
-    ):  # they start the tests' private servers, and their workers import the hosts
+    if task in ("matrix", "chaos", "bench"):  # they use the tests' private servers, and the matrix's hosts
         os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "matrix"), str(ROOT / "tests")])
     for program, *rest in commands:
         if code := subprocess.call([programs / program, *rest, *arguments], cwd=ROOT):

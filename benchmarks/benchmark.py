@@ -46,8 +46,8 @@ class Lab:
         journal = str(self.folder / f"{name}.txt")
         return {"backend": set_up.host, "broker": urls[set_up.broker], "name": name, "side": side, "journal": journal}
 
-    def trial(self, set_up, side, what):
-        spec = self.spec(set_up, side)
+    def trial(self, set_up, side, what, **more):
+        spec = self.spec(set_up, side) | more
         printed = subprocess.check_output([sys.executable, HERE / "trial.py", what], env=environment(spec), cwd=HERE)
         self.redis.client().flushall()
         if set_up.broker == "amqp":
@@ -100,13 +100,14 @@ def import_times():
     return {name: statistics.median(each[name] for each in rounds) for name in IMPORTS}
 
 
-def throughput(lab, set_ups, rounds):
+def throughput(lab, set_ups, rounds, ours="ours", **more):
     rows = {each.title: {"broker": each.broker, "ours": [], "direct": []} for each in set_ups}
     with progress("Throughput", 2 * rounds * len(set_ups)) as advance:
         for number, set_up in itertools.product(range(rounds), set_ups):
-            singles = lab.trial(set_up, "ours", "singles")
-            for side in ("ours", "direct")[:: 1 if number % 2 else -1]:
-                rows[set_up.title][side].append(lab.trial(set_up, side, "throughput") | {"single": singles[side]})
+            singles = lab.trial(set_up, ours, "singles")
+            for side, module in [("ours", ours), ("direct", "direct")][:: 1 if number % 2 else -1]:
+                figures = lab.trial(set_up, module, "throughput", **more)
+                rows[set_up.title][side].append(figures | {"single": singles[module]})
                 advance()
     return rows
 
@@ -118,6 +119,7 @@ def main():
     )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--scale", action="store_true", help="measure the growth with size instead, in ten minutes")
+    parser.add_argument("--attached", action="store_true", help="measure attaching and the features of jobs instead")
     parser.add_argument("--render", action="store_true", help="only rewrite the pages")
     given = parser.parse_args()
     names = {f"{each.host}+{each.broker}": each for each in SET_UPS}
@@ -126,11 +128,15 @@ def main():
     data = json.loads(RESULTS.read_text())
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         lab = None if given.render else Lab(Path(folder), stack)
+        way = {"ours": "attached", "bulk": 3000} if given.attached else {}
         if given.only:
-            rows = throughput(lab, [names[name] for name in given.only], given.rounds)
+            rows = throughput(lab, [names[name] for name in given.only], given.rounds, **way)
             return print(report.throughput(data | {"rows": rows}))
         if given.scale:
             data["scale"] = scale(lab)
+        elif given.attached:
+            data["attached"] = throughput(lab, SET_UPS, given.rounds, **way)
+            data["outbox"] = outbox.measure(lab.folder, lab.redis.url)
         elif lab:
             data |= {
                 "date": f"{datetime.now(UTC):%Y-%m-%d}",
@@ -140,7 +146,6 @@ def main():
                 "idle": {each.title: lab.trial(each, "ours", "idle") for each in SET_UPS},
                 "ceilings": lab.ceilings(),
                 "imports": import_times(),
-                "outbox": outbox.measure(lab.folder, lab.redis.url),
             }
     RESULTS.write_text(
         json.dumps(json.loads(json.dumps(data), parse_float=lambda text: round(float(text), 2)), indent=1) + "\n"

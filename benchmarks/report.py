@@ -24,6 +24,10 @@ def throughput(data):
     )
 
 
+def attached(data):
+    return throughput({"rows": data["attached"]})
+
+
 def bulk_and_idle(data):
     def line(title, row):
         ceiling, idle = data["ceilings"][row["broker"]], data["idle"][title]

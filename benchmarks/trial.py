@@ -18,7 +18,7 @@ import work
 from unijob_contract.waiting import wait_for
 
 SLICES, SLICE_SECONDS = 12, 0.1
-BULK = 10_000
+BULK = work.SPEC.get("bulk", 10_000)
 DRAIN_SECONDS = 2.5
 
 side = import_module(work.SPEC["side"])
@@ -63,7 +63,7 @@ def throughput():
 
 def singles():
     """Both sides in turn, in short slices, since a disk's speed changes from one second to the next."""
-    sends = {name: import_module(name).send for name in ("ours", "direct")}
+    sends = {name: import_module(name).send for name in (work.SPEC["side"], "direct")}
     counts, seconds = dict.fromkeys(sends, 0), dict.fromkeys(sends, 0.0)
     for turn in range(SLICES + 1):
         for name, send in sends.items():

@@ -1,6 +1,6 @@
 """Kills and pauses workers, and restarts and fills brokers, at seeded moments, and counts what becomes of the jobs.
 
-Run by itself, it does so on every set-up, alone and through unijob from a URL, and rewrites the matrix's last table.
+Run by itself, it does so on every set-up, alone, attached and from a URL, and rewrites the matrix's last table.
 """
 
 import json
@@ -25,7 +25,7 @@ import psutil
 
 from regenerate import RESULTS, render
 from set_ups import SET_UPS
-from subjects import Alone
+from subjects import Alone, Attached
 from support.servers import RabbitMQ, Redis
 from unijob._cli.common import progress
 from unijob._matrix.actions import SPEC
@@ -220,8 +220,12 @@ def run_one(name, view, plan):
         spec = {"name": "chaos", "folder": folder, "host": host, "broker": server.url if server else "sqlite"}
         if view == "URL":
             spec["url"] = f"{host}+{server.url if server else f'sqlite:///{folder}/jobs.db'}"
-        os.environ[SPEC] = json.dumps(spec | {"flags": ["--with-scheduler"] if host == "rq" else []})
-        bench = ProbeHarness(ThroughUnijob() if view == "URL" else Alone(), Path(folder))
+        elif view == "attached":
+            spec["attach"] = ["unijob._matrix.jobs"]
+        elif host == "rq":
+            spec["flags"] = ["--with-scheduler"]
+        os.environ[SPEC] = json.dumps(spec)
+        bench = ProbeHarness({"URL": ThroughUnijob, "attached": Attached, "alone": Alone}[view](), Path(folder))
         stack.callback(bench.close)
         if view == "URL":  # so that the workers relay its outbox
             command = bench.subject.command
@@ -247,7 +251,7 @@ def main(one, **options):
         print(json.dumps(run_one(name, view, Plan(**plan))))
         return
     plan = Plan(**options)
-    pairs = [(set_up, view) for set_up in SET_UPS for view in ("alone", "URL")]
+    pairs = [(set_up, view) for set_up in SET_UPS for view in ("alone", "attached", "URL")]
 
     def row(pair):
         set_up, view = pair
@@ -255,7 +259,7 @@ def main(one, **options):
         advance()
         return {"set_up": set_up.title, "view": view, **result}
 
-    with progress("Chaos", len(pairs)) as advance, ThreadPoolExecutor(5) as threads:
+    with progress("Chaos", len(pairs)) as advance, ThreadPoolExecutor(7) as threads:
         rows = list(threads.map(row, pairs))
     data = asdict(plan) | {"date": f"{datetime.now(UTC):%Y-%m-%d}", "rows": rows}
     RESULTS.with_name("chaos.json").write_text(json.dumps(data, indent=1) + "\n")

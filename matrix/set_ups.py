@@ -37,10 +37,6 @@ _HUEY_MENDS = {"term_main": _GRACEFUL, "term_all": _GRACEFUL}
 _HUEY_POOLS = {"processes": {"flags": ["-k", "process"]}}
 
 
-def _leased(name):
-    return dict.fromkeys(["kill_child", "kill_worker"], (f"`{name}`", {"class": name}))
-
-
 SET_UPS = [
     SetUp("Celery, Redis", "celery", "redis", {"priority": _TEN_STEPS}, **_CELERY),
     SetUp(
@@ -54,8 +50,8 @@ SET_UPS = [
         "RQ, Redis",
         "rq",
         "redis",
-        {"delay": _SCHEDULER, "long_delay": _SCHEDULER},
-        attached_mends={"limit": _SCHEDULER, "priority": ("`priorities=True`", {"adapter": {"priorities": True}})},
+        alone_mends={"delay": _SCHEDULER, "long_delay": _SCHEDULER},
+        attached_mends={"priority": ("`priorities=True`", {"adapter": {"priorities": True}})},
         pools={"SimpleWorker": {"flags": ["-w", "rq.SimpleWorker"]}},
     ),
     SetUp("Dramatiq, Redis", "dramatiq", "redis", alone_mends={"coroutine": _ASYNCIO}),
@@ -71,10 +67,9 @@ SET_UPS = [
         "huey",
         "redis",
         _HUEY_MENDS | {"priority": ("`PriorityRedisHuey`", {"class": "PriorityRedisHuey"})},
-        attached_mends=_leased("LeasedRedisHuey"),
         pools=_HUEY_POOLS,
     ),
-    SetUp("Huey, SQLite", "huey", "sqlite", _HUEY_MENDS, attached_mends=_leased("LeasedSqliteHuey"), pools=_HUEY_POOLS),
+    SetUp("Huey, SQLite", "huey", "sqlite", _HUEY_MENDS, pools=_HUEY_POOLS),
 ]
 DJANGO = SetUp("django.tasks, django-tasks-db", "django", "sqlite")
 LOCAL = {"Inline": "inline://", "Thread": "thread://?threads=1"}

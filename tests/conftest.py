@@ -8,7 +8,7 @@ from hypothesis import settings
 from support.hosted import TUNED, Hosted
 from support.released import released  # noqa: F401
 from support.sampling import sample
-from support.servers import PgBouncer, PostgreSQL, RabbitMQ, Redis
+from support.servers import SQS, PgBouncer, PostgreSQL, RabbitMQ, Redis
 from support.tidy import own_hooks, seen  # noqa: F401
 from unijob._timings import timings
 from unijob_contract.deployment import Deployment
@@ -21,7 +21,7 @@ ON_REDIS = ["huey+redis", "rq+redis", "celery+redis", "dramatiq+redis"]
 ON_RABBITMQ = ["celery+amqp", "dramatiq+amqp"]
 SET_UPS = ["huey+sqlite", *ON_REDIS, *ON_RABBITMQ]
 ONE_FOR_EACH_BROKER = ["huey+sqlite", "rq+redis", "celery+amqp"]
-SERVERS = {"redis": Redis, "amqp": RabbitMQ, "postgresql": PostgreSQL}
+SERVERS = {"redis": Redis, "amqp": RabbitMQ, "postgresql": PostgreSQL, "sqs": SQS}
 ATTACHED = [f"attached-{name}" for name in SET_UPS]
 MISSING = [server.package for server in (*SERVERS.values(), PgBouncer) if not server.program]
 HOW_TO_GET = f"install {' and '.join(MISSING)} (Debian and Ubuntu: apt-get install {' '.join(MISSING)})"
@@ -29,10 +29,19 @@ HOW_TO_GET = f"install {' and '.join(MISSING)} (Debian and Ubuntu: apt-get insta
 
 def pytest_addoption(parser):
     parser.addoption("--every-set-up", action="store_true", help="Leave out no set-up; see support/sampling.py.")
+    parser.addoption("--oldest", action="store_true", help="Only attach, as the oldest supported versions can.")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.option.oldest and collection_path.name.startswith("test_"):
+        return collection_path.parent.name not in ("attached", "unijob_contract") or None
+    return None
 
 
 @pytest.hookimpl(tryfirst=True)  # before -k, so that a test's set-ups don't depend on the selection
 def pytest_collection_modifyitems(config, items):
+    if config.option.oldest:
+        items[:] = [item for item in items if "attached" in item.nodeid and not item.get_closest_marker("newest")]
     if not config.option.every_set_up:
         items[:] = sample(items)
 

@@ -19,11 +19,16 @@ class PerProcess(Generic[T]):
     def __init__(self, make: Callable[[], T]) -> None:
         self._make = make
         self._made: dict[int, T] = {}
+        self._locks: dict[int, Any] = {}
 
     def get(self) -> T:
         # The process id also shows a fork that C code made, such as uWSGI's, which calls no Python hook.
         pid = os.getpid()
-        return self._made[pid] if pid in self._made else self._made.setdefault(pid, self._make())
+        if pid not in self._made:
+            with self._locks.setdefault(pid, threading.RLock()):  # making it may start a thread
+                if pid not in self._made:
+                    self._made[pid] = self._make()
+        return self._made[pid]
 
     def peek(self) -> T | None:
         return self._made.get(os.getpid())

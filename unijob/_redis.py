@@ -11,12 +11,10 @@ from redis.client import Pipeline
 from redis.exceptions import OutOfMemoryError, ReadOnlyError
 
 from unijob._adapter.url import BackendURL
+from unijob._lua import EVEN_WHEN_FULL
 from unijob.errors import ConfigurationError
 
 SCHEMES = ("redis", "rediss", "unix", "redis+socket")
-
-EVEN_WHEN_FULL = "redis.call('DEL', 'unijob-nothing')"
-"""Starts a script that has to run above `maxmemory`. Redis never refuses a script once it has begun to write."""
 
 RUN_COMMANDS = """
 local function run(at, last)

@@ -20,7 +20,8 @@ class Periodic:
         self._thread = threading.Thread(target=self._repeat, name=f"unijob: {what}", daemon=True)
         self._failing = False
 
-    def start(self) -> Self:
+    def start(self, *, at_once: bool = False) -> Self:
+        self._at_once = at_once
         self._thread.start()
         return self
 
@@ -44,5 +45,7 @@ class Periodic:
             self._failing = True
 
     def _repeat(self) -> None:
+        if self._at_once:
+            self.run_once()
         while not self._stopped.wait(timings.reconnect if self._failing else self._seconds):
             self.run_once()

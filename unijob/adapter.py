@@ -6,11 +6,12 @@ from unijob._adapter.capabilities import Capabilities, TimeoutLevel
 from unijob._adapter.peeking import envelope_in
 from unijob._adapter.protocols import Consuming, Counts, FailedSet, Inspecting, Migrating, Verdict
 from unijob._adapter.url import BackendURL
+from unijob._adapter.versions import require_version
 from unijob._adapter.waiting import Choose, Move, Native, Waiting
 from unijob._config.registry import is_known as is_known_queue
 from unijob._config.registry import job_names, known_queues
 from unijob._enqueue.routing import send_again
-from unijob._execute.answer import Answer, JobFailed, NotSettled
+from unijob._execute.answer import Answer, JobFailed, NotSettled, log_failure, reporting
 from unijob._execute.deadline import CLEAN_UP_TIME
 from unijob._execute.deliver import deliver, report_death
 from unijob._execute.inline import InlineAdapter
@@ -19,6 +20,7 @@ from unijob._execute.rules import MAX_CRASHES
 from unijob._serialization.envelope import DEFAULT_PRIORITY, DEFAULT_QUEUE, JOB_ID, PRIORITIES, Envelope
 from unijob._serialization.parked import Failure, Parked
 from unijob._worker.app import load_application
+from unijob._worker.holding import Holding
 from unijob._worker.stock import start_background
 from unijob._worker.worker import Worker
 
@@ -40,6 +42,7 @@ __all__ = [
     "Envelope",
     "FailedSet",
     "Failure",
+    "Holding",
     "InlineAdapter",
     "Inspecting",
     "JobFailed",
@@ -62,7 +65,10 @@ __all__ = [
     "job_names",
     "known_queues",
     "load_application",
+    "log_failure",
     "report_death",
+    "reporting",
+    "require_version",
     "send_again",
     "start_background",
     "surviving_sigterm",

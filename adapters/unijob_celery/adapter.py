@@ -3,18 +3,20 @@
 import mmap
 import threading
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from importlib import import_module
 from typing import Any
 
 from celery import Celery, bootsteps, signals
 
-from unijob.adapter import Adapter, AttachedAdapter, InlineAdapter, start_background
+from unijob.adapter import Adapter, AttachedAdapter, Envelope, InlineAdapter, require_version, start_background
 from unijob.errors import ConfigurationError
 from unijob_celery.host import hosts_queues, queue_name
-from unijob_celery.host_on_rabbitmq import HostOnRabbitMQ
-from unijob_celery.host_on_redis import HostOnRedis
+from unijob_celery.publishing import Publisher
 from unijob_celery.spawning import include_the_apps_modules
 from unijob_celery.task import Tasks
+
+_HOSTS = {"redis": ("host_on_redis", "HostOnRedis"), "amqp": ("host_on_rabbitmq", "HostOnRabbitMQ")}
 
 
 class CeleryAdapter(AttachedAdapter):
@@ -28,7 +30,8 @@ class CeleryAdapter(AttachedAdapter):
     def __init__(self, app: Celery, *, adopt: bool = False) -> None:
         if not isinstance(app, Celery):
             raise ConfigurationError(f"CeleryAdapter takes a Celery app, and was given a {type(app).__name__}.")
-        self._app = app
+        require_version("CeleryAdapter", celery="5.3")
+        self.app = app
         self.name = f"the Celery app {app.main or '__main__'!r}"
         self._eager = InlineAdapter(self.name, "It runs tasks in the caller; turn task_always_eager off.")
         adapter = self
@@ -38,8 +41,8 @@ class CeleryAdapter(AttachedAdapter):
         @signals.worker_shutting_down.connect(weak=False)  # type: ignore[untyped-decorator]
         def on_stop(**details: object) -> None:
             stopping[0] = 1
-            if isinstance(behind := self.behind, HostOnRabbitMQ):  # in a thread, since this is a signal handler
-                threading.Thread(target=behind.show_stopping, daemon=True).start()
+            if show_stopping := getattr(self.behind, "show_stopping", None):
+                threading.Thread(target=show_stopping, daemon=True).start()  # since this is a signal handler
 
         signals.worker_init.connect(lambda **details: include_the_apps_modules(app), weak=False)
         if adopt:  # both come after the worker has imported its modules
@@ -61,21 +64,28 @@ class CeleryAdapter(AttachedAdapter):
 
     @property
     def behind(self) -> Adapter:
-        return self._eager if self._app.conf.task_always_eager else self._on_broker
+        return self._eager if self.app.conf.task_always_eager else self._on_broker
 
     @cached_property
     def _on_broker(self) -> Adapter:
-        connection = self._app.connection_for_write()
-        kinds = {"redis": HostOnRedis, "amqp": HostOnRabbitMQ}
-        if connection.transport.driver_type not in kinds:
-            raise ConfigurationError(
-                f"{self.name} uses {connection.transport_cls}, where unijob cannot keep delayed and failed jobs. "
-                "Use Redis or RabbitMQ, or task_always_eager in tests."
-            )
-        adapter: Adapter = kinds[connection.transport.driver_type](self._app, connection)
+        """Each imports only its own broker's client."""
+        connection = self.app.connection_for_write()
+        module, name = _HOSTS.get(connection.transport.driver_type, ("host_on_any", "HostOnAnyBroker"))
+        adapter: Adapter = getattr(import_module(f"unijob_celery.{module}"), name)(self.app, connection)
         return adapter
 
+    @cached_property
+    def _publisher(self) -> Publisher:
+        return Publisher(self.app)
+
+    def send(self, envelopes: Sequence[Envelope]) -> None:
+        behind = self.behind
+        behind.send(envelopes) if behind.in_caller else self._publisher.send(envelopes, behind.send)
+
+    def resend(self, envelopes: Sequence[Envelope], *, front: bool = False) -> None:
+        self._publisher.send(envelopes, partial(self.behind.resend, front=front))
+
     def worker_command(self, queues: Sequence[str]) -> str:
-        theirs = [] if self._app.conf.task_always_eager else hosts_queues(self._app)
-        ours = [queue_name(self._app, queue) for queue in queues if self.capabilities(queue).queue]
+        theirs = [] if self.app.conf.task_always_eager else hosts_queues(self.app)
+        ours = [queue_name(self.app, queue) for queue in queues if self.capabilities(queue).queue]
         return f"celery -A MODULE worker -Q {','.join(dict.fromkeys([*theirs, *ours]))}"

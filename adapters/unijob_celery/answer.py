@@ -1,19 +1,25 @@
 """What a task tells Celery about a delivery."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from celery.exceptions import Reject
+from celery.exceptions import Reject, Retry
 
-from unijob.adapter import JobFailed
+from unijob.adapter import JobFailed, log_failure
 
 
 @contextmanager
-def answering() -> Iterator[None]:
+def answering(*, retries_fail: bool = False) -> Iterator[None]:
     """Celery acknowledges a task that fails, so one whose outcome is not stored has to be rejected."""
     try:
         yield
-    except JobFailed:
+    except JobFailed as failed:
+        if not (failed.parked or retries_fail):
+            log_failure(failed)
+            raise Retry(exc=failed) from None  # that only tells monitors, and sends nothing
+        if logging.getLogger("celery.app.trace").disabled:  # by dictConfig
+            log_failure(failed)
         raise
     except Exception as error:
         raise Reject(error, requeue=True) from error

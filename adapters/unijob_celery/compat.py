@@ -6,6 +6,9 @@ from celery import Celery
 from celery.app.trace import build_tracer
 from celery.worker import request
 
+DELAY_QUEUES = [f"celery_delayed_{level}" for level in range(28)]
+"""Where kombu, from 5.5 on, can keep a host's own delayed tasks on RabbitMQ."""
+
 
 class RequestWithoutHostsLimits(request.Request):
     """The pool fills in the host's time limits where a task has none, and no public value means "none"."""
@@ -21,7 +24,8 @@ class RequestWithoutHostsLimits(request.Request):
         self._result_reference = reference
         result: Any = reference() if reference else None
         if hasattr(result, "_soft_timeout"):
-            result._timeout, result._soft_timeout = self.time_limits[0], None
+            hard, soft = self.time_limits  # an adopted task keeps its own
+            result._timeout, result._soft_timeout = hard or self.task.time_limit, soft or self.task.soft_time_limit
 
 
 def trace_anew(app: Celery, name: str) -> None:

@@ -62,5 +62,5 @@ def capabilities_of(app: Celery, queue: str, *, priority: bool, fix: str) -> Cap
 
 
 def render_for(app: Celery, envelope: Envelope) -> message.Rendered:
-    described = message.describe(envelope, queue_name(app, envelope.queue))
+    described = message.describe(envelope)
     return message.render(described, app.conf.task_serializer)

@@ -6,7 +6,6 @@ from typing import Any
 
 from celery import Celery
 from kombu.transport.base import to_rabbitmq_queue_arguments
-from kombu.transport.native_delayed_delivery import MAX_NUMBER_OF_BITS_TO_USE, level_name
 
 from unijob.adapter import (
     PRIORITIES,
@@ -16,6 +15,7 @@ from unijob.adapter import (
 )
 from unijob.errors import BrokerError
 from unijob_celery import message, native
+from unijob_celery.compat import DELAY_QUEUES
 from unijob_celery.host import capabilities_of, hosts_queues, namespace, nodes, our_name, queue_name, render_for
 from unijob_engine.rabbitmq.address import Address
 from unijob_engine.rabbitmq.connection import Connection, body_of
@@ -65,7 +65,7 @@ class HostOnRabbitMQ(RabbitMQQueues):
 
     def verdict(self, queues: Sequence[str]) -> Verdict:
         with self.pool.acquire() as connection:
-            if any(sizes(connection, map(level_name, range(MAX_NUMBER_OF_BITS_TO_USE))).values()):
+            if any(sizes(connection, DELAY_QUEUES).values()):
                 return Verdict(False, "Tasks wait in Celery's own celery_delayed queues. Let them come due.")
         return super().verdict(queues)
 

@@ -43,7 +43,8 @@ class HostOnRedis(RedisQueues):
         self._steps = list(options.get("priority_steps", Channel.priority_steps))
         self._unacked = self._prefix + options.get("unacked_key", Channel.unacked_key)
         self._visibility = options.get("visibility_timeout", Channel.visibility_timeout)
-        self.url = url_of("celery+redis", connection.hostname or "localhost", connection.port, connection.password, "")
+        host = "" if "://" in (connection.hostname or "") else connection.hostname or "localhost"  # or a unix socket
+        self.url = url_of("celery+redis", host, connection.port, connection.password, "")
         self.name = str(self.url)
         self.namespace = self._prefix + namespace(app)
         default = app.conf.task_default_queue

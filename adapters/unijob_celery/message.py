@@ -16,11 +16,12 @@ Described = tuple[Any, dict[str, Any], dict[str, Any]]
 Rendered = tuple[bytes, dict[str, Any], dict[str, Any]]
 
 
-def describe(envelope: Envelope, queue: str) -> Described:
+def describe(envelope: Envelope) -> Described:
     """The body, headers and properties. Celery's logs and events show the job's name, and no arguments.
 
     They are Celery's own, less the empty headers: `as_task_v2` alone takes longer than a whole send.
     """
+    envelope, added = envelope.split_headers()
     body: Any = (envelope.dumps(),), {}, {"callbacks": None, "errbacks": None, "chain": None, "chord": None}
     properties = {"correlation_id": envelope.id}
     headers: dict[str, Any] = {
@@ -33,12 +34,13 @@ def describe(envelope: Envelope, queue: str) -> Described:
         "kwargsrepr": "{}",
         "ignore_result": True,
     }
-    if signals.before_task_publish.receivers or signals.after_task_publish.receivers:
-        _announce((body, headers, properties), queue)
-    return body, headers, properties
+    return body, added | headers if added else headers, properties
 
 
-def _announce(described: Described, queue: str) -> None:
+def announced(described: Described, queue: str) -> Described:
+    """From a URL no Celery call is made, so its signals are sent here."""
+    if not (signals.before_task_publish.receivers or signals.after_task_publish.receivers):
+        return described
     body, headers, properties = described
     # Tracing libraries add their headers here.
     signals.before_task_publish.send(
@@ -52,6 +54,7 @@ def _announce(described: Described, queue: str) -> None:
         retry_policy=None,
     )
     signals.after_task_publish.send(sender=TASK, body=body, headers=headers, exchange="", routing_key=queue)
+    return described
 
 
 def render(described: Described, serializer: str = "json") -> Rendered:

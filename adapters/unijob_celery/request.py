@@ -5,7 +5,6 @@ process again without end, and applies the host's time limits to every task.
 """
 
 import contextlib
-import logging
 import os
 import signal
 from typing import Any
@@ -13,12 +12,10 @@ from typing import Any
 from billiard.exceptions import TimeLimitExceeded, WorkerLostError
 from celery.exceptions import NotRegistered
 
-from unijob.adapter import DEFAULT_QUEUE, JobFailed, report_death
+from unijob.adapter import DEFAULT_QUEUE, JobFailed, log_failure, report_death
 from unijob.errors import UnijobError
 from unijob_celery.compat import RequestWithoutHostsLimits
 from unijob_celery.watchdog import has_killed
-
-log = logging.getLogger("unijob")
 
 
 class Request(RequestWithoutHostsLimits):
@@ -38,7 +35,7 @@ class Request(RequestWithoutHostsLimits):
                 return
             report_death(tasks.adapter, payload, DEFAULT_QUEUE, timed_out=timed_out)
         except JobFailed as failed:
-            log.error("%s", failed)
+            log_failure(failed)
         except UnijobError:
             self.reject(requeue=True)
         self.acknowledge()

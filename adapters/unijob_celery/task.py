@@ -37,6 +37,8 @@ _FLAGS = {
     "soft_time_limit": None,
     "Request": "unijob_celery.request:Request",
 }
+# While an adopted task is declared, these go on applying to its own messages.
+_KEPT = ("rate_limit", "time_limit", "soft_time_limit", "ignore_result", "track_started")
 _NO_RESULTS = {"ignore_result": True, "store_errors_even_if_ignored": False}
 
 
@@ -58,14 +60,14 @@ class Tasks:
             message = partial(self._as_bytes, (task.name, args, kwargs))
             if call.ties:
                 return self._deliver(partial(deliver_native, self.adapter, call, message))
-            with answering():
+            with answering(retries_fail=True):  # a caller may be waiting for this run's result
                 return self._deliver(partial(deliver_native, self.adapter, call, message))
 
         app = running_app(self._app)
         for name in job_names():
             if not hasattr(app.tasks.get(name), "unijob_tasks"):
-                app.tasks.pop(name, None)
-                self._register(name, run, _FLAGS)
+                old = app.tasks.pop(name, None)
+                self._register(name, run, _FLAGS | {option: getattr(old, option) for option in _KEPT if old})
                 trace_anew(app, name)
 
     def payload(self, request: Any) -> str | None:

@@ -1,42 +1,23 @@
 """Attaching to a host's Dramatiq broker."""
 
-import logging
-import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import dramatiq
-from dramatiq.brokers.rabbitmq import RabbitmqBroker
-from dramatiq.brokers.redis import RedisBroker
 
 from unijob.adapter import (
     DEFAULT_QUEUE,
     Adapter,
     AttachedAdapter,
-    JobFailed,
+    Envelope,
     callers_name_for,
-    deliver,
-    deliver_native,
-    is_known_queue,
-    job_names,
-    known_queues,
-    start_background,
+    require_version,
 )
 from unijob.errors import ConfigurationError
-from unijob_dramatiq.host import HostOnRabbitMQ, HostOnRedis
-from unijob_dramatiq.native import ACTOR, ENVELOPE, call_in
-
-log = logging.getLogger("unijob")
-
-# None of the host's middleware may limit or retry a job, and none logs a failure that the core has dealt with.
-_OPTIONS = {
-    "time_limit": float("inf"),
-    "max_age": None,
-    "throws": (JobFailed,),
-    "store_results": False,
-    "notify_shutdown": False,
-}
-_KEPT_BY_ADOPTION = ("store_results", "result_ttl", "max_age", "pipe_ignore")
+from unijob_dramatiq.host import HostOnAnyBroker
+from unijob_dramatiq.middleware import OPTIONS, Middleware
+from unijob_dramatiq.native import ACTOR, ENVELOPE, message_for
 
 
 class DramatiqAdapter(AttachedAdapter):
@@ -48,23 +29,17 @@ class DramatiqAdapter(AttachedAdapter):
     """
 
     def __init__(self, broker: dramatiq.Broker, *, adopt: bool = False) -> None:
-        self._behind: Adapter
-        if isinstance(broker, RedisBroker):
-            self._behind = HostOnRedis(broker)
-        elif isinstance(broker, RabbitmqBroker):
-            self._behind = HostOnRabbitMQ(broker)
-        else:
-            raise ConfigurationError(
-                f"DramatiqAdapter takes a RedisBroker or a RabbitmqBroker, and was given a {type(broker).__name__}. "
-                "In tests, configure inline:// instead."
-            )
+        if not isinstance(broker, dramatiq.Broker):
+            raise ConfigurationError(f"DramatiqAdapter takes a broker, and was given a {type(broker).__name__}.")
+        require_version("DramatiqAdapter", dramatiq="1.17")
+        self.app, self._behind = broker, _host(broker)
         self.name = f"the Dramatiq broker {self._behind.name}"
         self._variable = callers_name_for(broker)
         if ACTOR in broker.actors:
             raise ConfigurationError("This broker has a DramatiqAdapter already; use that one.")
-        middleware = _Middleware(self, adopt)
+        middleware = Middleware(self, adopt)
         dramatiq.Actor(
-            middleware.run, broker=broker, actor_name=ACTOR, queue_name=DEFAULT_QUEUE, priority=0, options=_OPTIONS
+            middleware.run, broker=broker, actor_name=ACTOR, queue_name=DEFAULT_QUEUE, priority=0, options=OPTIONS
         )
         # First in the list, so that it has the last word after a message.
         broker.add_middleware(middleware, before=type(broker.middleware[0]) if broker.middleware else None)
@@ -73,57 +48,37 @@ class DramatiqAdapter(AttachedAdapter):
     def behind(self) -> Adapter:
         return self._behind
 
+    def send(self, envelopes: Sequence[Envelope]) -> None:
+        self._past_the_middleware(envelopes, self._behind.send)
+
+    def resend(self, envelopes: Sequence[Envelope], *, front: bool = False) -> None:
+        self._past_the_middleware(envelopes, partial(self._behind.resend, front=front))
+
+    def _past_the_middleware(self, envelopes: Sequence[Envelope], write: Callable[[Sequence[Envelope]], None]) -> None:
+        if isinstance(self._behind, HostOnAnyBroker):  # its own `enqueue` calls them
+            return write(envelopes)
+        messages, traced = [message_for(envelope, {}) for envelope in envelopes], []
+        for envelope, message in zip(envelopes, messages, strict=True):
+            self.app.emit_before("enqueue", message, None)  # tracing middleware adds its options here
+            traced.append(envelope.with_headers({key: v for key, v in message.options.items() if key != ENVELOPE}))
+        write(traced)
+        for message in messages:
+            self.app.emit_after("enqueue", message, None)
+        return None
+
     def worker_command(self, queues: Sequence[str]) -> str:
         return f"dramatiq MODULE:{self._variable}" if self._variable else "dramatiq MODULE"
 
 
-class _Middleware(dramatiq.Middleware):
-    def __init__(self, adapter: DramatiqAdapter, adopt: bool) -> None:
-        self._adapter = adapter
-        self._adopts = adopt
-        self._in_thread = threading.local()
-        self._stopping = threading.Event()
-        self._background: Any = None
+def _host(broker: Any) -> Adapter:
+    """Each imports only its own broker's client."""
+    kinds = {cls.__name__ for cls in type(broker).__mro__ if cls.__module__.startswith("dramatiq.brokers")}
+    if "RedisBroker" in kinds:
+        from unijob_dramatiq.host_on_redis import HostOnRedis
 
-    def run(self, name: str) -> None:
-        """The actor. Its one argument is the job's name, for Dramatiq's logs."""
-        payload = str(self._in_thread.message.options.get(ENVELOPE))
-        deliver(self._adapter, payload, DEFAULT_QUEUE, hold=True, stopping=self._stopping.is_set)
+        return HostOnRedis(broker)
+    if "RabbitmqBroker" in kinds:
+        from unijob_dramatiq.host_on_rabbitmq import HostOnRabbitMQ
 
-    def run_adopted(self, /, *args: Any, **kwargs: Any) -> object:
-        message = self._in_thread.message
-        message.options["max_retries"] = 0  # the job has rules of its own
-        return deliver_native(
-            self._adapter, call_in(message), message.encode, hold=True, stopping=self._stopping.is_set
-        )
-
-    def before_worker_boot(self, broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
-        for name in job_names() if self._adopts else ():
-            self._adopt(broker, name)
-        # A worker consumes only declared queues, whatever -Q says.
-        for queue in [*known_queues(), *filter(is_known_queue, worker.consumer_whitelist or ())]:
-            broker.declare_queue(queue)
-        self._stopping.clear()
-        self._background = start_background(self._adapter)
-
-    def before_worker_shutdown(self, broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
-        self._stopping.set()
-        if self._background:
-            self._background.close()
-
-    def before_process_message(self, broker: dramatiq.Broker, message: dramatiq.MessageProxy) -> None:
-        self._in_thread.message = message
-
-    def after_process_message(
-        self, broker: dramatiq.Broker, message: dramatiq.MessageProxy, *, result: Any = None, exception: Any = None
-    ) -> None:
-        if isinstance(exception, JobFailed):
-            log.error("%s", exception.in_full())
-            message.failed = False  # or a copy would lie among the dead letters for a week
-
-    def _adopt(self, broker: dramatiq.Broker, name: str) -> None:
-        old = broker.actors.pop(name, None)
-        kept = {key: value for key, value in (old.options if old else {}).items() if key in _KEPT_BY_ADOPTION}
-        queue = old.queue_name if old else DEFAULT_QUEUE
-        options = _OPTIONS | kept
-        dramatiq.Actor(self.run_adopted, broker=broker, actor_name=name, queue_name=queue, priority=0, options=options)
+        return HostOnRabbitMQ(broker)
+    return HostOnAnyBroker(broker)

@@ -6,10 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
-from redis import Redis
 
 from unijob.adapter import Envelope
-from unijob_engine.redis.raw_pipeline import Command
 
 BODY_SIZE = "redis.call('HSTRLEN', key .. '.msgs', item)"
 
@@ -39,7 +37,7 @@ def render(envelope: Envelope, queue_name: str, options: dict[str, Any]) -> byte
 
 def pushes(
     key: str, envelopes: Sequence[Envelope], encode: Callable[[Envelope, dict[str, Any]], bytes]
-) -> list[Command]:
+) -> list[list[bytes]]:
     """Dramatiq keeps ids in the list, and bodies in a hash beside it. `encode` gets the message's options."""
     store, push = [b"HSET", f"{key}.msgs".encode()], [b"RPUSH", key.encode()]
     for envelope in envelopes:
@@ -49,6 +47,6 @@ def pushes(
     return [store, push]
 
 
-def bodies(client: Redis, key: str, ids: list[bytes]) -> list[Any]:
+def bodies(client: Any, key: str, ids: list[bytes]) -> list[Any]:
     """None for one that a worker has finished."""
     return list(client.hmget(f"{key}.msgs", ids)) if ids else []

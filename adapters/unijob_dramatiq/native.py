@@ -16,12 +16,14 @@ ENVELOPE = "unijob"
 _LINKS = ("pipe_target", "group_completion_uuid", "on_success", "on_failure", "on_retry_exhausted")
 
 
-def encode(broker: Broker, envelope: Envelope, options: dict[str, Any]) -> bytes:
+def message_for(envelope: Envelope, options: dict[str, Any]) -> Any:
     # An id for each send: a worker that holds two messages with one id miscounts them.
-    message = Message[None](envelope.queue, ACTOR, (envelope.job,), {}, options | {ENVELOPE: envelope.dumps()})
-    broker.emit_before("enqueue", message, None)  # tracing middleware adds its options here
-    broker.emit_after("enqueue", message, None)
-    return message.encode()
+    envelope, added = envelope.split_headers()
+    return Message(envelope.queue, ACTOR, (envelope.job,), {}, added | options | {ENVELOPE: envelope.dumps()})
+
+
+def encode(envelope: Envelope, options: dict[str, Any]) -> bytes:
+    return bytes(message_for(envelope, options).encode())
 
 
 def content_of(broker: Broker, body: bytes) -> str | Callable[[], Native | str]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from unijob.adapter import Answer, NotSettled, Worker
+from unijob.adapter import Answer, NotSettled, Worker, reporting
 from unijob.errors import BrokerError
 
 log = logging.getLogger("unijob")
@@ -90,7 +90,8 @@ class Handle:
 
     def run(self) -> None:
         self._answer = self._consumer.execute(self._payload, self._delivery)
-        self._answer.result()  # a failure is raised, for the backend's log and monitors
+        with reporting("unijob"):  # a failure is raised, for the backend's log and monitors
+            self._answer.result()
 
     def finish(self) -> None:
         if self._answer and not self._answer.unsettled:

@@ -14,12 +14,12 @@ from functools import partial
 from queue import Empty, Queue
 from typing import Protocol, Self
 
+from unijob._leases import Reaper
 from unijob._threads import Periodic
 from unijob._timings import timings
 from unijob.adapter import Answer, Worker
 from unijob.errors import BrokerError
 from unijob_engine.consumer import Consumer, Delivery
-from unijob_engine.leases import Reaper
 
 log = logging.getLogger("unijob")
 

@@ -1,7 +1,7 @@
-"""Attaching to a host's Huey. Jobs go through its own storage and schedule, whichever storage that is."""
+"""Attaching to a host's Huey. Jobs go through its own queue, whichever storage that is."""
 
-import threading
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -18,10 +18,12 @@ from unijob.adapter import (
     callers_name_for,
     deliver,
     deliver_native,
+    reporting,
+    require_version,
     start_background,
 )
 from unijob.errors import ConfigurationError
-from unijob_huey.compat import stop_flag_of
+from unijob_huey.compat import GRACEFUL_AT_SIGTERM, receipt_of, stop_flag_of
 from unijob_huey.host import HostStorage
 from unijob_huey.native import adopt_tasks, call_in
 
@@ -37,7 +39,8 @@ class HueyAdapter(AttachedAdapter):
     def __init__(self, huey: Huey, *, adopt: bool = False) -> None:
         if not isinstance(huey, Huey):
             raise ConfigurationError(f"HueyAdapter takes a Huey, and was given a {type(huey).__name__}.")
-        self._huey = huey
+        require_version("HueyAdapter", huey="2.5")
+        self.app = huey
         self._variable = callers_name_for(huey) or "huey"
         self.name = f"the Huey {huey.name!r}"
         self._immediate = InlineAdapter(self.name, "It runs tasks in the caller; turn its immediate mode off.")
@@ -45,10 +48,12 @@ class HueyAdapter(AttachedAdapter):
         stopping = stop_flag_of(huey)
 
         def circumstances(task: Any) -> dict[str, Any]:
-            return {"crashes": getattr(task.receipt, "crashes", 0), "hold": True, "stopping": stopping}
+            return {"crashes": getattr(receipt_of(task), "crashes", 0), "hold": True, "stopping": stopping}
 
         def run(name: str, payload: str, task: Any) -> None:
-            deliver(self, payload, DEFAULT_QUEUE, **circumstances(task))
+            holding = None if receipt_of(task) else self._stored.holding  # a leased class has its own record
+            with holding.running(payload, DEFAULT_QUEUE) if holding else nullcontext(), reporting("huey"):
+                deliver(self, payload, DEFAULT_QUEUE, **circumstances(task))
 
         def run_adopted(name: str, task: Any) -> object:
             task.retries = 0  # the job has rules of its own
@@ -66,22 +71,18 @@ class HueyAdapter(AttachedAdapter):
             if isinstance(error, JobFailed) and isinstance(task, _Task):  # Huey would keep it for ever
                 huey.delete(task.id)
 
-        background, starting = PerProcess(partial(start_background, self)), PerProcess(threading.Lock)
-
-        @huey.on_startup(name="unijob.background")  # type: ignore[untyped-decorator]
-        def start_once() -> None:
-            with starting.get():  # each of the consumer's threads comes here
-                background.get()
+        background = PerProcess(partial(start_background, self))
+        huey.on_startup(name="unijob.background")(background.get)
 
         if adopt:
             adopt_tasks(huey, run_adopted)
 
     @property
     def behind(self) -> Adapter:
-        return self._immediate if self._huey.immediate else self._stored
+        return self._immediate if self.app.immediate else self._stored
 
     def worker_command(self, queues: Sequence[str]) -> str:
-        return f"huey_consumer MODULE.{self._variable} --worker-type process --graceful-signal TERM"
+        return " ".join([f"huey_consumer MODULE.{self._variable} --worker-type process", *GRACEFUL_AT_SIGTERM])
 
 
 class _Task(Task):

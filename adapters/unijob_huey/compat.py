@@ -3,11 +3,16 @@
 import logging
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import urlencode
 
 from huey import Huey
 from huey.consumer import Consumer
+from huey.consumer_options import ConsumerConfig
 
 log = logging.getLogger("unijob")
+
+GRACEFUL_AT_SIGTERM = ["--graceful-signal", "TERM"] if hasattr(ConsumerConfig(), "graceful_signal") else []
+"""The consumer's options for that. An older one stops gracefully only at SIGINT."""
 
 
 class ConsumerWithoutSignals(Consumer):
@@ -36,3 +41,21 @@ def stop_flag_of(huey: Huey) -> Callable[[], bool]:
 
     huey.create_consumer = create_consumer
     return lambda: bool(flags) and flags[-1].is_set()
+
+
+def receipt_of(task: Any) -> Any:
+    """What a storage that acknowledges gave with it. Tasks have that from Huey 3.5.5 on."""
+    return getattr(task, "receipt", None)
+
+
+def is_in_a_chord(message: Any) -> bool:
+    return bool(getattr(message, "chord_config", None))
+
+
+def postgresql_url(storage: Any) -> str | None:
+    """Of Huey's own PostgreSQL storage, which came with Huey 3, unless a function makes its connections."""
+    if not hasattr(storage, "connection_params") or not hasattr(storage, "dsn") or storage.connection:
+        return None
+    from psycopg.conninfo import conninfo_to_dict
+
+    return f"postgresql+psycopg://?{urlencode(conninfo_to_dict(storage.dsn or '', **storage.connection_params))}"

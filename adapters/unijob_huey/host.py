@@ -1,18 +1,22 @@
-"""A host's Huey storage, whichever that is. Jobs go through its own queue and schedule."""
+"""A host's Huey storage, whichever that is. Jobs go through its own queue.
+
+The store keeps the delayed, the running and the parked ones: Huey's schedule depends on each consumer's time zone, it
+forgets a task as it hands it out, and its results are there to be flushed. Without a store, those have to do.
+"""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import copy
 from functools import cached_property, partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from huey import Huey
 from huey.constants import EmptyData
-from huey.storage import BaseStorage, RedisStorage, SqliteStorage
+from huey.storage import RedisStorage, SqliteStorage
 
 from unijob._fork import ClosedAtFork
-from unijob._redis import DrainingRedis, is_read_only
 from unijob.adapter import (
     DEFAULT_PRIORITY,
     DEFAULT_QUEUE,
@@ -22,6 +26,7 @@ from unijob.adapter import (
     Choose,
     Counts,
     Envelope,
+    Holding,
     Move,
     Parked,
     TimeoutLevel,
@@ -31,19 +36,24 @@ from unijob.adapter import (
 from unijob.errors import ConfigurationError
 from unijob_engine.cursors import MessageCursor, sweep
 from unijob_engine.parking import key_of, oldest_first
-from unijob_engine.redis.client import borrow, durability_risks, fields_of, place_of, url_for
 from unijob_engine.redis.cursor import Entry, RedisCursor
 from unijob_engine.sqlite import file
 from unijob_engine.sqlite.cursor import SqlCursor, aside
 from unijob_engine.timeouts import url_of
 from unijob_huey import leased
+from unijob_huey.compat import postgresql_url
 from unijob_huey.native import content_of
 
 _FAILED = "unijob:failed:"
+_NO_STORE = (
+    "Without a store, a killed worker's job is lost, delays depend on the consumers' time zones, and flushing Huey's "
+    "results deletes parked jobs. Give configure(store=URL), or for PostgreSQL install unijob[store]."
+)
 _FIXES = {
     "queue": 'A Huey has one queue; send the job there with configure(overrides={"*": {"queue": "default"}}).',
     "priority": "This storage has no priorities; use PriorityRedisHuey or SqliteHuey.",
 }
+_SUPPLIED = frozenset({"delay", "timeout", "retry"})
 _STAMP = 8  # the bytes of time before a message in a Redis queue with priorities
 
 
@@ -56,27 +66,48 @@ class HostStorage(Adapter):
         self.store_scope = "" if huey.name == "huey" else f"huey {huey.name}"
         self._stem = f"unijob-attached.huey.{huey.name}:"
 
+    @cached_property
+    def holding(self) -> Holding | None:
+        return Holding.of(self, f"huey {self.name}", self._push)
+
+    def promote_due(self) -> None:
+        if self.holding:
+            self.holding.promote_due()
+
     def capabilities(self, queue: str) -> Capabilities:
         priority = bool(self._huey.storage.priority)
-        return Capabilities(queue=queue == DEFAULT_QUEUE, priority=priority, timeout=TimeoutLevel.PYTHON, fixes=_FIXES)
+        return Capabilities(
+            queue=queue == DEFAULT_QUEUE,
+            priority=priority,
+            timeout=TimeoutLevel.PYTHON,
+            fixes=_FIXES,
+            supplied=_SUPPLIED,
+        )
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
-        with self._storage():
-            for envelope in envelopes:
-                self._huey.enqueue(self._task_for(envelope))
+        for envelope in envelopes:
+            if not (self.holding and self.holding.delay(envelope)):
+                with self._storage():
+                    self._huey.enqueue(self._task_for(envelope))
 
     def resend(self, envelopes: Sequence[Envelope], *, front: bool = False) -> None:
+        for envelope in envelopes:
+            if not (self.holding and self.holding.delay(envelope)):
+                self._push(envelope, front)
+
+    def _push(self, envelope: Envelope, front: bool) -> None:
+        task = self._task_for(envelope)
+        data = self._huey.serialize_task(task)
         with self._storage(draining=True) as storage:
-            for task in map(self._task_for, envelopes):
-                data = self._huey.serialize_task(task)
-                if front and not storage.priority and isinstance(storage, RedisStorage):
-                    storage.conn.rpush(storage.queue_key, data)
-                else:  # half a step puts it ahead of its equals
-                    ahead = front and isinstance(storage, RedisStorage | SqliteStorage)
-                    storage.enqueue(data, task.priority + 0.5 if ahead else task.priority)
+            if front and not storage.priority and isinstance(storage, RedisStorage):
+                storage.conn.rpush(storage.queue_key, data)
+            else:  # half a step puts it ahead of its equals
+                ahead = front and isinstance(storage, RedisStorage | SqliteStorage)
+                storage.enqueue(data, task.priority + 0.5 if ahead else task.priority)
 
     def _task_for(self, envelope: Envelope) -> Any:
-        eta = envelope.run_at and (envelope.run_at if self._huey.utc else envelope.run_at.astimezone())
+        due = None if self.holding else envelope.run_at
+        eta = due and (due if self._huey.utc else due.astimezone())
         return self._task.task_class(
             (envelope.job, envelope.dumps()),
             eta=eta and eta.replace(tzinfo=None),
@@ -85,23 +116,30 @@ class HostStorage(Adapter):
         )
 
     def park(self, parked: Parked) -> None:
+        if self.holding:
+            return self.holding.park(parked)
         with self._storage(draining=True) as storage:
-            storage.put_data(_FAILED + key_of(parked), parked.dumps())
+            return storage.put_data(_FAILED + key_of(parked), parked.dumps())  # type: ignore[no-any-return]
 
     def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
         with self._storage() as storage:
             running = storage.running() if hasattr(storage, "running") else None
             ready, delayed = storage.queue_size() + self._aside(), storage.schedule_size()
-        ours = Counts(ready, delayed, running, sum(1 for _ in self._failed()))
+        held: Any = self.holding.counts(DEFAULT_QUEUE) if self.holding else Counts(0, 0, 0, 0)
+        running = held.running or None if running is None else running  # the host's own tasks leave no record
+        ours = Counts(ready + held.ready, delayed + held.delayed, running, sum(1 for _ in self._failed()) + held.failed)
         return {queue: ours if queue == DEFAULT_QUEUE else Counts(0, 0, 0, 0) for queue in queues}
 
     def sweep_parked(self, visit: Callable[[Parked], bool]) -> None:
         for key in oldest_first(self._failed):
             self._visit(key, visit)
+        if self.holding:
+            self.holding.sweep_parked(visit)
 
     def find_parked(self, id: str, visit: Callable[[Parked], bool]) -> None:
-        for key in sorted({key for key in self._failed() if key.partition("-")[2] == id}):
-            self._visit(key, visit)
+        """Those among Huey's results are found only by reading them all."""
+        if self.holding:
+            self.holding.find_parked(id, visit)
 
     def _visit(self, key: str, visit: Callable[[Parked], bool]) -> None:
         with self._storage() as storage:
@@ -113,6 +151,8 @@ class HostStorage(Adapter):
     def sweep_waiting(self, queues: Sequence[str], choose: Choose, move: Move) -> None:
         if DEFAULT_QUEUE in queues:
             sweep(self._cursors(), choose, move)
+            if self.holding:
+                self.holding.sweep_delayed([DEFAULT_QUEUE], choose, move)
 
     def verdict(self, queues: Sequence[str]) -> Verdict:
         if hasattr(self._huey.storage, "running"):
@@ -122,32 +162,33 @@ class HostStorage(Adapter):
     def store(self) -> str | Callable[[], object] | None:
         storage = self._huey.storage
         if isinstance(storage, RedisStorage):
-            return lambda: borrow("huey", storage.conn)[1]
-        return file.url_of(Path(storage.filename)) if isinstance(storage, SqliteStorage) else None
+            return lambda: _redis().borrow("huey", storage.conn)[1]
+        return file.url_of(Path(storage.filename)) if isinstance(storage, SqliteStorage) else postgresql_url(storage)
 
     def place(self) -> Hashable:
         with self._storage() as storage:
             if isinstance(storage, RedisStorage):
-                return place_of(storage.conn), storage.queue_key
+                return _redis().place_of(storage.conn), storage.queue_key
             return Path(storage.filename).resolve() if isinstance(storage, SqliteStorage) else id(storage), storage.name
 
     def risks(self, queues: Sequence[str]) -> list[str]:
         with self._storage() as storage:
-            risks = durability_risks(storage.conn) if isinstance(storage, RedisStorage) else []
-        if type(storage).reserve is BaseStorage.reserve:
+            risks = _redis().durability_risks(storage.conn) if isinstance(storage, RedisStorage) else []
+        if not self.holding:
+            return [*risks, _NO_STORE]
+        if not hasattr(storage, "running"):
             name = f"Leased{type(storage).__name__.removesuffix('Storage')}Huey"
-            mend = f"Use unijob_huey.{name}." if hasattr(leased, name) else "Use a storage that acknowledges."
+            mend = f" Use unijob_huey.{name}." if hasattr(leased, name) else ""
             risks.append(
-                "Huey deletes a task as it hands it out, so the job is lost when its worker is killed, or its thread "
-                f"is dropped at SIGTERM. {mend}"
+                f"Huey deletes a task as it hands it out, so a kill in the moment before it starts loses it.{mend}"
             )
-        return [*risks, "Parked jobs are kept among Huey's results, so flush_results() and flush() delete them."]
+        return risks
 
     def _failed(self) -> Iterator[str]:
         """The keys of parked jobs. Huey's own way to list them loads every result that the host has."""
         with self._storage() as storage:
             if isinstance(storage, RedisStorage) and isinstance(storage.result_key, str):  # results share one hash
-                yield from fields_of(storage.conn, storage.result_key, f"{_FAILED}*")
+                yield from _redis().fields_of(storage.conn, storage.result_key, f"{_FAILED}*")
             elif isinstance(storage, SqliteStorage):
                 with storage.db() as db:
                     query = "select key from kv where queue = ? and key glob ?"
@@ -209,13 +250,13 @@ class HostStorage(Adapter):
         storage = self._huey.storage
         if draining and isinstance(storage, RedisStorage):
             storage = copy(storage)
-            storage.conn = DrainingRedis(connection_pool=storage.conn.connection_pool)
+            storage.conn = _redis().draining(storage.conn)
         guard = self._guard.using() if isinstance(storage, SqliteStorage) else nullcontext()
         with self._url.translating(Exception), guard:  # each storage has errors of its own
             try:
                 yield storage
             except Exception as error:
-                if isinstance(storage, RedisStorage) and is_read_only(error):  # after a failover
+                if isinstance(storage, RedisStorage) and _redis().is_read_only(error):  # after a failover
                     storage.conn.connection_pool.disconnect(inuse_connections=False)
                 raise
 
@@ -227,4 +268,9 @@ class HostStorage(Adapter):
     def _url(self) -> BackendURL:
         storage = self._huey.storage
         redis = isinstance(storage, RedisStorage)
-        return url_for("huey", storage.conn) if redis else url_of("huey", "", None, None, self._huey.name)
+        return _redis().url_for("huey", storage.conn) if redis else url_of("huey", "", None, None, self._huey.name)
+
+
+def _redis() -> Any:
+    """Only a Huey on Redis has that client."""
+    return import_module("unijob_engine.redis.client")

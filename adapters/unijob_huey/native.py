@@ -12,7 +12,7 @@ from huey import Huey
 from huey.api import Task
 
 from unijob.adapter import Native, envelope_in, job_names
-from unijob_huey.compat import replace_task
+from unijob_huey.compat import is_in_a_chord, replace_task
 
 TASK = "unijob.run"
 
@@ -27,7 +27,7 @@ def content_of(huey: Huey, data: bytes) -> str | Callable[[], Native | str]:
 
 def call_in(name: str, message: Any, *, ties: str | None = None, **more: Any) -> Native:
     """`message` may also be a task, which has the same fields."""
-    if message.on_complete or message.on_error or message.chord_config:
+    if message.on_complete or message.on_error or is_in_a_chord(message):
         ties = "is in a pipeline or chord, or has an error handler"
     return Native(
         name=name, id=str(message.id), args=message.args or (), kwargs=message.kwargs or {}, ties=ties, **more

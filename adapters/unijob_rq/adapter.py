@@ -18,10 +18,12 @@ from unijob.adapter import (
     TimeoutLevel,
     deliver,
     load_application,
+    reporting,
+    require_version,
     start_background,
 )
 from unijob.errors import ConfigurationError
-from unijob_rq.compat import around_work
+from unijob_rq.compat import around_work, enqueue_in_pipeline
 from unijob_rq.host import RUN, HostQueues
 from unijob_rq.job import ENVELOPE, NO_LIMIT, message_id
 from unijob_rq.native import adopt_functions
@@ -31,7 +33,7 @@ _FIX = "Use RQAdapter(connection, priorities=True), and have workers serve the q
 
 
 class RQAdapter(HostQueues):
-    """Runs jobs on the host's Redis, by the stock `rq worker --with-scheduler`.
+    """Runs jobs on the host's Redis, by the stock `rq worker`.
 
         unijob.configure(RQAdapter(connection))
 
@@ -45,15 +47,15 @@ class RQAdapter(HostQueues):
     ) -> None:
         if not isinstance(connection, Redis):
             raise ConfigurationError(f"RQAdapter takes a redis.Redis, and was given a {type(connection).__name__}.")
+        require_version("RQAdapter", rq="1.16", redis="4.6")
         super().__init__(connection, serializer, priorities)
         self.name = f"RQ on {self.url}"
         self._can = Capabilities(
             priority=priorities,
             timeout=TimeoutLevel.INTERRUPTS,
             fixes={"priority": _FIX},
-            supplied=frozenset({"priority", "timeout", "retry"}),
+            supplied=frozenset({"priority", "delay", "timeout", "retry"}),
         )
-        self._adopts = adopt
         around_work(lambda worker: start_background(self))
         if adopt:
             adopt_functions(self)
@@ -63,7 +65,7 @@ class RQAdapter(HostQueues):
 
     def push(self, pipe: Pipeline, envelope: Envelope) -> None:
         queue = self._rq_queue(envelope.queue, envelope.priority)
-        queue.enqueue_job(self._job(queue, envelope), pipeline=pipe)
+        enqueue_in_pipeline(queue, self._job(queue, envelope), pipe)
 
     def hold(self, pipe: Pipeline, envelope: Envelope, due: float) -> None:
         queue = self._rq_queue(envelope.queue, envelope.priority)
@@ -76,13 +78,13 @@ class RQAdapter(HostQueues):
         if chosen := self._serializer:
             path = f"{chosen.__module__}.{chosen.__qualname__}" if isinstance(chosen, type) else chosen
             options += f" --serializer {getattr(path, '__name__', path)}"
-        start = "rq worker --config MODULE" if self._adopts else "UNIJOB_APP=MODULE rq worker"
-        return f"{start}{options} --with-scheduler {' '.join(names)}"
+        return f"rq worker --config MODULE{options} {' '.join(names)}"
 
     def risks(self, queues: Sequence[str]) -> list[str]:
         risks = [
             *super().risks(queues),
-            "Delayed jobs and retries wait until a worker of their queue runs --with-scheduler.",
+            "A worker that has only UNIJOB_APP, and no --config, loads unijob just for each job. It relays no outbox, "
+            "and needs --with-scheduler for delays, retries and limits.",
             "A killed worker's job comes back only at another worker's maintenance, after ten minutes or more. "
             "Lower --maintenance-interval and --job-monitoring-interval.",
         ]
@@ -115,6 +117,6 @@ def run() -> None:
     adapter = load_application(RQAdapter) or RQAdapter(
         job.connection, serializer=job.serializer, priorities=job.origin[-3:-1] == ".p"
     )
-    with in_a_stock_worker(job) as stopping:
+    with reporting("rq.worker"), in_a_stock_worker(job) as stopping:
         crashes = MAX_CRASHES - (job.retries_left or 0)
         deliver(adapter, str(job.meta.get(ENVELOPE)), DEFAULT_QUEUE, crashes=crashes, stopping=stopping)

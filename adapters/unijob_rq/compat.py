@@ -7,6 +7,7 @@ from typing import Any
 from redis import Redis
 from rq import SimpleWorker
 from rq.job import Job
+from rq.version import VERSION
 
 _STOCK_LOOKUP: Any = vars(Job)["func"]
 _BaseWorker: Any = next(cls for cls in SimpleWorker.__mro__ if "work" in vars(cls))
@@ -38,3 +39,13 @@ def around_work(start: Callable[[Any], AbstractContextManager[object]]) -> None:
             return _STOCK_WORK(worker, *args, **kwargs)
 
     _BaseWorker.work = work
+
+
+def registries_of_tied_jobs(queue: Any) -> list[Any]:
+    """Those of jobs that wait for other jobs. The second came with RQ 3."""
+    return [queue.deferred_job_registry, *([queue.ready_job_registry] if hasattr(queue, "ready_job_registry") else [])]
+
+
+def enqueue_in_pipeline(queue: Any, job: Job, pipe: Any) -> None:
+    """Before RQ 2, `enqueue_job` starts a transaction, which fails in a pipeline that has begun."""
+    (queue._enqueue_job if VERSION.startswith("1.") else queue.enqueue_job)(job, pipeline=pipe)

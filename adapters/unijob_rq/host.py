@@ -25,8 +25,10 @@ from unijob.adapter import (
 from unijob_engine.redis.client import borrow
 from unijob_engine.redis.cursor import Entry, RedisCursor
 from unijob_engine.redis.queues import RedisQueues
+from unijob_rq.compat import registries_of_tied_jobs
 from unijob_rq.job import BODY_SIZE, ENVELOPE, field_of_each, keys_of, rq_queue
 from unijob_rq.native import call_in
+from unijob_rq.scheduling import promote_due
 from unijob_rq.stock import FAILURE_KEPT
 
 RUN = "unijob_rq.run"
@@ -44,6 +46,11 @@ class HostQueues(RedisQueues):
 
     def ready_key(self, queue: str, priority: int) -> str:
         return str(self._rq_queue(queue, priority).key)
+
+    def promote_due(self) -> None:
+        queues = [rq for queue in self._sent_to() for rq in self._rq_queues(queue)]
+        with self.talking() as client:
+            promote_due(client, queues)
 
     def read(self, queue: str, key: str, entries: list[Entry]) -> list[Waiting | None]:
         ids = [id for id, _ in entries]
@@ -79,7 +86,7 @@ class HostQueues(RedisQueues):
             for queue, each in counts.items():
                 theirs = self._rq_queues(queue)
                 scheduled = [rq.scheduled_job_registry.key for rq in theirs]
-                tied = [registry.key for rq in theirs for registry in (rq.deferred_job_registry, rq.ready_job_registry)]
+                tied = [registry.key for rq in theirs for registry in registries_of_tied_jobs(rq)]
                 due = sum(client.zcount(key, "-inf", time.time()) for key in scheduled)
                 counts[queue] = replace(
                     each,

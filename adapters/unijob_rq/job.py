@@ -24,7 +24,7 @@ NO_LIMIT = -1  # or RQ's own 180 s would apply
 
 
 def rq_queue(name: str, connection: Redis, serializer: Any) -> Queue:
-    queue = Queue(name, connection, serializer=serializer)
+    queue = Queue(name, connection=connection, serializer=serializer)
     queue.redis_server_version = (6, 2, 0)  # the oldest that unijob supports; told nothing, each queue would ask
     return queue
 

@@ -13,6 +13,8 @@ given = settings()
 def make(name):
     chosen = given.get("class", "SqliteHuey" if given["broker"] == "sqlite" else "RedisHuey")
     where = {"filename": f"{given['folder']}/huey.db"} if given["broker"] == "sqlite" else {"url": given["broker"]}
+    if chosen == "PostgresHuey":
+        where = {"dsn": given["broker"]}
     return getattr(unijob_huey if chosen.startswith("Leased") else package, chosen)(name, **where)
 
 
@@ -31,7 +33,7 @@ def send(order):
             order.mark,
             delay=order.delay,
             priority=None if order.priority is None else 9 - order.priority,
-            timeout=order.timeout,
+            **{"timeout": order.timeout} if order.timeout else {},  # an older Huey has none
             retries=order.attempts and order.attempts - 1,
         )
     except (NotImplementedError, ConfigurationError) as error:

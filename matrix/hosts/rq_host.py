@@ -16,7 +16,7 @@ attach(lambda: RQAdapter(connection, **given.get("adapter", {})))
 
 
 def send(order):
-    queue = Queue(order.queue, connection)
+    queue = Queue(order.queue, connection=connection)
     call = (actions.perform_async if order.coroutine else actions.perform, order.action, order.mark)
     options = {"job_timeout": order.timeout, "retry": order.attempts and Retry(order.attempts - 1)}
     if order.delay:
@@ -27,12 +27,12 @@ def send(order):
 
 def command(queues):
     if given.get("adapter", {}).get("priorities"):
-        queues = unijob_settings().adapter.worker_command(queues).partition("--with-scheduler ")[2].split()
+        queues = unijob_settings().adapter.worker_command(queues).partition('"$REDIS_URL" ')[2].split()
     return [BIN / "rq", "worker", "--config", __name__, *given.get("flags", []), *queues]
 
 
 def remains():
-    queue = Queue("default", connection)
+    queue = Queue("default", connection=connection)
     failed = connection.zcard(queue.failed_job_registry.key)
     # A job's hash outlives a pop that lost it, so only what RQ would find again counts.
     lists, sets = [queue.key, queue.intermediate_queue_key], [queue.started_job_registry, queue.scheduled_job_registry]

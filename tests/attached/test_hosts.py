@@ -8,7 +8,6 @@ import sys
 import dramatiq
 import pytest
 from celery import Celery
-from dramatiq.brokers.stub import StubBroker
 from huey import MemoryHuey
 
 import unijob
@@ -67,7 +66,7 @@ def test_eager_modes_run_inline_for_as_long_as_they_are_on():
     app.conf.task_always_eager = True
     jobs.note.enqueue("eager")
     app.conf.task_always_eager = False
-    with pytest.raises(unijob.ConfigurationError, match="Use Redis or RabbitMQ"):
+    with pytest.raises(unijob.ConfigurationError, match="need a store"):
         jobs.note.enqueue("memory")
 
     unijob.configure(HueyAdapter(huey))
@@ -78,7 +77,7 @@ def test_eager_modes_run_inline_for_as_long_as_they_are_on():
 
 
 def test_attaching_to_the_wrong_thing():
-    for attach in (lambda: CeleryAdapter("app"), lambda: DramatiqAdapter(StubBroker()), lambda: HueyAdapter(None)):
+    for attach in (lambda: CeleryAdapter("app"), lambda: DramatiqAdapter("broker"), lambda: HueyAdapter(None)):
         with pytest.raises(unijob.ConfigurationError, match="and was given a"):
             attach()
 
@@ -139,17 +138,6 @@ def test_a_job_that_kills_its_process_starts_five_times(make_site, name):
     assert (len(site.entries("dies")), parked.error.type) == (5, "JobCrashed")
 
 
-def test_a_pool_that_cannot_stop_a_job_parks_it_unless_the_timeout_is_a_wish(make_site):
-    site = make_site("attached-celery+redis", tuning={"flags": ["-P", "gevent"]})
-    site.configure(overrides={"*.mail": {"optional": ["timeout"]}})
-    jobs.note.using(timeout=30).enqueue("demands")
-    jobs.mail.using(timeout=30, priority=5).enqueue("wishes")
-    site.start()
-
-    assert "gevent" in site.until(site.parked)[0].error.message
-    assert [run.mark for run in site.wait("wishes") + site.entries("demands")] == ["wishes"]
-
-
 def test_check_lists_refusals_risks_and_the_workers_command(make_site):
     site = make_site("attached-rq+redis", tuning={})
     report = site.report("check", code=1)
@@ -158,20 +146,17 @@ def test_check_lists_refusals_risks_and_the_workers_command(make_site):
     assert refused == {"mail", "per_tenant", "moves"}
     assert all("priorities=True" in problem for problem in report["problems"])
     assert any("pops a job before recording it" in risk for risk in report["risks"])
-    assert report["worker"] == (
-        'UNIJOB_APP=hosts.rq_host rq worker --url "$REDIS_URL" --with-scheduler default mail second-tries spare'
-    )
+    assert report["worker"] == ('rq worker --config hosts.rq_host --url "$REDIS_URL" default mail second-tries spare')
     assert "host's own worker" in site.command("worker", code=1).stderr
 
 
-def test_check_live_finds_an_unread_queue_and_a_missing_scheduler(make_site):
+def test_check_live_finds_an_unread_queue(make_site):
     site = make_site("attached-rq+redis", tuning={}, app=None)
     site.configure(queues=["spare"])
     site.start("default")
     site.until(lambda: "Listening" in site.workers[0].log)
 
-    delayed, unread = site.report("check", "--live", "--wait", "4", code=1)["problems"][1:]
-    assert "queue default did not run within 4 s: no scheduler" in delayed
+    [unread] = site.report("check", "--live", "--wait", "4", code=1)["problems"][1:]
     assert "No worker answered on the queue spare" in unread
     assert site.parked() == []
 
@@ -197,6 +182,7 @@ def test_a_hosts_tls_settings_are_used(make_site, server, monkeypatch, name):
     assert site.counts().ready == 1
 
 
+@pytest.mark.newest  # an older Celery has no such setting
 @pytest.mark.parametrize("child_attaches", [True, False])
 def test_a_spawned_celery_child_of_an_app_without_tasks_loses_no_job(make_site, child_attaches):
     site = make_site("attached-celery+redis", tuning={})
@@ -236,7 +222,7 @@ def test_a_hosts_sentinel_is_used(server, make_site, tmp_path):
 
 
 def test_the_command_that_check_prints_names_the_hosts_variable(make_site):
-    site = make_site("huey+sqlite")
+    site = make_site("inline")
     (site.folder / "mine.py").write_text(
         "import huey, unijob, unijob_huey\napp = huey.MemoryHuey()\nunijob.configure(unijob_huey.HueyAdapter(app))"
     )

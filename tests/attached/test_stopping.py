@@ -22,6 +22,7 @@ def test_a_job_in_a_pools_child_outlives_a_signal_to_every_process(make_site, na
     assert (site.marks(), site.parked()) == (["waiting", "stopping"], [])
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(("broker", "leased"), LEASED)
 def test_check_names_a_leased_huey_and_that_survives_a_kill(hasty, make_site, broker, leased):
     def risks(site):

@@ -26,6 +26,8 @@ from unijob_huey import HueyAdapter
 
 def adopting(make_site, name):
     tuning = TUNED[name.removeprefix("attached-")]
+    if "rq" in name:  # the host's own delays need it
+        tuning = tuning | {"flags": ["--with-scheduler"]}
     return make_site(name, app="moving.jobs", tuning=tuning | {"adapter": tuning.get("adapter", {}) | {"adopt": True}})
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import signal
 import sys
 
 import kombu.pools
@@ -10,6 +11,7 @@ from support import raw
 from unijob._config.settings import settings
 from unijob.adapter import known_queues
 from unijob_contract.deployment import QUEUES, Deployment
+from unijob_huey.compat import GRACEFUL_AT_SIGTERM
 
 # Each host with the settings that give it the most options, and idle workers that look often.
 TUNED = {
@@ -17,11 +19,13 @@ TUNED = {
         "conf": {"broker_transport_options": {"priority_steps": list(range(10)), "global_keyprefix": "x:"}}
     },
     "celery+amqp": {"conf": {"task_queue_max_priority": 9}},
-    "rq+redis": {"adapter": {"priorities": True}, "flags": ["--with-scheduler"]},
+    "celery+sqs": {"conf": {"broker_transport_options": {"wait_time_seconds": 1, "visibility_timeout": 60}}},
+    "rq+redis": {"adapter": {"priorities": True}},
     "dramatiq+redis": {},
     "dramatiq+amqp": {"options": {"max_priority": 9}},
-    "huey+redis": {"class": "PriorityRedisHuey", "flags": ["-k", "process", "-g", "TERM"]},
-    "huey+sqlite": {"flags": ["-m", "0.1", "-g", "TERM"]},
+    "huey+redis": {"class": "PriorityRedisHuey", "flags": ["-k", "process", *GRACEFUL_AT_SIGTERM]},
+    "huey+postgresql": {"class": "PostgresHuey", "flags": [*GRACEFUL_AT_SIGTERM]},
+    "huey+sqlite": {"flags": ["-m", "0.1", *GRACEFUL_AT_SIGTERM]},
 }
 
 
@@ -59,7 +63,10 @@ class Hosted(Deployment):
         self.used.update(queues)
         command = self.host.command(queues)
         quick = ["--without-mingle", "--without-gossip"] if self.backend == "celery" else []
-        return self.launch([*command, *quick], **more)
+        worker = self.launch([*command, *quick], **more)
+        if self.backend == "huey" and not GRACEFUL_AT_SIGTERM:
+            worker.stop_signal = signal.SIGINT
+        return worker
 
     def close(self):
         super().close()

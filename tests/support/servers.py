@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -288,3 +289,20 @@ class PgBouncer(Server):
             "pool_mode = transaction\ndefault_pool_size = 2\nserver_round_robin = 1\n"
         )
         return subprocess.Popen([self.program, "pgbouncer.ini"], cwd=self.folder, user=self.behind.user, **options)
+
+
+class SQS(Server):
+    """moto's stand-in for Amazon SQS."""
+
+    program = sys.executable
+    package = "moto"
+
+    def __init__(self, folder, certificates=None):
+        super().__init__(folder)
+
+    @property
+    def url(self):
+        return f"sqs://tests:secret@127.0.0.1:{self.port}"
+
+    def launch(self, **options):
+        return subprocess.Popen([self.program, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(self.port)], **options)

@@ -144,6 +144,8 @@ class Deployment:
 
 
 class Worker:
+    stop_signal = signal.SIGTERM
+
     def __init__(self, command, environment, log):
         self._log = log
         with log.open("wb") as output:
@@ -165,7 +167,7 @@ class Worker:
         return self.process.returncode
 
     def stop(self):
-        self.process.terminate()
+        self.process.send_signal(self.stop_signal)
         assert self.wait(40) == 0, self.log
 
     def kill(self):

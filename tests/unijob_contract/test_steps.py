@@ -24,7 +24,7 @@ def test_across_a_stop_every_item_is_handled_exactly_once(waiting):
     jobs.imports.enqueue(8, pause_at=3)
     worker = waiting.start()
     waiting.wait(3)
-    worker.process.terminate()
+    worker.process.send_signal(worker.stop_signal)
     worker.wait()
     assert waiting.marks() == [0, 1, 2, 3]  # it did not take the job back
 

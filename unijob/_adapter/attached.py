@@ -18,6 +18,9 @@ from unijob._serialization.parked import Parked
 class AttachedAdapter(Adapter):
     """Passes each call to the adapter that fits the host's settings. Those may change after it is attached."""
 
+    app: Any
+    """The host's own object."""
+
     @property
     @abstractmethod
     def behind(self) -> Adapter: ...

@@ -7,7 +7,7 @@ from typing import Any
 from unijob._adapter.base import Adapter
 from unijob._adapter.protocols import Inspecting, require
 from unijob._admin.comparison import changes
-from unijob._admin.live import unanswered
+from unijob._admin.live import unanswered, unattended_schedules
 from unijob._config import registry
 from unijob._config.settings import settings
 from unijob._enqueue.outbox import outboxes
@@ -15,7 +15,8 @@ from unijob._enqueue.refusal import refusals
 from unijob._enqueue.routing import refused_on_its_routes
 from unijob._features.schedules.declaring import declared
 from unijob._job.options import DEFAULT_BACKEND
-from unijob._worker.app import App
+from unijob._runtime import runtime
+from unijob._worker.app import App, stock_command
 from unijob.errors import BrokerError, ConfigurationError, UnijobError
 
 
@@ -29,7 +30,7 @@ def check(app: App, against: str | None = None, patience: timedelta | None = Non
         adapters = {against: app.name_or_url(against)}
         report["jobs"] = _compared(app, adapters[against])
         problems = [refusal for job in report["jobs"].values() for refusal in job["refused"]]
-    problems += registry.idle_overrides()
+    problems += registry.idle_overrides() + runtime[registry.Registry].broken_libraries
     problems += [str(registry.ambiguity(job)) for job in registry.jobs() if job.ambiguous]
     try:
         registry.require_jobs()
@@ -52,6 +53,7 @@ def check(app: App, against: str | None = None, patience: timedelta | None = Non
         risks += [whose + line for line in its_risks]
         commands.append(_worker_command(app, name, adapter, queues))
 
+    problems += unattended_schedules() if patience and declared() and not store_problems else []
     backends = [adapter.name for adapter in adapters.values()]
     report |= {"backend": backends[0], "problems": problems, "risks": risks, "worker": commands[0]}
     return report | {"backends": backends, "workers": list(filter(None, commands))}
@@ -85,8 +87,12 @@ def _examine_store() -> tuple[list[str], list[str]]:
 
 
 def _worker_command(app: App, name: str, adapter: Adapter, queues: Sequence[str]) -> str | None:
-    if stock := adapter.worker_command(queues):
-        return stock.replace("MODULE", app.modules[0].removesuffix(".py").replace("/", ".")) if app.modules else stock
+    if stock := stock_command(adapter, queues):
+        return (
+            stock.replace(" MODULE", " " + app.modules[0].removesuffix(".py").replace("/", "."))
+            if app.modules
+            else stock
+        )
     which = [] if name == DEFAULT_BACKEND else ["--url URL" if "://" in name else f"--backend {name}"]
     words = ["unijob worker", *(f"-A {module}" for module in app.modules), *which]
     return " ".join(words) if adapter.has("work") else None

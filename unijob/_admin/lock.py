@@ -1,7 +1,6 @@
 """One command at a time may take jobs off a backend. Two would each send the same job on."""
 
 import logging
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,11 +14,9 @@ from unijob._threads import Periodic
 from unijob._timings import timings
 from unijob.errors import StoreError
 from unijob.store import factory
-from unijob.store.base import Store
+from unijob.store.lock import Lock
 
 log = logging.getLogger("unijob")
-
-_FREE = b"-"
 
 
 @contextmanager
@@ -28,11 +25,12 @@ def exclusively(adapter: Adapter) -> Iterator[Callable[[], None]]:
 
     A broker without a store has to keep readers apart by itself, as RabbitMQ does.
     """
-    store = factory.implied_by(adapter, settings().queue_prefix)
+    holding = getattr(adapter, "holding", None)
+    store = holding.store if holding else factory.implied_by(adapter, settings().queue_prefix)
     if not store or _is_empty(adapter):  # so that looking at a mistyped path makes no file
         yield lambda: None
         return
-    lock = _Lock(store)
+    lock = Lock(store, "lock")
     if not lock.renew():
         log.warning("Waiting for another command that retries, discards or moves jobs of %s.", adapter.name)
         while not lock.renew():
@@ -49,30 +47,3 @@ def exclusively(adapter: Adapter) -> Iterator[Callable[[], None]]:
 def _is_empty(adapter: Adapter) -> bool:
     queues = every_queue(adapter)
     return supports(adapter, Inspecting) and not any(any(astuple(each)) for each in adapter.counts(queues).values())
-
-
-class _Lock:
-    def __init__(self, store: Store) -> None:
-        self._store, self._key, self._holder = store, store.scoped("lock"), os.urandom(8).hex().encode()
-        self._renewed = 0.0
-
-    def renew(self) -> bool:
-        began = time.monotonic()
-        if self._store.read(self._key) not in (None, _FREE, self._holder):
-            return False
-
-        def take(old: bytes | None) -> tuple[bytes, float, bool]:
-            ours = old in (None, _FREE, self._holder)
-            return self._holder if ours or not old else old, timings.lease, ours
-
-        if ours := self._store.change(self._key, take):
-            self._renewed = began
-        return ours
-
-    def check(self) -> None:
-        if time.monotonic() - self._renewed >= timings.renew and not self.renew():
-            raise StoreError("This command was paused for so long that another has taken over; run it again.")
-
-    def release(self) -> None:
-        if self.renew():
-            self._store.change(self._key, lambda old: (_FREE, 1, None))

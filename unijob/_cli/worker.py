@@ -12,7 +12,7 @@ from unijob._cli.common import split, with_app
 from unijob._config import registry
 from unijob._job import checks
 from unijob._middleware import start_in_worker
-from unijob._worker.app import App, set_up_logging
+from unijob._worker.app import App, set_up_logging, stock_command
 from unijob._worker.green import unpatched
 from unijob.errors import ConfigurationError
 
@@ -37,7 +37,7 @@ def worker(app: App, given: Sequence[str], concurrency: int, burst: bool, grace:
     if given and not split(given):
         raise ConfigurationError("-q names no queue. Leave it out to serve every queue.")
     adapter = app.adapter
-    if command := adapter.worker_command(split(given) or registry.known_queues()):
+    if command := stock_command(adapter, split(given) or registry.known_queues()):
         raise ConfigurationError(f"{adapter.name} runs its jobs on the host's own worker. Start that: {command}")
     require(adapter, Consuming)
     if not app.modules:

@@ -4,7 +4,16 @@ from collections.abc import Collection
 
 from unijob._adapter.base import Adapter
 from unijob._adapter.url import BackendURL
+from unijob._adapter.versions import require_version
 from unijob.errors import ConfigurationError, suggestion
+
+# The engine extends the backends' workers, so it asks for more than attaching does.
+_FROM_A_URL = {
+    "celery": {"celery": "5.7"},
+    "dramatiq": {"dramatiq": "2.2"},
+    "huey": {"huey": "3.5.5"},
+    "rq": {"rq": "3.1"},
+}
 
 
 def open_url(text: str, prefix: str | None) -> Adapter:
@@ -16,6 +25,8 @@ def open_url(text: str, prefix: str | None) -> Adapter:
         raise ConfigurationError(_unknown_scheme(url.scheme, found))
     entry = found[url.scheme]
     try:
+        if entry.module.startswith("unijob_") and url.backend in _FROM_A_URL:
+            require_version(f"{url.scheme}://", **_FROM_A_URL[url.backend])
         adapter: Adapter = entry.load()(url, prefix)
     except ModuleNotFoundError as error:
         ours = entry.dist is not None and entry.dist.name == "unijob"

@@ -1,6 +1,7 @@
 """The declared jobs and their queues. A message can name nothing else."""
 
 import inspect
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -49,6 +50,7 @@ class Registry:
     frameworks_queues: set[str] = field(default_factory=set)
     named_queues: tuple[Settings, frozenset[str]] | None = None
     libraries_loaded: bool = False
+    broken_libraries: list[str] = field(default_factory=list)
 
 
 def add(job: Declaration) -> None:
@@ -113,7 +115,12 @@ def load_libraries() -> None:
         from importlib.metadata import entry_points
 
         for entry in entry_points(group="unijob.jobs"):
-            entry.load()
+            try:
+                entry.load()
+            except Exception as error:  # its jobs wait, as any unknown ones do
+                said = f"The jobs of {entry.value} cannot be loaded: {type(error).__name__}: {error}"
+                runtime[Registry].broken_libraries.append(said)
+                logging.getLogger("unijob").warning("%s", said, exc_info=True)
         runtime[Registry].libraries_loaded = True
 
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
@@ -63,6 +64,8 @@ class Settings:
     def named(self, name: str) -> Adapter:
         if name not in self._opened:
             self.require_backend(name)
+            if self.backend is None and runtime[Config].overridden is None:
+                _require_djangos_app()
             given = self.chosen if name == DEFAULT_BACKEND or self.in_a_test else self.backends[name]
             adapter = given if isinstance(given, Adapter) else self.open("inline://" if given is None else given)
             # setdefault is atomic: of two threads that race here, both go on with the same adapter.
@@ -173,6 +176,17 @@ def configure(
     if store is not None:
         new.require_store("store=")
     runtime[Config].settings = new
+
+
+def _require_djangos_app() -> None:
+    """Without the app, nothing would read the setting, and jobs would run inside the request."""
+    theirs = getattr(sys.modules.get("django.conf"), "settings", None)
+    if theirs is None or not (theirs.configured and getattr(theirs, "UNIJOB", None)):
+        return
+    if not any(app.startswith("unijob.contrib.django") for app in theirs.INSTALLED_APPS):
+        raise ConfigurationError(
+            'The UNIJOB setting is read only with "unijob.contrib.django" in INSTALLED_APPS; add it.'
+        )
 
 
 def _backends(backends: object) -> dict[str, str | Adapter]:

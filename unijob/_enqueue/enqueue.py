@@ -1,6 +1,7 @@
 """The way of a job from its call to the broker: route, hooks, transaction, middleware, send."""
 
 import logging
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -10,6 +11,7 @@ from unijob._config.settings import settings
 from unijob._enqueue import transactions
 from unijob._enqueue.prepared import Prepared
 from unijob._enqueue.routing import Routed, route
+from unijob._hooks import monitors
 from unijob._hooks.events import anyone_listens, emit
 from unijob._hooks.hooks import any_hooks, hooks_for
 from unijob._middleware import Batch, installed, middleware_for
@@ -40,7 +42,8 @@ def admit(prepared: Prepared) -> Routed | None:
         raise MissingContext(
             f"{prepared.job.name}: the carried value {prepared.missing!r} is required; set it before enqueuing."
         )
-    job = _check(prepared, prepared.envelope())
+    envelope = prepared.envelope()
+    job = _check(prepared, monitors.with_trace(envelope) if "sentry_sdk" in sys.modules else envelope)
     try:
         for hook in hooks_for("before_enqueue", prepared.job.name):
             changed = hook(job.envelope)

@@ -1,65 +1,19 @@
-"""Running an async job, on an event loop that its thread keeps between jobs."""
+"""The hooks, the loaders and the function of an async run."""
 
 import asyncio
 import inspect
-import os
-import threading
 import time
-import weakref
 from collections.abc import Coroutine, Generator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
-from contextvars import copy_context
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from typing import Any
 
-from unijob._compat import off_the_loop
 from unijob._execute.call import Call
-from unijob._execute.deadline import CLEAN_UP_TIME, Deadline
-from unijob._fork import PerProcess
+from unijob._execute.deadline import Deadline
+from unijob._execute.loops import plainly
 from unijob._job.run import Run
 from unijob._serialization.values import NotLoaded
 from unijob.errors import JobTimeout
-
-_kept = threading.local()
-
-
-def _own_loop() -> asyncio.AbstractEventLoop:
-    if not hasattr(_kept, "loops"):
-        _kept.loops = PerProcess(_new_loop)
-    loop: asyncio.AbstractEventLoop = _kept.loops.get()
-    return loop
-
-
-def _new_loop() -> asyncio.AbstractEventLoop:
-    loop, pid = asyncio.new_event_loop(), os.getpid()
-    # It is closed with its thread, but not in a forked child, which shares its selector.
-    weakref.finalize(_kept.loops, lambda: pid == os.getpid() and not loop.is_running() and loop.close())
-    return loop
-
-
-def complete(work: Coroutine[Any, Any, object], callers: asyncio.AbstractEventLoop | None = None) -> object:
-    """Run it to its end: on the loop of a caller that awaits this thread, or else on this thread's own."""
-    if callers:
-        value, error = asyncio.run_coroutine_threadsafe(_supervise(work, own_loop=False), callers).result()
-    else:
-        if _on_a_loop() or on_own_loop():  # an inline enqueue: loops don't nest
-            with ThreadPoolExecutor(1) as thread:
-                return thread.submit(copy_context().run, complete, work).result()
-        value, error = _own_loop().run_until_complete(_supervise(work, own_loop=True))
-    if error is not None:
-        raise error
-    return value
-
-
-def _on_a_loop() -> bool:
-    with suppress(RuntimeError):
-        return bool(asyncio.get_running_loop())
-    return False
-
-
-def on_own_loop() -> bool:
-    return hasattr(_kept, "loops") and _own_loop().is_running()
 
 
 async def perform(run: Run, hooks: list[Any], call: Call) -> object:
@@ -70,10 +24,10 @@ async def perform(run: Run, hooks: list[Any], call: Call) -> object:
                 await entered.enter_async_context(asynccontextmanager(hook)(run))
             else:
                 plain = contextmanager(hook)(run)
-                off_the_loop(plain.__enter__)
-                entered.push(partial(off_the_loop, plain.__exit__))
+                await plainly(plain.__enter__)
+                entered.push_async_exit(partial(plainly, plain.__exit__))
         with call:
-            return await finish(call, _begin(call))
+            return await finish(call, await _begin(call))
     return None  # a hook swallowed the job's error
 
 
@@ -81,34 +35,19 @@ async def finish(call: Call, result: Any) -> object:
     """Await the loaders that are async, and then the job."""
     while isinstance(result, NotLoaded):
         await _within(call.deadline, result.load())
-        result = _begin(call)
+        result = await _begin(call)
     return await _within(call.deadline, result) if inspect.iscoroutine(result) else result
 
 
-def _begin(call: Call) -> Any:
+async def _begin(call: Call) -> Any:
     try:
-        return off_the_loop(call)
+        return await plainly(call)
     except NotLoaded as loading:
         return loading
 
 
 async def _within(deadline: Deadline | None, work: Coroutine[Any, Any, object]) -> object:
     return await (work if deadline is None else _Timed(work, deadline))
-
-
-async def _supervise(work: Coroutine[Any, Any, object], *, own_loop: bool) -> tuple[object, BaseException | None]:
-    """Await it and return its value and its error, since SystemExit and its kin would tear through the loop."""
-    earlier = asyncio.all_tasks()
-    try:
-        return await work, None
-    except BaseException as error:
-        if own_loop and isinstance(error, JobTimeout):  # what the run started must not overlap its retry
-            started = asyncio.all_tasks() - earlier
-            for task in started:
-                task.cancel()
-            if started:
-                await asyncio.wait(started, timeout=CLEAN_UP_TIME)
-        return None, error
 
 
 class _Timed:

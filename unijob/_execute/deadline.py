@@ -22,7 +22,7 @@ _FAR = 1e8  # and macOS takes no more than this
 CLEAN_UP_TIME = 2.0
 """Seconds between JobTimeout and the kill, where a worker kills."""
 
-GREEN_FIX = "Under gevent or eventlet a job cannot be stopped; use processes or threads."
+GREEN_FIX = "Under eventlet a job cannot be stopped; use processes, threads or gevent."
 
 deadlines: ContextVar[tuple[Deadline, ...]] = ContextVar("unijob.deadlines", default=())
 """Those of the runs that this code is part of. Inline, one job runs inside another."""
@@ -39,7 +39,8 @@ def is_green() -> bool:
 def timeout_level() -> TimeoutLevel:
     """What a deadline can do in this thread."""
     if is_green():
-        return TimeoutLevel.NONE  # under gevent or eventlet, an error raised from outside would hit any greenlet
+        # An error raised from outside would hit any greenlet, but gevent has timeouts of its own.
+        return TimeoutLevel.PYTHON if "gevent" in threading.get_ident.__module__ else TimeoutLevel.NONE
     has_signals = hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread()
     return TimeoutLevel.INTERRUPTS if has_signals else TimeoutLevel.PYTHON
 
@@ -61,7 +62,7 @@ class Deadline:
         return self._with_alarm(function) if alarm else self._with_timer(function)
 
     def _with_gevent(self, function: Callable[[], T]) -> T:
-        """It interrupts only a job that waits. One that computes is left to the watchdog."""
+        """It interrupts only a job that waits. One that computes is left to the watchdog, if there is one."""
         from gevent import Timeout
 
         try:

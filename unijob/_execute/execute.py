@@ -12,8 +12,9 @@ from unijob._config.registry import Declaration
 from unijob._config.settings import settings
 from unijob._enqueue.routing import send_again
 from unijob._execute import rules
-from unijob._execute.answer import Answer
+from unijob._execute.answer import REPORTED, Answer
 from unijob._execute.perform import report_failure
+from unijob._hooks import monitors
 from unijob._hooks.events import emit, printable, title
 from unijob._job.outcome import Outcome
 from unijob._job.run import never
@@ -124,10 +125,12 @@ def _answer(outcome: Outcome, attempt: int) -> Answer:
     failure = f"{title(envelope)} failed on attempt {attempt} ({outcome}): {printable(str(error))}"
     # Indented, so that no text in an error can pass for a log line of its own.
     traceback = "\n".join(f"  | {printable(line)}" for line in error.traceback.splitlines())
+    parked = outcome.kind == "parked"
+    monitors.drop_repeats()
     if settings().keys:  # backends pass an error's text on to their brokers
-        log.error("%s\n%s", failure, traceback)
-        return Answer(failure=f"{envelope.job}[{envelope.id}] failed: {error.type}")
-    return Answer(failure=failure, traceback=traceback)
+        log.log(logging.ERROR if parked else logging.WARNING, "%s\n%s", failure, traceback, extra={REPORTED: True})
+        failure, traceback = f"{envelope.job}[{envelope.id}] failed: {error.type}", ""
+    return Answer(failure=failure, traceback=traceback, error_class=error.path or error.type, parked=parked)
 
 
 def park_unreadable(adapter: Adapter, message: bytes, queue: str, reason: str, hold: Hold = never) -> Answer:

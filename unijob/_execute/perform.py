@@ -16,7 +16,7 @@ from unijob._execute.call import Call
 from unijob._execute.deadline import GREEN_FIX, Watchdog, timeout_level
 from unijob._execute.isolation import current_directory, return_to
 from unijob._execute.progress import Progress, in_progress
-from unijob._hooks import context
+from unijob._hooks import context, monitors
 from unijob._hooks.hooks import hooks_for
 from unijob._job.outcome import Outcome
 from unijob._job.run import Run, Stopping, never, running
@@ -39,12 +39,18 @@ def run(
     this = Run.of(job.name, envelope, adapter, stopping)
     directory = None if this.inline else current_directory()
     try:
-        value = context.fresh().run(_perform, job, this, Call(job, envelope, timeout, watchdog), progress)
+        perform = _perform_watched if monitors.any_loaded() and not this.inline else _perform
+        value = context.fresh().run(perform, job, this, Call(job, envelope, timeout, watchdog), progress)
     except BaseException as error:
         return rules.after_run(job, progress, adapter, error=error)
     finally:
         return_to(directory)
     return rules.after_run(job, progress, adapter, value=value)
+
+
+def _perform_watched(job: Declaration, this: Run, call: Call, progress: Progress) -> object:
+    with monitors.running(job.name, this.envelope):
+        return _perform(job, this, call, progress)
 
 
 def _perform(job: Declaration, this: Run, call: Call, progress: Progress) -> object:
@@ -55,9 +61,9 @@ def _perform(job: Declaration, this: Run, call: Call, progress: Progress) -> obj
     callers_loop.set(None)
     with context.restored(this.envelope):
         if job.is_async or any(map(inspect.isasyncgenfunction, hooks)):
-            from unijob._execute import coroutines
+            from unijob._execute import coroutines, loops
 
-            return coroutines.complete(coroutines.perform(this, hooks, call), loop if job.is_async else None)
+            return loops.complete(coroutines.perform(this, hooks, call), loop if job.is_async else None)
         if not hooks:
             return _call(call)
         with ExitStack() as entered:
@@ -74,9 +80,9 @@ def _call(call: Call) -> object:
         except NotLoaded as loading:  # a record's loader has turned out to be async
             result = loading
         if isinstance(result, (NotLoaded, CoroutineType)):
-            from unijob._execute import coroutines
+            from unijob._execute import coroutines, loops
 
-            return coroutines.complete(coroutines.finish(call, result))
+            return loops.complete(coroutines.finish(call, result))
         return result
 
 
@@ -87,6 +93,8 @@ def report_failure(outcome: Outcome, adapter: Adapter) -> None:
         return
     job = registry.find(envelope.job)
     this = Run.of(job.name if job else envelope.job, envelope, adapter, never)
+    if outcome.kind == "parked" and not this.inline:  # inline, the caller gets the error
+        monitors.report(this.name, envelope, error)
 
     def call(hook: Callable[..., object]) -> None:
         running.set(this)
@@ -96,7 +104,7 @@ def report_failure(outcome: Outcome, adapter: Adapter) -> None:
             except Exception:  # that may be the very failure to report
                 log.warning("The carried values of %s[%s] cannot be restored.", envelope.job, envelope.id)
             if inspect.iscoroutine(result := hook(this, error)):
-                from unijob._execute.coroutines import complete
+                from unijob._execute.loops import complete
 
                 complete(result)
 

@@ -13,7 +13,7 @@ from unijob._adapter.base import Adapter
 from unijob._adapter.capabilities import Capabilities, TimeoutLevel
 from unijob._adapter.url import BackendURL
 from unijob._compat import at_exit_before_executors
-from unijob._execute.answer import JobFailed
+from unijob._execute.answer import JobFailed, log_failure
 from unijob._execute.deliver import deliver
 from unijob._fork import PerProcess
 from unijob._serialization.envelope import Envelope
@@ -87,7 +87,7 @@ class _Pool:
             try:
                 deliver(self._adapter, envelope.dumps(), envelope.queue)
             except JobFailed as failed:
-                log.error("%s", failed.in_full())
+                log_failure(failed)
 
     def _next(self) -> Envelope | None:
         with self._changed:

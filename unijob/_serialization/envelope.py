@@ -6,7 +6,7 @@ import os
 import re
 import time
 from datetime import datetime, timedelta
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Raw
@@ -52,6 +52,8 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     context: Raw = ABSENT
     progress: Raw = ABSENT
     sealed: str | None = None
+    headers: Raw = ABSENT
+    """What a host's tracing added as it was sent. It is there only until the job is in the backend's message."""
     # Fields from a later release. They stand beside the others in the text.
     unknown_fields: dict[str, Raw] = {}
 
@@ -69,6 +71,12 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def replace(self, **changes: object) -> Envelope:
         return msgspec.structs.replace(self, **changes)
+
+    def split_headers(self) -> tuple[Envelope, dict[str, Any]]:
+        return (self.replace(headers=ABSENT), msgspec.json.decode(self.headers)) if self.headers else (self, {})
+
+    def with_headers(self, headers: dict[str, Any]) -> Envelope:
+        return self.replace(headers=Raw(msgspec.json.encode(headers, enc_hook=str))) if headers else self
 
     def dumps(self) -> str:
         if not self.unknown_fields:

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -11,6 +12,7 @@ from unijob._adapter.base import Adapter
 from unijob._config.registry import load_libraries
 from unijob._config.settings import override_backend, settings
 from unijob._job.options import DEFAULT_BACKEND
+from unijob._runtime import runtime
 from unijob.errors import ConfigurationError
 
 _WORKERS_LOGGERS = ("unijob", "celery", "dramatiq", "huey", "rq")
@@ -19,6 +21,15 @@ _WORKERS_LOGGERS = ("unijob", "celery", "dramatiq", "huey", "rq")
 class Framework:
     modules: tuple[str, ...] = ()
     """What its own command needs in every process."""
+
+    def __init__(self) -> None:
+        self.worker_commands: dict[Adapter, Callable[[str], str]] = {}
+        """How it starts a host's worker, from the stock command."""
+
+
+def stock_command(adapter: Adapter, queues: Sequence[str]) -> str | None:
+    command, frameworks = adapter.worker_command(queues), runtime[Framework].worker_commands.get(adapter)
+    return frameworks(command) if command and frameworks else command
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What unijob does in the background of a host's own worker."""
 
+import logging
 from contextlib import ExitStack
 
 from unijob._adapter.base import Adapter
@@ -7,13 +8,19 @@ from unijob._config.settings import settings
 from unijob._middleware import start_in_worker
 from unijob._threads import Periodic
 
+log = logging.getLogger("unijob")
+
 _POLL_EVERY = 0.25
 
 
 def start_background(adapter: Adapter) -> ExitStack:
-    """Start the threads that relay the outbox, and move due jobs where unijob holds them. Close the result to stop."""
-    in_use = any(settings().named(name) is adapter for name in settings().names)
-    running = start_in_worker(stock=True) if in_use else ExitStack()
-    if promote_due := getattr(adapter, "promote_due", None):
-        running.callback(Periodic("Moving due jobs", promote_due, _POLL_EVERY).start().stop, 0)
+    """Start the threads that relay the outbox and move due jobs. Close the result to stop them."""
+    running = ExitStack()
+    try:
+        if any(settings().named(name) is adapter for name in settings().names):
+            running.enter_context(start_in_worker(stock=True))
+        if promote_due := getattr(adapter, "promote_due", None):
+            running.callback(Periodic("Moving due jobs", promote_due, _POLL_EVERY).start(at_once=True).stop, 1)
+    except Exception:
+        log.exception("unijob is not set up rightly. The worker goes on with its own tasks.")
     return running

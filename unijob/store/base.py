@@ -4,6 +4,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 from unijob import _clock
@@ -12,6 +13,8 @@ from unijob.errors import StoreError
 T = TypeVar("T")
 
 FORMAT = 1
+HELD = "held:"
+"""Starts the waitlists that keep a broker's delayed, running and parked jobs for it."""
 
 _COMPARE_EVERY = 30.0
 _CLOSE_ENOUGH = 1.0
@@ -41,18 +44,22 @@ class Store(ABC):
         """Entries are ASCII and of one length, and a waitlist is in their order. Nothing in a waitlist expires."""
 
     @abstractmethod
-    def first_waiters(self, waitlist: str, most: int) -> list[tuple[str, bytes]]: ...
+    def first_waiters(self, waitlist: str, most: int, after: str = "") -> list[tuple[str, bytes]]: ...
 
     @abstractmethod
     def remove_waiter(self, waitlist: str, entry: str) -> None: ...
 
     @abstractmethod
-    def count_waiters(self) -> int:
-        """How many entries all waitlists have."""
+    def count_waiters(self, waitlist: str | None = None) -> int:
+        """Without a name, those of all waitlists but the ones that start with `HELD`."""
 
     @abstractmethod
     def destroy(self) -> None:
         """Delete all that is under this store's prefix."""
+
+    def unsynced(self) -> AbstractContextManager[object]:
+        """Inside it, this thread's writes need not outlast a power cut."""
+        return nullcontext()
 
     def risks(self) -> list[str]:
         self.vet()
@@ -62,6 +69,10 @@ class Store(ABC):
         self.vet()
         self._compare_clocks()
         return self.peek(key)
+
+    def waiter(self, waitlist: str, entry: str) -> bytes | None:
+        """The data of one entry. Its last character must not be all that tells it from the one before."""
+        return dict(self.first_waiters(waitlist, 1, entry[:-1])).get(entry)
 
     def now(self) -> float:
         """The time by the server's clock, so that a machine with a wrong one cannot upset the others."""

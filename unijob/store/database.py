@@ -4,21 +4,19 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any, TypeVar
 
 import sqlalchemy as sql
 from sqlalchemy.exc import SQLAlchemyError
 
 from unijob._adapter.url import BackendURL
-from unijob._fork import ClosedAtFork, PerProcess
+from unijob._fork import PerProcess
 from unijob.errors import ConfigurationError, StoreError
 
 T = TypeVar("T")
 
 _PATIENCE = 3  # a send that waits for the store and then for its broker still fails within 10 s
 _CONNECT_ARGS: dict[str, dict[str, Any]] = {
-    "pysqlite": {"timeout": _PATIENCE},
     # Behind PgBouncer in transaction mode, a prepared statement is on another server connection than its next use.
     "psycopg": {"connect_timeout": _PATIENCE, "prepare_threshold": None},
     "psycopg2": {"connect_timeout": _PATIENCE},
@@ -39,18 +37,11 @@ class Database:
                 f"store={url} cannot be used ({url.scrub(str(error))}). "
                 "Give redis://..., or a SQLAlchemy URL whose driver is installed, such as postgresql+psycopg://..."
             ) from None
-        self._file = None
-        if self.dialect == "sqlite":
-            engine = self._engine.get()
-            self._engine, self._file = PerProcess(lambda: engine), ClosedAtFork(engine.dispose)
 
     def run(self, work: Callable[[sql.Connection], T]) -> T:
         """Call `work` with a connection in autocommit mode. Raises StoreError."""
         with self._translating:
-            if not self._file:
-                return self._in_time(work)
-            with self._file.using(_PATIENCE), self._engine.get().connect() as connection:
-                return work(connection)
+            return self._in_time(work)
 
     def _in_time(self, work: Callable[[sql.Connection], T]) -> T:
         """Work in a thread, since drivers wait without limit for a server that has frozen."""
@@ -83,14 +74,7 @@ def _resolve(given: BackendURL) -> sql.URL:
     url = sql.make_url(f"{scheme}://{given.location}")
     if url.get_dialect().is_async:
         raise ConfigurationError(f"store={given} names an async driver; use a plain one.")
-    if url.get_backend_name() != "sqlite":
-        return url
-    if given.path in ("", "/", "/:memory:"):
-        raise ConfigurationError(f"A worker cannot reach store={given}; name a file: sqlite:///store.db")
-    file = Path(given.path[1:]).expanduser().absolute()
-    if not file.parent.is_dir():
-        raise ConfigurationError(f"store={given} is in the folder {file.parent}, which does not exist.")
-    return url.set(database=str(file))
+    return url
 
 
 def _engine(url: sql.URL) -> sql.Engine:
@@ -100,6 +84,6 @@ def _engine(url: sql.URL) -> sql.Engine:
         connect_args={name: value for name, value in ours.items() if name not in url.query},
         isolation_level="AUTOCOMMIT",
         hide_parameters=True,
-        pool_pre_ping=url.get_backend_name() != "sqlite",
+        pool_pre_ping=True,
         max_overflow=-1,
     )

@@ -34,6 +34,10 @@ def from_url(text: object, prefix: str | None) -> Store:
             from unijob.store.redis import RedisStore
 
             return RedisStore.at(url, namespace)
+        if url.scheme in ("sqlite", "sqlite+pysqlite"):
+            from unijob.store.sqlite import SqliteStore
+
+            return SqliteStore(url, namespace)
         from unijob.store.sql import SqlStore
 
         return SqlStore(url, namespace)

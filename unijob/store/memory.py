@@ -6,7 +6,7 @@ from math import inf
 
 from unijob import _clock
 from unijob._fork import PerProcess
-from unijob.store.base import Store
+from unijob.store.base import HELD, Store
 
 
 class MemoryStore(Store):
@@ -37,9 +37,9 @@ class MemoryStore(Store):
         with self._lock.get():
             self._waitlists[waitlist][entry] = data
 
-    def first_waiters(self, waitlist: str, most: int) -> list[tuple[str, bytes]]:
+    def first_waiters(self, waitlist: str, most: int, after: str = "") -> list[tuple[str, bytes]]:
         with self._lock.get():
-            return sorted(self._waitlists.get(waitlist, {}).items())[:most]
+            return sorted(each for each in self._waitlists.get(waitlist, {}).items() if each[0] > after)[:most]
 
     def remove_waiter(self, waitlist: str, entry: str) -> None:
         with self._lock.get():
@@ -47,9 +47,10 @@ class MemoryStore(Store):
             if not self._waitlists[waitlist]:
                 del self._waitlists[waitlist]
 
-    def count_waiters(self) -> int:
+    def count_waiters(self, waitlist: str | None = None) -> int:
         with self._lock.get():
-            return sum(map(len, self._waitlists.values()))
+            names = [waitlist] if waitlist else [name for name in self._waitlists if not name.startswith(HELD)]
+            return sum(len(self._waitlists.get(name, ())) for name in names)
 
     def destroy(self) -> None:
         self._records.clear()

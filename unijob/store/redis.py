@@ -9,15 +9,16 @@ import redis
 
 from unijob import _redis
 from unijob._adapter.url import BackendURL
+from unijob._lua import EVEN_WHEN_FULL
 from unijob.errors import BrokerError, StoreError
-from unijob.store.base import Store
+from unijob.store.base import HELD, Store
 
 _PATIENCE = 2.0  # a send that waits for the store and then for its broker still fails within 10 s
 
 # ARGV: the old value, which is never empty, the new one, and its milliseconds to live.
 _SWAP = f"""
 if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
-{_redis.EVEN_WHEN_FULL}
+{EVEN_WHEN_FULL}
 if ARGV[3] == '' then redis.call('SET', KEYS[1], ARGV[2]) else redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[3]) end
 return 1
 """
@@ -50,18 +51,24 @@ class RedisStore(Store):
         with self._talking() as client:
             client.zadd(self._waitlist(waitlist), {f"{entry} ".encode() + data: 0})
 
-    def first_waiters(self, waitlist: str, most: int) -> list[tuple[str, bytes]]:
+    def first_waiters(self, waitlist: str, most: int, after: str = "") -> list[tuple[str, bytes]]:
         with self._talking() as client:
-            members = [member.partition(b" ") for member in client.zrange(self._waitlist(waitlist), 0, most - 1)]
+            members = [
+                member.partition(b" ")
+                for member in client.zrangebylex(self._waitlist(waitlist), f"({after}!", "+", 0, most)
+            ]
         return [(entry.decode(), data) for entry, _, data in members]
 
     def remove_waiter(self, waitlist: str, entry: str) -> None:
         with self._talking() as client:
             client.zremrangebylex(self._waitlist(waitlist), f"[{entry} ", f"({entry}!")
 
-    def count_waiters(self) -> int:
+    def count_waiters(self, waitlist: str | None = None) -> int:
         with self._talking() as client:
-            return sum(map(client.zcard, set(client.scan_iter(self._waitlist("*"), count=10_000))))
+            if waitlist:
+                return int(client.zcard(self._waitlist(waitlist)))
+            keys = set(client.scan_iter(self._waitlist("*"), count=10_000))
+            return sum(client.zcard(key) for key in keys if not key.startswith(self._waitlist(HELD).encode()))
 
     def destroy(self) -> None:
         with self._talking() as client:

@@ -8,7 +8,7 @@ import sqlalchemy as sql
 from sqlalchemy.exc import DBAPIError, IntegrityError
 
 from unijob._adapter.url import BackendURL
-from unijob.store.base import Store
+from unijob.store.base import HELD, Store
 from unijob.store.database import Database
 
 _SWEEP_EVERY = 60.0
@@ -78,8 +78,9 @@ class SqlStore(Store):
     def add_waiter(self, waitlist: str, entry: str, data: bytes) -> None:
         self._execute(_waitlists.insert().values(name=self._start + waitlist, entry=entry, data=data))
 
-    def first_waiters(self, waitlist: str, most: int) -> list[tuple[str, bytes]]:
+    def first_waiters(self, waitlist: str, most: int, after: str = "") -> list[tuple[str, bytes]]:
         query = sql.select(_waitlists.c.entry, _waitlists.c.data).where(_waitlists.c.name == self._start + waitlist)
+        query = query.where(_waitlists.c.entry > after)
         rows = self._database.run(lambda db: db.execute(query.order_by(_waitlists.c.entry).limit(most)).all())
         return [(entry, data) for entry, data in rows]
 
@@ -88,9 +89,11 @@ class SqlStore(Store):
             _waitlists.delete().where(_waitlists.c.name == self._start + waitlist, _waitlists.c.entry == entry)
         )
 
-    def count_waiters(self) -> int:
+    def count_waiters(self, waitlist: str | None = None) -> int:
         self.vet()
-        return int(self._scalar(sql.select(sql.func.count()).where(self._ours(_waitlists))) or 0)
+        name = _waitlists.c.name
+        which = name == self._start + waitlist if waitlist else self._ours(_waitlists) & ~name.contains(f":{HELD}")
+        return int(self._scalar(sql.select(sql.func.count()).where(which)) or 0)
 
     def destroy(self) -> None:
         self.vet()

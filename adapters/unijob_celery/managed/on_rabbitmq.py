@@ -5,7 +5,7 @@ from typing import Any
 
 from kombu import Connection, Message
 
-from unijob.adapter import BackendURL, Worker
+from unijob.adapter import BackendURL, Envelope, Worker
 from unijob_celery import message
 from unijob_engine.consumer import Delivery
 from unijob_engine.rabbitmq.consumer import AmqpConsumer
@@ -13,7 +13,11 @@ from unijob_engine.rabbitmq.engine import RabbitMQEngine
 
 
 def from_url(url: BackendURL, prefix: str | None) -> RabbitMQEngine:
-    return RabbitMQEngine(url, prefix, lambda envelope, queue: message.render(message.describe(envelope, queue)), _work)
+    return RabbitMQEngine(url, prefix, _format, _work)
+
+
+def _format(envelope: Envelope, queue: str) -> message.Rendered:
+    return message.render(message.announced(message.describe(envelope), queue))
 
 
 def _work(engine: RabbitMQEngine, worker: Worker) -> None:

@@ -31,7 +31,8 @@ class CeleryFormat(RedisFormat):
     def pushes(self, key: str, envelopes: Sequence[Envelope]) -> list[Command]:
         queue = self.ready_key(envelopes[0].queue, 0)
         stored = [
-            message.for_redis(message.render(message.describe(each, queue)), queue, each.priority) for each in envelopes
+            message.for_redis(message.render(message.announced(message.describe(each), queue)), queue, each.priority)
+            for each in envelopes
         ]
         return [[b"LPUSH", key.encode(), *stored]]
 

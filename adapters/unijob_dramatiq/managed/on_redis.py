@@ -23,7 +23,7 @@ class DramatiqFormat(RedisFormat):
     def ready_key(self, queue: str, priority: int) -> str:
         return f"{self.namespace}:{queue}:{priority}"
 
-    def pushes(self, key: str, envelopes: Sequence[Envelope]) -> list[Command]:
+    def pushes(self, key: str, envelopes: Sequence[Envelope]) -> Sequence[Command]:
         name = f"{envelopes[0].queue}:{envelopes[0].priority}"
         return pushes(key, envelopes, lambda envelope, options: render(envelope, name, options))
 

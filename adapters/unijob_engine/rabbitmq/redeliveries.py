@@ -18,10 +18,10 @@ from typing import Any
 
 import amqp
 
+from unijob._leases import digest
 from unijob._timings import timings
 from unijob.adapter import Answer, Envelope, Worker
 from unijob.errors import BrokerError, UnreadableMessage
-from unijob_engine.leases import digest
 from unijob_engine.rabbitmq.connection import Connection
 from unijob_engine.rabbitmq.engine import RabbitMQEngine
 from unijob_engine.rabbitmq.topology import sizes

@@ -66,3 +66,10 @@ def fields_of(client: Any, key: str, pattern: str = "*") -> Iterator[str]:
     while cursor != b"0":
         cursor, *fields = client.eval(_FIELDS, 1, key, cursor or 0, pattern)
         yield from map(bytes.decode, fields)
+
+
+def draining(client: redis.Redis) -> redis.Redis:
+    return _redis.DrainingRedis(connection_pool=client.connection_pool)
+
+
+is_read_only = _redis.is_read_only

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from unijob._redis import EVEN_WHEN_FULL
+from unijob._lua import EVEN_WHEN_FULL
 from unijob.adapter import Waiting
 from unijob_engine.cursors import ASIDE, BATCH, BATCH_BYTES
 

@@ -11,11 +11,11 @@ from redis import RedisError
 from redis.client import Pipeline
 from redis.exceptions import NoScriptError
 
+from unijob._leases import digest
 from unijob._timings import timings
 from unijob.adapter import BackendURL, Capabilities, Envelope, Parked, Waiting, Worker
 from unijob.errors import BrokerError
 from unijob_engine.consumer import Delivery
-from unijob_engine.leases import digest
 from unijob_engine.managed import CAPABILITIES, namespace_of
 from unijob_engine.redis import scripts
 from unijob_engine.redis.client import connect

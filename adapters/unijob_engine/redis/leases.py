@@ -8,7 +8,7 @@ back. One that is too far ahead is from before the clock went back, and counts a
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from unijob._redis import EVEN_WHEN_FULL
+from unijob._lua import EVEN_WHEN_FULL
 from unijob._timings import timings
 
 NOW = """

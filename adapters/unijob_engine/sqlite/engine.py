@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
 
+from unijob._leases import digest
 from unijob.adapter import (
     Adapter,
     BackendURL,
@@ -26,7 +27,6 @@ from unijob.adapter import (
 from unijob.errors import UnreadableMessage
 from unijob_engine.consumer import Delivery
 from unijob_engine.cursors import sweep
-from unijob_engine.leases import digest
 from unijob_engine.managed import CAPABILITIES, namespace_of
 from unijob_engine.sqlite import task_table
 from unijob_engine.sqlite.cursor import SqlCursor, put_back, up_to_bytes

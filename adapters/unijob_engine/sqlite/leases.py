@@ -9,8 +9,8 @@ import time
 from collections.abc import Collection
 from typing import Any
 
+from unijob._leases import digest
 from unijob._timings import timings
-from unijob_engine.leases import digest
 from unijob_engine.sqlite import task_table
 
 EXPIRED = "queue = :name and expiry not between :now and :latest"

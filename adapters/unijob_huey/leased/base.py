@@ -3,16 +3,16 @@
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 from huey import Huey
-from huey.utils import utcnow
 
 from unijob._fork import PerProcess
+from unijob._leases import Reaper
 from unijob._threads import Periodic
 from unijob._timings import timings
-from unijob_engine.leases import Reaper
+from unijob.adapter import require_version
 
 _POLL_EVERY = 0.05
 _POLLS = 20
@@ -73,6 +73,10 @@ class Leasing:
 
 
 class LeasedHuey(Huey):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        require_version(type(self).__name__, huey="3.5.5")  # earlier ones acknowledge nothing
+        super().__init__(*args, **kwargs)
+
     def dequeue(self) -> Any:
         data, receipt = self.storage.reserve()
         if data is None:
@@ -99,7 +103,7 @@ class LeasedHuey(Huey):
             return list(super().read_schedule(timestamp))
         storage: Any = self.storage
         storage.reaper.reap(storage.recover)
-        for key, data in storage.due(timestamp or (utcnow() if self.utc else datetime.now())):  # noqa: DTZ005
+        for key, data in storage.due(timestamp or datetime.now(UTC if self.utc else None).replace(tzinfo=None)):
             try:
                 priority = self.deserialize_task(data).priority
             except Exception:

@@ -9,8 +9,8 @@ from typing import Any
 
 from huey.storage import PriorityRedisStorage, RedisStorage
 
+from unijob._leases import digest
 from unijob._timings import timings
-from unijob_engine.leases import digest
 from unijob_engine.redis.leases import FUNCTIONS, RedisLeases
 from unijob_huey.leased.base import LeasedHuey, Leasing, Receipt
 

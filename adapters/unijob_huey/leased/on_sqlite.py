@@ -5,7 +5,7 @@ from datetime import datetime
 
 from huey.storage import SqliteStorage
 
-from unijob_engine.leases import digest
+from unijob._leases import digest
 from unijob_engine.sqlite import task_table
 from unijob_engine.sqlite.leases import SqliteLeases
 from unijob_huey.leased.base import LeasedHuey, Leasing, Receipt

@@ -45,6 +45,14 @@ def last_tick(schedule: Schedule) -> float | None:
     return msgspec.json.decode(stored, type=Ticks).last if stored else None
 
 
+def is_overdue(schedule: Schedule) -> bool:
+    """Whether no scheduler has seen it yet, or one has left a tick for longer than a send may take."""
+    store = settings().require_store("A schedule")
+    stored = store.read(_key(store, schedule))
+    since = msgspec.json.decode(stored, type=Ticks).since if stored else None
+    return since is None or schedule.timetable.latest(since, store.now() - 2 * _CLAIM) is not None
+
+
 class Scheduler:
     def __init__(self) -> None:
         self._store = settings().require_store("A schedule")

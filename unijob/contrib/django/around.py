@@ -14,7 +14,7 @@ from django.utils import timezone, translation
 
 from unijob._compat import off_the_loop
 from unijob._config import registry
-from unijob._execute import coroutines
+from unijob._execute import loops
 from unijob._hooks.context import carry
 from unijob._hooks.hooks import around_perform
 from unijob._job.run import Run
@@ -61,7 +61,7 @@ class _OnThisThread(Executor):
 
 def _with_fresh_connections(run: Run) -> Iterator[None]:
     if run.inline:  # they are the caller's, and may be in a transaction
-        if coroutines.on_own_loop():
+        if loops.on_own_loop():
             AsyncToSync.executors.current = _OnThisThread()  # it is set in the job's context alone
         yield
         return

@@ -1,28 +1,17 @@
 """The UNIJOB setting, and the system checks."""
 
-from functools import cache
-from importlib import import_module
 from typing import Any
 
 from django.conf import settings as django_settings
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
-from django.utils.module_loading import import_string
 
-from unijob._adapter.base import Adapter
 from unijob._config import registry
 from unijob._config.settings import configure, settings
 from unijob._enqueue.routing import refused_on_its_routes
 from unijob.contrib.django import outbox
+from unijob.contrib.django.hosts import attached
 from unijob.errors import ConfigurationError, UnijobError
-
-# By the package that the host's object, or one of its base classes, comes from.
-_ADAPTERS = {
-    "celery": "unijob_celery:CeleryAdapter",
-    "dramatiq": "unijob_dramatiq:DramatiqAdapter",
-    "huey": "unijob_huey:HueyAdapter",
-    "redis": "unijob_rq:RQAdapter",
-}
 
 
 def apply() -> None:
@@ -50,24 +39,7 @@ def on_change(setting: str, **details: Any) -> None:
 
 
 def _backend(given: Any) -> Any:
-    return _attached(given) if isinstance(given, str) and ":" not in given else given
-
-
-@cache  # an app takes one adapter
-def _attached(path: str) -> Adapter:
-    try:
-        app = import_string(path)
-    except ImportError as error:
-        raise ConfigurationError(
-            f"the backend is neither a URL nor a dotted path that can be imported: {error}"
-        ) from error
-    if isinstance(app, Adapter):
-        return app
-    for cls in type(app).__mro__:
-        if found := _ADAPTERS.get(cls.__module__.partition(".")[0]):
-            module, _, name = found.partition(":")
-            return getattr(import_module(module), name)(app)  # type: ignore[no-any-return]
-    raise ConfigurationError(f"{path} is not a Celery app, a Dramatiq broker, a Huey, a Redis client or an adapter.")
+    return attached(given) if isinstance(given, str) and ":" not in given else given
 
 
 def check(**details: Any) -> list[Any]:

@@ -3,5 +3,15 @@
 import django
 from django.apps import apps
 
+from unijob._adapter.attached import AttachedAdapter
+from unijob._config.settings import settings
+
 if not apps.ready:
     django.setup()
+
+
+def __getattr__(name: str) -> object:
+    """`app` is the host's Huey or Dramatiq broker, for the stock commands that ask for one."""
+    if name != "app" or not isinstance(adapter := settings().adapter, AttachedAdapter):
+        raise AttributeError(name)
+    return adapter.app

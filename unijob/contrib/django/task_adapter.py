@@ -24,6 +24,7 @@ from unijob.adapter import (
     Parked,
     TimeoutLevel,
     deliver,
+    log_failure,
 )
 from unijob.contrib.django.compat import in_a_real_transaction
 from unijob.contrib.django.task_backend import UnijobBackend
@@ -152,4 +153,4 @@ def run(name: str, payload: str, alias: str) -> None:
     except JobFailed as failed:
         if _delivery.parked:
             raise
-        log.error("%s", failed.in_full())  # its retry is another task
+        log_failure(failed)  # its retry is another task

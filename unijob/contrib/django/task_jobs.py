@@ -129,7 +129,12 @@ class TaskJob:
 
     def failed(self, run: Run, error: BaseException) -> None:
         result = self._of_run(run, TaskResultStatus.FAILED, errors=[Failure.of(error)], finished_at=_clock.now())
-        signals.task_finished.send_robust(self._sender, task_result=result)
+        frames = error.__traceback__
+        try:
+            raise error
+        except BaseException:  # Django's own receiver logs the exception that is being handled
+            error.__traceback__ = frames
+            signals.task_finished.send_robust(self._sender, task_result=result)
 
     def _of_run(self, run: Run, status: Any, **known: Any) -> Any:
         known |= {"last_attempted_at": known.get("started_at"), "worker_ids": [worker_name()] * run.attempt}

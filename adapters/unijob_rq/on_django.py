@@ -1,0 +1,59 @@
+"""Attaching to django-rq, for `UNIJOB = {"backend": "django_rq"}`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+from unijob.adapter import DEFAULT_QUEUE, Capabilities, Envelope, InlineAdapter
+from unijob.errors import ConfigurationError
+from unijob_rq.adapter import RQAdapter
+
+_OWN = {"ASYNC", "DEFAULT_TIMEOUT", "DEFAULT_RESULT_TTL"}  # the settings in which two queues of one Redis may differ
+
+
+class DjangoRQAdapter(RQAdapter):
+    """Its queues are those of RQ_QUEUES that are on the same Redis as "default"."""
+
+    def __init__(self) -> None:
+        if DEFAULT_QUEUE not in self._settings:
+            raise ConfigurationError('RQ_QUEUES has no queue "default", which jobs use unless they name one; add it.')
+        queue = import_module("django_rq").get_queue(DEFAULT_QUEUE)
+        super().__init__(queue.connection, serializer=self._settings[DEFAULT_QUEUE].get("SERIALIZER"))
+        self._inline = InlineAdapter(self.name, "It runs jobs in the caller; take ASYNC=False out of RQ_QUEUES.")
+
+    @property
+    def _settings(self) -> Any:
+        return import_module("django.conf").settings.RQ_QUEUES
+
+    @property
+    def in_caller(self) -> bool:  # type: ignore[override]
+        return not self._settings[DEFAULT_QUEUE].get("ASYNC", True)
+
+    in_process = in_caller
+
+    @property
+    def batch_size(self) -> int:  # type: ignore[override]
+        return self._inline.batch_size if self.in_caller else RQAdapter.batch_size
+
+    def capabilities(self, queue: str) -> Capabilities:
+        if self.in_caller:
+            return self._inline.capabilities(queue)
+        default, its = (
+            {k: v for k, v in self._settings.get(name, {}).items() if k not in _OWN} for name in (DEFAULT_QUEUE, queue)
+        )
+        fixes = {
+            "queue": f'Add {queue!r} to RQ_QUEUES, with the settings of "default".',
+            "priority": "django-rq has none; use a queue.",
+        }
+        return replace(super().capabilities(queue), queue=its == default, fixes=fixes)
+
+    def send(self, envelopes: Sequence[Envelope]) -> None:
+        send = self._inline.send if self.in_caller else super().send
+        send(envelopes)
+
+    def store(self) -> Any:
+        return None if self.in_caller else super().store()
+
+    def worker_command(self, queues: Sequence[str]) -> str:
+        return f"python manage.py rqworker {' '.join(queues)}"
