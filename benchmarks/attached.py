@@ -7,7 +7,7 @@ import work
 if direct.backend == "celery":
     from unijob_celery import CeleryAdapter
 
-    adapter = CeleryAdapter(direct.app)
+    adapter = CeleryAdapter(app := direct.app)
 elif direct.backend == "rq":
     from unijob_rq import RQAdapter
 
@@ -22,8 +22,10 @@ else:
 
     adapter = HueyAdapter(huey := direct.huey)
 
-unijob.configure(adapter)
-small = unijob.job(work.small, queue=direct.name if direct.backend in ("rq", "dramatiq") else "default")
+unijob.configure(adapter, store=work.SPEC.get("store"))
+small = unijob.job(
+    work.small, queue=direct.name if direct.backend in ("rq", "dramatiq") else "default", **work.options()
+)
 send = small.enqueue
 command = [word.replace("direct", "attached") if isinstance(word, str) else word for word in direct.command]
 

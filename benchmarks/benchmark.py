@@ -13,8 +13,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -48,14 +50,14 @@ class Lab:
 
     def trial(self, set_up, side, what, **more):
         spec = self.spec(set_up, side) | more
-        printed = subprocess.check_output([sys.executable, HERE / "trial.py", what], env=environment(spec), cwd=HERE)
+        figures = run_trial(what, spec)
         self.redis.client().flushall()
         if set_up.broker == "amqp":
             adapter = open_url(f"{set_up.host}+{spec['broker']}", spec["name"])
             adapter.destroy()
             with adapter.pool.acquire() as connection:
                 connection.channel.queue_delete(spec["name"])
-        return json.loads(printed)
+        return figures
 
     def migration(self, old, new, count):
         """Seconds and peak MiB of `unijob migrate`."""
@@ -85,6 +87,33 @@ class Lab:
             "sqlite": lambda: ceilings.of_sqlite(self.folder / "ceiling.db"),
         }
         return {broker: statistics.median(measure() for _ in range(5)) for broker, measure in measures.items()}
+
+
+def run_trial(what, spec):
+    return json.loads(
+        subprocess.check_output([sys.executable, HERE / "trial.py", what], env=environment(spec), cwd=HERE)
+    )
+
+
+def features(lab):
+    """Slow rates leave the machine idle, so several are measured at once."""
+    rates = {f"{each.title}, {view}": {} for each in SET_UPS for view in ("URL", "attached")}
+    for rate, seconds, at_once in [((1, 3), 15, 7), ((10, 1), 12, 5), ((100, 1), 6, 1)]:
+        specs = {
+            f"{each.title}, {view}": lab.spec(each, side)
+            | {"rate": rate, "seconds": seconds, "store": lab.redis.url if each.broker == "amqp" else None}
+            for each in SET_UPS
+            for view, side in [("URL", "ours"), ("attached", "attached")][: 1 if rate[0] == 100 else 2]
+        }
+        with ThreadPoolExecutor(at_once) as threads:
+            for title, figures in zip(specs, threads.map(partial(run_trial, "paced"), specs.values()), strict=True):
+                rates[title][f"{rate[0]} in {rate[1]} s"] = figures
+    lab.redis.client().flushall()
+    chords = {
+        side: [lab.trial(SET_UPS[0], side, "chord", members=count) for count in (1000, 10_000)]
+        for side in ("ours", "direct")
+    }
+    return {"rates": rates, "chords": chords}
 
 
 def environment(spec):
@@ -119,7 +148,8 @@ def main():
     )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--scale", action="store_true", help="measure the growth with size instead, in ten minutes")
-    parser.add_argument("--attached", action="store_true", help="measure attaching and the features of jobs instead")
+    parser.add_argument("--attached", action="store_true", help="measure attaching and the outbox instead")
+    parser.add_argument("--features", action="store_true", help="measure rates and flows instead")
     parser.add_argument("--render", action="store_true", help="only rewrite the pages")
     given = parser.parse_args()
     names = {f"{each.host}+{each.broker}": each for each in SET_UPS}
@@ -134,6 +164,8 @@ def main():
             return print(report.throughput(data | {"rows": rows}))
         if given.scale:
             data["scale"] = scale(lab)
+        elif given.features:
+            data |= features(lab)
         elif given.attached:
             data["attached"] = throughput(lab, SET_UPS, given.rounds, **way)
             data["outbox"] = outbox.measure(lab.folder, lab.redis.url)

@@ -10,11 +10,21 @@ BIN = Path(sys.executable).parent
 backend, url, name = (work.SPEC[key] for key in ("backend", "broker", "name"))
 
 if backend == "celery":
-    from celery import Celery
+    from celery import Celery, chord
 
     app = Celery(name, broker=url, broker_transport_options={"confirm_publish": True})
     app.conf.update(task_acks_late=True, task_ignore_result=True, task_default_queue=name)
     send = app.task(work.small).delay
+    if "members" in work.SPEC:
+        app.conf.update(result_backend=url, task_ignore_result=False)
+
+    @app.task
+    def last(values):
+        work.small(0, len(values))
+
+    def send_chord(count):
+        chord(send.__self__.s(1, 1) for _ in range(count))(last.s())
+
     command = [BIN / "celery", "-A", "direct", "worker", "-c", "1", "--without-mingle"]
 elif backend == "rq":
     from redis import Redis

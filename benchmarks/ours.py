@@ -5,11 +5,22 @@ import sys
 import unijob
 import work
 
-unijob.configure(f"{work.SPEC['backend']}+{work.SPEC['broker']}", queue_prefix=work.SPEC["name"])
+unijob.configure(
+    f"{work.SPEC['backend']}+{work.SPEC['broker']}", queue_prefix=work.SPEC["name"], store=work.SPEC.get("store")
+)
 
-small = unijob.job(work.small)
+small = unijob.job(work.small, **work.options())
 send = small.enqueue
 command = [sys.executable, "-m", "unijob", "worker", "-A", "ours"]
+
+
+@unijob.job
+def last(values):
+    work.small(0, len(values))
+
+
+def send_chord(count):
+    unijob.chain(unijob.group(small.prepare(1, 1) for _ in range(count)), last.prepare(unijob.PREVIOUS)).enqueue()
 
 
 def send_all(count):

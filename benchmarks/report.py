@@ -81,6 +81,21 @@ def outbox(data):
     return markdown_table([["Database", "µs without", "µs with", "Ratio"], *rows])
 
 
+def rates(data):
+    columns = list(next(iter(data["rates"].values())))
+    lines = [
+        [title, *(f"{row[each]['share']:.0%}; {row[each]['most']}" if each in row else "" for each in columns)]
+        for title, row in data["rates"].items()
+    ]
+    return markdown_table([["Set-up", *columns], *lines])
+
+
+def chords(data):
+    names = {"ours": "unijob, on `celery+redis://`", "direct": "Celery's chord, on Redis"}
+    lines = [[names[side], *(f"{each:.1f} s" for each in times)] for side, times in data["chords"].items()]
+    return markdown_table([["", "1,000 members", "10,000 members"], *lines])
+
+
 def machine(data):
     return (
         f"Measured on {data['date']}, on {data['machine']}, with Python {data['python']} and the matrix's versions.\n"

@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
+from bisect import bisect_left
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from importlib import import_module
@@ -76,6 +77,29 @@ def singles():
     return {name: counts[name] / seconds[name] for name in sends}
 
 
+def paced():
+    """The share of a rate's allowance that a backlog gets, and the most starts in any of its periods."""
+    starts, per = work.SPEC["rate"]
+    count = max(round(work.SPEC["seconds"] * starts / per), 5)
+    with worker():
+        for _ in range(count):
+            side.send(0, 1)
+        wait_for(lambda: len(noted()) >= count, 120, journal.with_suffix(".log").read_text)
+    times = sorted(at for _, at in noted())
+    most = max(bisect_left(times, at + per) - n for n, at in enumerate(times))
+    return {"share": (count - 1) * per / starts / (times[-1] - times[0]), "most": most}
+
+
+def chord():
+    """The seconds from the call until the job after a group has run."""
+    with worker():
+        side.send(0, 1)
+        wait_for(noted, 120)
+        began = time.time()
+        side.send_chord(work.SPEC["members"])
+        return wait_for(lambda: noted()[1:], 600)[0][1] - began
+
+
 def family(process):
     return [process, *process.children(recursive=True)]
 
@@ -140,4 +164,8 @@ def million():
 
 
 if __name__ == "__main__":
-    print(json.dumps({each.__name__: each for each in (throughput, singles, idle, scale, million)}[sys.argv[1]]()))
+    print(
+        json.dumps(
+            {each.__name__: each for each in (throughput, singles, paced, chord, idle, scale, million)}[sys.argv[1]]()
+        )
+    )

@@ -8,6 +8,13 @@ SPEC = json.loads(os.environ.get("BENCHMARK", "{}"))
 STRIDE = 20
 
 
+def options():
+    """Those of unijob's job."""
+    import unijob
+
+    return {"rate": unijob.Rate(*SPEC["rate"], group=SPEC["name"])} if "rate" in SPEC else {}
+
+
 def small(a, b):
     """Notes the time for one job in twenty, so that noting it costs next to nothing."""
     if a % STRIDE == 0:

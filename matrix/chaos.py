@@ -17,6 +17,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
+from functools import partial
+from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
 
@@ -65,6 +67,7 @@ class Run:
         self.chance = random.Random(plan.seed)
         self.restarts = 0
         self.producer = None
+        self.flows = 0
 
     def storm(self):
         events = [self.kill] * self.plan.kills
@@ -75,6 +78,9 @@ class Run:
         for step, event in enumerate(events):
             for number in range(step, self.plan.jobs, len(events)):
                 self.send(number)
+            for _ in range(3 if self.commits else 0):
+                persist(partial(import_module("committing").send_a_flow, self.flows))
+                self.flows += 1
             self.watch(self.chance.uniform(0.3, 1.2) if event in (self.kill, self.restart) else 0.1)
             event()
             if self.commits and step % 2:
@@ -103,14 +109,7 @@ class Run:
     def send(self, number):
         flaky, delayed = number % 5 == 1, number % 5 == 2
         options = {"attempts": 3 if flaky else None, "delay": self.chance.uniform(0.5, 5) if delayed else None}
-        give_up = time.monotonic() + 30
-        while True:  # only a job that was accepted can be lost
-            try:
-                return self.bench.send("flaky" if flaky else "brief", str(number), **options)
-            except Exception:
-                if time.monotonic() > give_up:
-                    raise
-                time.sleep(0.2)
+        persist(partial(self.bench.send, "flaky" if flaky else "brief", str(number), **options))
 
     def watch(self, seconds, until=lambda: False):
         """Let time pass, replacing dead workers."""
@@ -183,13 +182,14 @@ class Run:
     def missing(self):
         committed, run = self.orders()
         finished = {mark for mark in self.bench.marks() if mark.endswith("finished")}
-        return self.plan.jobs - len(finished) + len(committed - run)
+        flows = self.flows - len({mark for mark in self.bench.marks() if mark.endswith(" right")})
+        return self.plan.jobs - len(finished) + len(committed - run) + flows
 
     def report(self):
         history = defaultdict(list)
         for entry in self.bench.journal():
             number, _, event = entry.mark.partition(" ")
-            event = "finished" if number.startswith("order-") else event
+            event = "finished" if number.startswith(("order-", "flow-")) else event
             history[number].append((event or "began", entry.at))
         gaps = [b[1] - a[1] for each in history.values() for a, b in pairwise(each) if a[0] == b[0] == "began"]
         never_back = sum(each[-1][0] == "began" for each in history.values())
@@ -197,6 +197,7 @@ class Run:
         committed, run = self.orders()
         return {
             "committed": len(committed),
+            "flows": self.flows,
             "rolled_back_but_run": len(run - committed),
             "lost": self.missing() - stranded,
             "stranded": stranded,
@@ -204,6 +205,18 @@ class Run:
             "cut_off": len(gaps) + never_back,
             "recovery": round(max(gaps), 1) if gaps else None,
         }
+
+
+def persist(send):
+    """Only a job that was accepted can be lost."""
+    give_up = time.monotonic() + 30
+    while True:
+        try:
+            return send()
+        except Exception:
+            if time.monotonic() > give_up:
+                raise
+            time.sleep(0.2)
 
 
 def _family(pid):
@@ -220,6 +233,7 @@ def run_one(name, view, plan):
         spec = {"name": "chaos", "folder": folder, "host": host, "broker": server.url if server else "sqlite"}
         if view == "URL":
             spec["url"] = f"{host}+{server.url if server else f'sqlite:///{folder}/jobs.db'}"
+            spec["own_store"] = broker == "amqp"
         elif view == "attached":
             spec["attach"] = ["unijob._matrix.jobs"]
         elif host == "rq":

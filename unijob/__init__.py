@@ -1,13 +1,20 @@
 """Write a background job once; run it on Celery, RQ, Dramatiq or Huey with the same meaning."""
 
+from unijob._admin.cancel import acancel, cancel
 from unijob._config.settings import configure
 from unijob._decorator import Job, job
 from unijob._enqueue.bulk import enqueue_all
 from unijob._enqueue.prepared import Prepared
 from unijob._execute.log_fields import LogFields
 from unijob._execute.steps import Step, astep, step
+from unijob._features.cancel.middleware import Cancel
+from unijob._features.debounce import Debounces
+from unijob._features.expiry import Expiry
+from unijob._features.flows.building import Flow, chain, group
+from unijob._features.flows.middleware import Flows
 from unijob._features.limits.middleware import Limits
 from unijob._features.ping import Ping
+from unijob._features.rates.middleware import Rates
 from unijob._features.relay import Relay
 from unijob._features.results.middleware import Results
 from unijob._features.results.reading import AsyncResult, Result, aresult, result
@@ -16,17 +23,22 @@ from unijob._features.schedules.scheduler import Schedules
 from unijob._hooks.context import carry
 from unijob._hooks.events import Event, subscribe, unsubscribe
 from unijob._hooks.hooks import after_enqueue, around_perform, before_enqueue, on_failure
+from unijob._job.debounce import Debounce
 from unijob._job.limit import Limit
+from unijob._job.rate import Rate
 from unijob._job.retry import Retry
 from unijob._job.run import Later, Run, current
 from unijob._middleware import installed
 from unijob._serialization.envelope import Envelope
+from unijob._serialization.parked import Failure
+from unijob._serialization.previous import PREVIOUS
 from unijob._serialization.registered import register_type
 from unijob.errors import (
     ConfigurationError,
     EnqueueError,
     InvalidArguments,
     InvalidOption,
+    JobCancelled,
     JobTimeout,
     MissingContext,
     RecordNotFound,
@@ -38,23 +50,31 @@ from unijob.errors import (
     UnsupportedOption,
 )
 
-installed().extend([Limits(), Results(), Schedules(), Relay(), Ping()])
+# Around a run, a job takes its limit's slot before its rate's start, so that it wastes no start while it is blocked.
+installed().extend([Flows(), Cancel(), Expiry(), Debounces(), Limits(), Rates(), Results()])
+installed().extend([Schedules(), Relay(), Ping()])
 
 __all__ = [
+    "PREVIOUS",
     "AsyncResult",
     "ConfigurationError",
+    "Debounce",
     "EnqueueError",
     "Envelope",
     "Event",
+    "Failure",
+    "Flow",
     "InvalidArguments",
     "InvalidOption",
     "Job",
+    "JobCancelled",
     "JobTimeout",
     "Later",
     "Limit",
     "LogFields",
     "MissingContext",
     "Prepared",
+    "Rate",
     "RecordNotFound",
     "Result",
     "Retry",
@@ -66,15 +86,19 @@ __all__ = [
     "StoreError",
     "UnijobError",
     "UnsupportedOption",
+    "acancel",
     "after_enqueue",
     "aresult",
     "around_perform",
     "astep",
     "before_enqueue",
+    "cancel",
     "carry",
+    "chain",
     "configure",
     "current",
     "enqueue_all",
+    "group",
     "job",
     "on_failure",
     "register_type",

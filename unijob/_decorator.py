@@ -32,6 +32,7 @@ class SendOptions(TypedDict, total=False):
     queue: str | Callable[..., str] | None
     priority: int | Callable[..., int] | None
     timeout: Duration | None
+    expires: Duration | datetime | None
     after_commit: bool | None
 
 

@@ -13,8 +13,10 @@ from unijob._adapter.base import Adapter
 from unijob._config.registry import Declaration
 from unijob._job.options import Options
 from unijob._job.outcome import Outcome
+from unijob._job.run import Report
 from unijob._runtime import runtime
 from unijob._serialization.envelope import Envelope
+from unijob._serialization.parked import Parked
 
 
 @dataclass(slots=True)
@@ -37,10 +39,13 @@ class Execution:
     """One delivery of a job."""
 
     job: Declaration
+    delivered: Envelope
     envelope: Envelope
+    """The one that runs. A middleware may replace it before it proceeds."""
     adapter: Adapter
     follow_ups: list[Envelope] = field(default_factory=list)
     """Messages to send, with the same care as a retry, before this one is acknowledged."""
+    started: bool = False
 
 
 Handler = Callable[[Envelope, Adapter], None]
@@ -49,6 +54,9 @@ Handler = Callable[[Envelope, Adapter], None]
 class Middleware:
     option: str | None = None
     """The option that it provides. It is called only for the jobs that have it."""
+
+    envelope_field: str | None = None
+    """It also stands around the runs of all envelopes that have this field."""
 
     control_messages: Mapping[str, Handler] = {}
     """Its messages to workers, by name. No hook sees them, and after a `BrokerError` a handler is called again."""
@@ -69,11 +77,22 @@ class Middleware:
         """Stands around a run, or gives an outcome in its place."""
         return proceed()
 
+    def progress_writer(self, job: Declaration, envelope: Envelope) -> Callable[[Report], None] | None:
+        """What stores the reports of a run. It is asked for, and called, in the job's own process."""
+        return None
+
+    def amend(self, execution: Execution, outcome: Outcome) -> Outcome:
+        """May change any outcome, also one without a run. Here and in `after_run`, the innermost is first."""
+        return outcome
+
     def after_run(self, execution: Execution, outcome: Outcome) -> None:
         """Hears of every outcome before it is stored, also of one without a run."""
 
     def before_retry(self, envelope: Envelope) -> None:
         """A parked job is about to be sent again, by a command that may not have loaded it."""
+
+    def before_discard(self, parked: Parked, adapter: Adapter, *, cancelled: bool) -> None:
+        """The same for one that is about to be deleted."""
 
     def in_worker(self, *, once: bool, stock: bool) -> AbstractContextManager[object]:
         """Stands around the life of a worker, which may be a host's `stock` one. With `once`, it is a short one."""
@@ -93,6 +112,14 @@ def installed() -> list[Middleware]:
 
 def middleware_for(options: Options) -> Sequence[Middleware]:
     return [each for each in installed() if each.option in options.features] if options.features else ()
+
+
+def middleware_around_run(options: Options, envelope: Envelope) -> Sequence[Middleware]:
+    return [
+        each
+        for each in installed()
+        if each.option in options.features or (each.envelope_field and getattr(envelope, each.envelope_field))
+    ]
 
 
 def handler_for(envelope: Envelope) -> Handler | None:

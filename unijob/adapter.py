@@ -5,6 +5,7 @@ from unijob._adapter.base import Adapter
 from unijob._adapter.capabilities import Capabilities, TimeoutLevel
 from unijob._adapter.peeking import envelope_in
 from unijob._adapter.protocols import Consuming, Counts, FailedSet, Inspecting, Migrating, Verdict
+from unijob._adapter.tasks import Backoff, NativeSchedule, NativeTask
 from unijob._adapter.url import BackendURL
 from unijob._adapter.versions import require_version
 from unijob._adapter.waiting import Choose, Move, Native, Waiting
@@ -35,6 +36,7 @@ __all__ = [
     "Answer",
     "AttachedAdapter",
     "BackendURL",
+    "Backoff",
     "Capabilities",
     "Choose",
     "Consuming",
@@ -49,6 +51,8 @@ __all__ = [
     "Migrating",
     "Move",
     "Native",
+    "NativeSchedule",
+    "NativeTask",
     "NotSettled",
     "Parked",
     "TimeoutLevel",

@@ -84,6 +84,21 @@ class StepError(UnijobError):
     """A job's steps cannot be resumed as they are written. The job is parked, whatever its rules say."""
 
 
+class JobExpired(UnijobError):
+    """A job had not begun its first run when it expired. It is the reason in the job's `discarded` event."""
+
+
+class FlowError(UnijobError):
+    """A member of a flow cannot run, because its flow or the value that it takes is not in the store."""
+
+
+class JobCancelled(BaseException):
+    """Raised in a running job by `unijob.cancel`. It passes through `except Exception`."""
+
+    def __init__(self, message: str = "the job was cancelled") -> None:
+        super().__init__(message)
+
+
 class JobTimeout(BaseException):
     """Raised in a job that reaches its timeout. It passes through `except Exception`."""
 

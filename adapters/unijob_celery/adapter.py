@@ -9,8 +9,18 @@ from typing import Any
 
 from celery import Celery, bootsteps, signals
 
-from unijob.adapter import Adapter, AttachedAdapter, Envelope, InlineAdapter, require_version, start_background
+from unijob.adapter import (
+    Adapter,
+    AttachedAdapter,
+    Envelope,
+    InlineAdapter,
+    NativeSchedule,
+    NativeTask,
+    require_version,
+    start_background,
+)
 from unijob.errors import ConfigurationError
+from unijob_celery import translating
 from unijob_celery.host import hosts_queues, queue_name
 from unijob_celery.publishing import Publisher
 from unijob_celery.spawning import include_the_apps_modules
@@ -31,7 +41,7 @@ class CeleryAdapter(AttachedAdapter):
         if not isinstance(app, Celery):
             raise ConfigurationError(f"CeleryAdapter takes a Celery app, and was given a {type(app).__name__}.")
         require_version("CeleryAdapter", celery="5.3")
-        self.app = app
+        self.app, self.adopts = app, adopt
         self.name = f"the Celery app {app.main or '__main__'!r}"
         self._eager = InlineAdapter(self.name, "It runs tasks in the caller; turn task_always_eager off.")
         adapter = self
@@ -84,6 +94,12 @@ class CeleryAdapter(AttachedAdapter):
 
     def resend(self, envelopes: Sequence[Envelope], *, front: bool = False) -> None:
         self._publisher.send(envelopes, partial(self.behind.resend, front=front))
+
+    def native_tasks(self) -> list[NativeTask]:
+        return translating.tasks(self.app)
+
+    def native_schedules(self) -> list[NativeSchedule]:
+        return translating.schedules(self.app)
 
     def worker_command(self, queues: Sequence[str]) -> str:
         theirs = [] if self.app.conf.task_always_eager else hosts_queues(self.app)

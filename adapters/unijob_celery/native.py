@@ -22,8 +22,8 @@ def ties(fields: Mapping[str, Any]) -> str | None:
     return "is in a chain or chord, or has a callback" if any(map(fields.get, _CANVAS)) else None
 
 
-def due(app: Celery, fields: Mapping[str, Any]) -> datetime | None:
-    eta = fields.get("eta") and datetime.fromisoformat(fields["eta"])
+def due(app: Celery, fields: Mapping[str, Any], field: str = "eta") -> datetime | None:
+    eta = fields.get(field) and datetime.fromisoformat(fields[field])
     return (eta if eta.tzinfo else eta.replace(tzinfo=app.timezone)) if eta else None
 
 
@@ -61,6 +61,6 @@ def _read(app: Celery, body: bytes, headers: Mapping[str, Any], kind: str, encod
         args=fields.get("args") or (),
         kwargs=fields.get("kwargs") or {},
         due=due(app, fields),
-        expires=bool(fields.get("expires")),
+        expires=due(app, fields, "expires"),
         ties=ties(fields),
     )

@@ -11,10 +11,13 @@ from unijob.adapter import (
     Adapter,
     AttachedAdapter,
     Envelope,
+    NativeSchedule,
+    NativeTask,
     callers_name_for,
     require_version,
 )
 from unijob.errors import ConfigurationError
+from unijob_dramatiq import translating
 from unijob_dramatiq.host import HostOnAnyBroker
 from unijob_dramatiq.middleware import OPTIONS, Middleware
 from unijob_dramatiq.native import ACTOR, ENVELOPE, message_for
@@ -32,7 +35,7 @@ class DramatiqAdapter(AttachedAdapter):
         if not isinstance(broker, dramatiq.Broker):
             raise ConfigurationError(f"DramatiqAdapter takes a broker, and was given a {type(broker).__name__}.")
         require_version("DramatiqAdapter", dramatiq="1.17")
-        self.app, self._behind = broker, _host(broker)
+        self.app, self.adopts, self._behind = broker, adopt, _host(broker)
         self.name = f"the Dramatiq broker {self._behind.name}"
         self._variable = callers_name_for(broker)
         if ACTOR in broker.actors:
@@ -65,6 +68,12 @@ class DramatiqAdapter(AttachedAdapter):
         for message in messages:
             self.app.emit_after("enqueue", message, None)
         return None
+
+    def native_tasks(self) -> list[NativeTask]:
+        return translating.tasks(self.app)
+
+    def native_schedules(self) -> list[NativeSchedule]:
+        return []
 
     def worker_command(self, queues: Sequence[str]) -> str:
         return f"dramatiq MODULE:{self._variable}" if self._variable else "dramatiq MODULE"

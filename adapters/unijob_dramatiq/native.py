@@ -30,7 +30,7 @@ def content_of(broker: Broker, body: bytes) -> str | Callable[[], Native | str]:
     return envelope_in(body, ACTOR) or partial(_read, broker, body)
 
 
-def call_in(message: Any, *, expires: bool = False) -> Native:
+def call_in(message: Any, *, max_age: int | None = None) -> Native:
     eta = message.options.get("eta")
     return Native(
         name=message.actor_name,
@@ -38,7 +38,7 @@ def call_in(message: Any, *, expires: bool = False) -> Native:
         args=message.args,
         kwargs=message.kwargs,
         due=datetime.fromtimestamp(eta / 1000, UTC) if eta else None,
-        expires=expires,
+        expires=datetime.fromtimestamp((message.message_timestamp + max_age) / 1000, UTC) if max_age else None,
         ties="is in a pipeline or group, or has a callback" if any(map(message.options.get, _LINKS)) else None,
     )
 
@@ -48,4 +48,4 @@ def _read(broker: Broker, body: bytes) -> Native | str:
     if message.actor_name == ACTOR:
         return str(message.options[ENVELOPE])
     actor = broker.actors.get(message.actor_name)
-    return call_in(message, expires=bool(message.options.get("max_age") or (actor and actor.options.get("max_age"))))
+    return call_in(message, max_age=message.options.get("max_age") or (actor.options.get("max_age") if actor else None))

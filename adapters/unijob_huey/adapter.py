@@ -15,6 +15,8 @@ from unijob.adapter import (
     AttachedAdapter,
     InlineAdapter,
     JobFailed,
+    NativeSchedule,
+    NativeTask,
     callers_name_for,
     deliver,
     deliver_native,
@@ -23,6 +25,7 @@ from unijob.adapter import (
     start_background,
 )
 from unijob.errors import ConfigurationError
+from unijob_huey import translating
 from unijob_huey.compat import GRACEFUL_AT_SIGTERM, receipt_of, stop_flag_of
 from unijob_huey.host import HostStorage
 from unijob_huey.native import adopt_tasks, call_in
@@ -40,7 +43,7 @@ class HueyAdapter(AttachedAdapter):
         if not isinstance(huey, Huey):
             raise ConfigurationError(f"HueyAdapter takes a Huey, and was given a {type(huey).__name__}.")
         require_version("HueyAdapter", huey="2.5")
-        self.app = huey
+        self.app, self.adopts = huey, adopt
         self._variable = callers_name_for(huey) or "huey"
         self.name = f"the Huey {huey.name!r}"
         self._immediate = InlineAdapter(self.name, "It runs tasks in the caller; turn its immediate mode off.")
@@ -80,6 +83,12 @@ class HueyAdapter(AttachedAdapter):
     @property
     def behind(self) -> Adapter:
         return self._immediate if self.app.immediate else self._stored
+
+    def native_tasks(self) -> list[NativeTask]:
+        return translating.tasks(self.app)
+
+    def native_schedules(self) -> list[NativeSchedule]:
+        return translating.schedules(self.app)
 
     def worker_command(self, queues: Sequence[str]) -> str:
         return " ".join([f"huey_consumer MODULE.{self._variable} --worker-type process", *GRACEFUL_AT_SIGTERM])

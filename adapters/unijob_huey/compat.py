@@ -1,5 +1,6 @@
 """Huey's private names, and what differs between its versions."""
 
+import inspect
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -59,3 +60,21 @@ def postgresql_url(storage: Any) -> str | None:
     from psycopg.conninfo import conninfo_to_dict
 
     return f"postgresql+psycopg://?{urlencode(conninfo_to_dict(storage.dsn or '', **storage.connection_params))}"
+
+
+def task_classes(huey: Huey) -> dict[str, Any]:
+    return dict(huey._registry._registry)
+
+
+def function_of(task_class: Any) -> Any:
+    """Only the closure of its `execute` has it."""
+    return inspect.getclosurevars(task_class.execute).nonlocals.get("func", task_class.execute)
+
+
+def crontab_of(task_class: Any) -> list[list[int]]:
+    """The minutes, hours, days, months and weekdays of a periodic task; nothing for a test of the host's own."""
+    test = inspect.getclosurevars(task_class.validate_datetime).nonlocals.get("validate_datetime")
+    if not (inspect.isfunction(test) and (found := inspect.getclosurevars(test).nonlocals.get("cron_settings"))):
+        return []
+    months, days, weekdays, hours, minutes = found
+    return [minutes, hours, days, months, sorted({day % 7 for day in weekdays})]

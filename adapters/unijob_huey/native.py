@@ -59,8 +59,9 @@ def _read(huey: Huey, data: bytes) -> Native | str:
     message = huey.serializer.deserialize(data)
     if message.name == TASK:
         return str(message.args[1])
-    due = message.eta and (message.eta.replace(tzinfo=UTC) if huey.utc else message.eta.astimezone())
-    revoked = any(map(huey.storage.has_data_for_key, (f"r:{message.id}", f"rt:{message.name}")))
-    return call_in(
-        message.name, message, ties="is revoked" if revoked else None, due=due, expires=bool(message.expires)
+    due, expires = (
+        moment and (moment.replace(tzinfo=UTC) if huey.utc else moment.astimezone())
+        for moment in (message.eta, message.expires_resolved)
     )
+    revoked = any(map(huey.storage.has_data_for_key, (f"r:{message.id}", f"rt:{message.name}")))
+    return call_in(message.name, message, ties="is revoked" if revoked else None, due=due, expires=expires)

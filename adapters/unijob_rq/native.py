@@ -1,6 +1,6 @@
 """A host's own RQ jobs."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
 
@@ -22,13 +22,14 @@ def call_in(job: Job, due: float | None = None) -> Native:
         ties = "is in a chain of dependencies"
     elif any(map(fields.get, _CALLBACKS)):
         ties = "has a callback, or repeats"
+    left = job.connection.ttl(job.key) if job.ttl else 0
     return Native(
         name=str(job.func_name),
         id=job.id,
         args=job.args,
         kwargs=job.kwargs,
         due=datetime.fromtimestamp(due, UTC) if due else None,
-        expires=bool(job.ttl),
+        expires=datetime.now(UTC) + timedelta(seconds=left) if left > 0 else None,
         ties=ties,
     )
 

@@ -17,6 +17,8 @@ receipt.enqueue("1")  # wrong
 receipt.using(priority=0).prepare()  # wrong
 receipt.using(wiat=1)  # wrong
 bare.enqueue(name=1)  # wrong
+unijob.chain(unijob.group(receipt.prepare(n) for n in [1]), bare.prepare(unijob.PREVIOUS)).enqueue().id.upper()
+unijob.chain(receipt)  # wrong
 """
 
 

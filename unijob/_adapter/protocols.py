@@ -5,6 +5,7 @@ from dataclasses import astuple, dataclass
 from typing import Any, Protocol, TypeGuard, TypeVar
 
 from unijob._adapter.base import Adapter
+from unijob._adapter.tasks import NativeSchedule, NativeTask
 from unijob._adapter.waiting import Choose, Move
 from unijob._serialization.parked import Parked
 from unijob.errors import ConfigurationError
@@ -59,6 +60,15 @@ class Migrating(Protocol):
         """
 
 
+class Translating(Protocol):
+    adopts: bool
+    """Whether jobs take the messages of the tasks that have their names."""
+
+    def native_tasks(self) -> list[NativeTask]: ...
+
+    def native_schedules(self) -> list[NativeSchedule]: ...
+
+
 class Destroying(Protocol):
     def destroy(self) -> None:
         """Delete all that the broker holds under this adapter's prefix. `unijob probe` cleans up with it."""
@@ -69,6 +79,7 @@ _METHODS: dict[type, tuple[str, str]] = {
     Inspecting: ("counts", "cannot count jobs from another process"),
     FailedSet: ("sweep_parked", "has no failed set that another process can read"),
     Migrating: ("sweep_waiting", "cannot hand over its waiting jobs"),
+    Translating: ("native_tasks", "has no registered tasks"),
     Destroying: ("destroy", "cannot delete its jobs"),
 }
 

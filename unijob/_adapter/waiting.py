@@ -17,7 +17,7 @@ class Native:
     args: Sequence[Any] = field(repr=False)
     kwargs: Mapping[str, Any] = field(repr=False)
     due: datetime | None = None
-    expires: bool = False
+    expires: datetime | None = None
     ties: str | None = None
     """What ties it to its backend, such as "is in a chain or chord"."""
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -100,7 +101,31 @@ def retry(adapter: Adapter, ids: Collection[str], pattern: str | None, removal: 
 
 
 def discard(adapter: Adapter, ids: Collection[str], pattern: str | None, removal: Removal) -> None:
-    _remove(adapter, ids, pattern, lambda parked: True, removal)
+    _remove(adapter, ids, pattern, partial(_discard, adapter, False), removal)
+
+
+def cancel(adapter: Adapter, ids: Collection[str], pattern: str | None) -> None:
+    """Discard those of the cancelled jobs that are parked. Most often none is, and then it waits for no lock."""
+    found: list[str] = []
+
+    def note(parked: Parked) -> bool:
+        found.append(parked.id)
+        return False
+
+    if adapter.has("sweep_parked"):
+        _sweep(adapter, ids, pattern, note, thorough=False)
+    if found:
+        _remove(adapter, found, None, partial(_discard, adapter, True), Removal())
+    for parked in list(in_memory := getattr(adapter, "parked", [])):  # of thread:// and a test's queue
+        if parked.id in ids or (pattern and fnmatchcase(parked.job or "", pattern)):
+            _discard(adapter, True, parked)
+            in_memory.remove(parked)
+
+
+def _discard(adapter: Adapter, cancelled: bool, parked: Parked) -> bool:
+    for middleware in installed():
+        middleware.before_discard(parked, adapter, cancelled=cancelled)
+    return True
 
 
 def _remove(
@@ -116,7 +141,9 @@ def _remove(
         removal.missing = _sweep(adapter, ids, pattern, visit)
 
 
-def _sweep(adapter: Adapter, ids: Collection[str], pattern: str | None, visit: Visit) -> set[str]:
+def _sweep(
+    adapter: Adapter, ids: Collection[str], pattern: str | None, visit: Visit, *, thorough: bool = True
+) -> set[str]:
     """Visit the selected records, and return the ids that were not found."""
     wanted, missing = set(ids), set(ids)
 
@@ -129,7 +156,7 @@ def _sweep(adapter: Adapter, ids: Collection[str], pattern: str | None, visit: V
     if hasattr(adapter, "find_parked") and len(ids) <= _LOOKED_UP:
         for id in wanted:
             adapter.find_parked(id, select)
-        wanted &= missing  # a damaged record is found only by reading it
+        wanted &= missing if thorough else set()  # a damaged record is found only by reading it
     if wanted or not ids:
         require(adapter, FailedSet).sweep_parked(select)
     return missing

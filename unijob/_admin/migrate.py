@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import NamedTuple
 
 from unijob import _clock
@@ -17,7 +18,9 @@ from unijob._config.settings import settings
 from unijob._enqueue.bulk import batches
 from unijob._enqueue.refusal import check_capabilities
 from unijob._execute.native import convert
+from unijob._features.cancel.requests import Requests
 from unijob._features.limits.waitlist import WAKE
+from unijob._features.rates.pacer import PACE
 from unijob._features.results.records import RECORD
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Failure, Parked
@@ -101,7 +104,7 @@ class Migration:
                 self.left[Row(queue, _UNNAMED, "delayed", _IN_WORKERS, self.native)] = unseen
         store = self._has_own_store and factory.implied_by(self.source, settings().queue_prefix)
         if store and (blocked := store.count_waiters()):
-            reason = "they wait for a limit in this backend's own store; name that in store=, or let a worker run them"
+            reason = "they are blocked in this backend's own store; name that in store=, or let a worker run them"
             self.left[Row(_UNNAMED, _UNNAMED, "blocked", reason)] = blocked
         return after
 
@@ -151,11 +154,23 @@ class Migration:
             envelope = Envelope.loads(found)
         except UnreadableMessage as error:
             raise _Stays(_UNNAMED, str(error), selected=self.pattern is None) from None
-        if envelope.job in (WAKE, RECORD) and settings().store is None:
+        if envelope.job in (WAKE, PACE, RECORD) and settings().store is None:
             self._has_own_store = True
             raise _Stays(envelope.job, "it belongs to this backend's own store", selected=envelope.job == RECORD)
         self._select(envelope.job)
+        if envelope.flow and settings().store is None:
+            raise _Stays(envelope.job, "its flow is in this backend's own store; name that in store=")
+        if self._own_cancels and self._own_cancels.cover(envelope):
+            raise _Stays(envelope.job, "it is cancelled in this backend's own store", selected=False)
         return envelope
+
+    @cached_property
+    def _own_cancels(self) -> Requests | None:
+        """The target's workers would not hear of those."""
+        if settings().store or not (store := factory.implied_by(self.source, settings().queue_prefix)):
+            return None
+        (requests := Requests(store)).look()
+        return requests
 
     def _decode(self, read: Callable[[], Native | str]) -> Native | str:
         if not self.native:
@@ -168,8 +183,8 @@ class Migration:
     def _convert(self, native: Native) -> Envelope:
         job = registry.find(native.name)
         self._select(native.name, *([job.name] if job else []))
-        if native.ties or native.expires:
-            raise _Stays(native.name, f"it {native.ties or 'expires, which a job cannot'}")
+        if native.ties:
+            raise _Stays(native.name, f"it {native.ties}")
         try:
             return settings().keys.seal(convert(native))
         except Exception as error:  # a function for its queue may raise anything

@@ -62,8 +62,8 @@ def _standings(adapters: Mapping[str, Adapter], prefix_known: bool) -> dict[str,
 
 
 def blocked() -> int | None:
-    """How many jobs wait for a limit; None while the store is down."""
-    store = settings().opened_store if any(job.options.limit for job in registry.jobs()) else None
+    """How many jobs wait for a limit or a rate; None while the store is down."""
+    store = settings().opened_store if any(job.options.limit or job.options.rate for job in registry.jobs()) else None
     try:
         return store.count_waiters() if store else 0
     except StoreError:

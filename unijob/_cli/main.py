@@ -5,12 +5,14 @@ from typing import Any
 
 import click
 
+from unijob._cli.cancel import cancel
 from unijob._cli.check import check
 from unijob._cli.failed import failed
 from unijob._cli.matrix import matrix, probe
 from unijob._cli.migrate import migrate
 from unijob._cli.schedules import scheduler, schedules
 from unijob._cli.status import status
+from unijob._cli.translate import translate
 from unijob._cli.worker import worker
 from unijob.errors import UnijobError
 
@@ -28,7 +30,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[worker, scheduler, schedules, status, failed, check, migrate, matrix, probe],
+    commands=[worker, scheduler, schedules, status, failed, cancel, check, translate, migrate, matrix, probe],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="unijob")

@@ -28,7 +28,7 @@ def status(app: App, as_json: bool) -> None:
                 click.secho(f"\n{name}: {adapters[name].name}", bold=True)
             _print(each)
         if blocked != 0:
-            click.echo(f"Waiting for a limit, in the store: {'?' if blocked is None else blocked}.")
+            click.echo(f"Waiting for a limit or a rate, in the store: {'?' if blocked is None else blocked}.")
     if failures := [name for name, each in found.items() if not each.answered]:
         raise click.ClickException(f"These backends did not answer: {', '.join(failures)}.")
 

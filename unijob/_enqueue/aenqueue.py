@@ -52,7 +52,7 @@ def _send(job: Routed | None, called: float) -> Envelope | None:
         emit("enqueue_failed", job.envelope, Failure.of(failure))
         raise failure
     try:
-        return job.envelope if send(job.adapter, [job.envelope]) else None
+        return next(iter(send(job.adapter, [job.envelope])), None)
     except EnqueueError as error:
         outages[job.adapter.name] = time.monotonic(), str(error)
         raise

@@ -14,11 +14,19 @@ from unijob._enqueue.routing import Routed, route
 from unijob._hooks import monitors
 from unijob._hooks.events import anyone_listens, emit
 from unijob._hooks.hooks import any_hooks, hooks_for
-from unijob._middleware import Batch, installed, middleware_for
+from unijob._middleware import Batch, handler_for, installed, middleware_for
 from unijob._serialization.arguments import too_large
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Failure
-from unijob.errors import BrokerError, EnqueueError, InvalidOption, MissingContext, Skip, UnreadableMessage
+from unijob.errors import (
+    BrokerError,
+    EnqueueError,
+    InvalidArguments,
+    InvalidOption,
+    MissingContext,
+    Skip,
+    UnreadableMessage,
+)
 
 log = logging.getLogger("unijob")
 
@@ -33,7 +41,8 @@ def enqueue(prepared: Prepared) -> Envelope | None:
     if prepared.after_commit and (open_now := transactions.open_transactions()):
         transactions.defer(job, open_now)
         return job.envelope
-    return job.envelope if send(job.adapter, [job.envelope]) else None
+    sent = send(job.adapter, [job.envelope])
+    return sent[0] if sent else None
 
 
 def admit(prepared: Prepared) -> Routed | None:
@@ -42,6 +51,8 @@ def admit(prepared: Prepared) -> Routed | None:
         raise MissingContext(
             f"{prepared.job.name}: the carried value {prepared.missing!r} is required; set it before enqueuing."
         )
+    if prepared.takes_previous and "flow" not in prepared.fields:
+        raise InvalidArguments(f"{prepared.job.name}: unijob.PREVIOUS has a value only inside unijob.chain(...).")
     envelope = prepared.envelope()
     job = _check(prepared, monitors.with_trace(envelope) if "sentry_sdk" in sys.modules else envelope)
     try:
@@ -96,15 +107,15 @@ def send(adapter: Adapter, envelopes: Sequence[Envelope]) -> Sequence[Envelope]:
 def try_to_send(adapter: Adapter, envelopes: Sequence[Envelope]) -> Sequence[Envelope]:
     """Pass admitted jobs through their middleware to the adapter. Returns those that were not dropped."""
     features: frozenset[str] = frozenset()
-    for name in {envelope.job for envelope in envelopes}:
-        features |= registry.options_of(name).features
+    for name, envelope in {envelope.job: envelope for envelope in envelopes}.items():
+        features |= {name} if handler_for(envelope) else registry.options_of(name).features
     if not features:
         _hand_over(adapter, envelopes)
         return envelopes
     batch = Batch(adapter, envelopes)
     proceed: Callable[[], None] = partial(_hand_over_the_rest, batch)
     for middleware in reversed(installed()):
-        if middleware.option in features:
+        if middleware.option in features or features & middleware.control_messages.keys():
             proceed = partial(middleware.around_send, batch, proceed)
     proceed()
     return batch.envelopes
@@ -132,6 +143,8 @@ def _hand_over(adapter: Adapter, envelopes: Sequence[Envelope]) -> None:
 
 def _announce(envelopes: Sequence[Envelope]) -> None:
     for envelope in envelopes if anyone_listens() or any_hooks() else ():
+        if handler_for(envelope):
+            continue
         emit("enqueued", envelope)
         for hook in hooks_for("after_enqueue", envelope.job):
             try:

@@ -14,6 +14,7 @@ from unijob._hooks import context
 from unijob._job import checks
 from unijob._middleware import middleware_for
 from unijob._serialization.envelope import VERSION, Envelope, new_id
+from unijob._serialization.previous import takes_previous
 from unijob.errors import InvalidOption
 
 
@@ -32,6 +33,8 @@ class Prepared(Struct, frozen=True, eq=False):
     timeout: timedelta | None
     wait: timedelta | None
     wait_until: datetime | None
+    expires: timedelta | datetime | None
+    takes_previous: bool
     fields: dict[str, Any]
     """What middleware adds to its envelope."""
     missing: str | None
@@ -61,7 +64,17 @@ class Prepared(Struct, frozen=True, eq=False):
             arguments=self.arguments,
             context=self.context,
         )
-        return envelope.replace(**self.fields) if self.fields else envelope
+        if not (self.fields or self.expires):
+            return envelope
+        return envelope.replace(**self.fields, expires_at=self._expiry(now, envelope.run_at or now)).versioned()
+
+    def _expiry(self, now: datetime, due: datetime) -> datetime | None:
+        if isinstance(self.expires, timedelta):
+            debounce = self.job.options.debounce
+            return max(due, now + (debounce.wait if debounce else timedelta())) + self.expires
+        if self.expires and (self.wait or self.wait_until) and self.expires <= due:
+            raise InvalidOption(f"{self.job.name}: it would expire before it is due; give a later expires.")
+        return self.expires
 
 
 def prepare(
@@ -70,7 +83,7 @@ def prepare(
     """`carried` stands in for the caller's context."""
     registry.require_current(job)
     arguments = job.codec.encode(args, kwargs, settings().max_size)
-    options = job.options
+    options, incomplete = job.options, takes_previous(arguments)
     queue, priority = using.get("queue", options.queue), using.get("priority", options.priority)
     try:
         if callable(queue):
@@ -78,7 +91,7 @@ def prepare(
         if callable(priority):
             priority = _computed("priority", registry.compute(priority, job, args, kwargs), checks.priority)
         fields: dict[str, Any] = {}
-        for middleware in middleware_for(options):
+        for middleware in () if incomplete else middleware_for(options):  # a worker computes what is missing
             fields |= middleware.fields(job, args, kwargs)
     except InvalidOption as error:
         raise InvalidOption(f"{job.name}: {error}") from None
@@ -97,6 +110,8 @@ def prepare(
         timeout=using.get("timeout", options.timeout),
         wait=using.get("wait"),
         wait_until=using.get("wait_until"),
+        expires=using.get("expires", options.expires),
+        takes_previous=incomplete,
     )
 
 

@@ -1,43 +1,72 @@
-"""The part of a run that its timeout covers: loading the arguments, and the job's function."""
+"""The part of a run that a timeout or a cancel can stop: loading the arguments, and the job's function."""
 
 import os
+import threading
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from unijob._config.registry import Declaration
 from unijob._execute.deadline import CLEAN_UP_TIME, Deadline, Watchdog, deadlines
+from unijob._execute.interrupt import Interrupt
 from unijob._execute.isolation import end_forked_child
-from unijob._serialization.envelope import Envelope
+
+T = TypeVar("T")
 
 
 class Call:
     def __init__(
-        self, job: Declaration, envelope: Envelope, timeout: timedelta | None, watchdog: Watchdog | None
+        self, job: Declaration, interrupt: Interrupt, timeout: timedelta | None, watchdog: Watchdog | None
     ) -> None:
-        self._job, self._envelope, self._timeout, self._watchdog = job, envelope, timeout, watchdog
+        self._job, self.interrupt, self._timeout, self._watchdog = job, interrupt, timeout, watchdog
         self.deadline: Deadline | None = None
         self._watched: Any = None
+        self._lock = threading.Lock()
+        self._thread: int | None = None
 
     def __enter__(self) -> None:
         """Start the clock. Call the job inside this."""
-        self._load, self._pid = self._job.codec.load(self._envelope.arguments), os.getpid()
+        self._load, self._pid = self._job.codec.load(self.interrupt.envelope.arguments), os.getpid()
         if self._timeout:
             self.deadline = Deadline(seconds := self._timeout.total_seconds())
             deadlines.set((*deadlines.get(), self.deadline))
-            if self._watchdog:
-                self._watched = self._watchdog(seconds + CLEAN_UP_TIME)
-                self._watched.__enter__()
+            self._watch(seconds + CLEAN_UP_TIME)
+        if self._watchdog:
+            self._thread = threading.get_ident()
+            self.interrupt.on_request.append(self._kill_soon)
 
     def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
         if os.getpid() != self._pid:
             end_forked_child(error)
-        if self._watched:
-            self._watched.__exit__(None, None, None)
+        self._thread = None
+        with self._lock:
+            self._watch(None)
+        self.interrupt.on_request.clear()
 
     def __call__(self) -> Any:
         """It may return a coroutine, or raise `NotLoaded` for an async loader. Await that, and call it again."""
-        return self.deadline.call(self._call) if self.deadline else self._call()
+        return self.stoppably(self._call)
+
+    def stoppably(self, function: Callable[[], T]) -> T:
+        if self.deadline:
+            return self.deadline.call(partial(self.interrupt.call, function))
+        return self.interrupt.call(function)
 
     def _call(self) -> object:
         args, kwargs = self._load()
         return self._job.function(*args, **kwargs)
+
+    def _watch(self, seconds: float | None) -> None:
+        if self._watched:
+            self._watched.__exit__(None, None, None)
+        self._watched = self._watchdog(seconds) if self._watchdog and seconds else None
+        if self._watched:
+            self._watched.__enter__()
+
+    def _kill_soon(self) -> None:
+        """A request on the job's own thread comes from the job, or from a worker that sees to the kill itself."""
+        if self._thread not in (None, threading.get_ident()):
+            with self._lock:
+                if self._thread:
+                    self._watch(CLEAN_UP_TIME)

@@ -9,11 +9,10 @@ from functools import partial
 from typing import Any
 
 from unijob._execute.call import Call
-from unijob._execute.deadline import Deadline
 from unijob._execute.loops import plainly
 from unijob._job.run import Run
 from unijob._serialization.values import NotLoaded
-from unijob.errors import JobTimeout
+from unijob.errors import JobCancelled, JobTimeout
 
 
 async def perform(run: Run, hooks: list[Any], call: Call) -> object:
@@ -34,9 +33,9 @@ async def perform(run: Run, hooks: list[Any], call: Call) -> object:
 async def finish(call: Call, result: Any) -> object:
     """Await the loaders that are async, and then the job."""
     while isinstance(result, NotLoaded):
-        await _within(call.deadline, result.load())
+        await _Stoppable(result.load(), call)
         result = await _begin(call)
-    return await _within(call.deadline, result) if inspect.iscoroutine(result) else result
+    return await _Stoppable(result, call) if inspect.iscoroutine(result) else result
 
 
 async def _begin(call: Call) -> Any:
@@ -46,47 +45,49 @@ async def _begin(call: Call) -> Any:
         return loading
 
 
-async def _within(deadline: Deadline | None, work: Coroutine[Any, Any, object]) -> object:
-    return await (work if deadline is None else _Timed(work, deadline))
+class _Stoppable:
+    """Steps through a coroutine, so that a timeout or a cancel is raised inside it whether it awaits or blocks."""
 
-
-class _Timed:
-    """Steps through a coroutine, so that JobTimeout is raised inside it whether it awaits or blocks."""
-
-    def __init__(self, job: Coroutine[Any, Any, object], deadline: Deadline) -> None:
-        self._job = job
-        self._deadline = deadline
-        self._woken = False
+    def __init__(self, job: Coroutine[Any, Any, object], call: Call) -> None:
+        self._job, self._call = job, call
+        self._woken_by: type[BaseException] | None = None
+        self._task: asyncio.Task[Any] | None = None
 
     def __await__(self) -> Generator[Any, None, object]:
-        task = asyncio.current_task()
+        task = self._task = asyncio.current_task()
         assert task is not None
-        timer = task.get_loop().call_later(self._deadline.at - time.monotonic(), self._wake, task)
+        loop, deadline, interrupt = task.get_loop(), self._call.deadline, self._call.interrupt
+        timer = deadline and loop.call_later(deadline.at - time.monotonic(), self._wake, deadline, JobTimeout)
+        interrupt.on_request.append(
+            lambda: self._task and loop.call_soon_threadsafe(self._wake, interrupt, JobCancelled)
+        )
         error: BaseException | None = None
         try:
             while True:
                 step = partial(self._job.send, None) if error is None else partial(self._job.throw, error)
                 try:
-                    awaited = self._deadline.call(step)
+                    awaited = self._call.stoppably(step)
                 except StopIteration as end:
                     return end.value
-                except JobTimeout as timeout:
+                except (JobTimeout, JobCancelled) as stopped:
                     if inspect.getcoroutinestate(self._job) == inspect.CORO_CLOSED:
                         raise
-                    error = timeout  # it rang just outside the job
+                    error = stopped  # it rang just outside the job
                     continue
                 try:
                     yield awaited
                     error = None
                 except BaseException as thrown:
                     error = thrown
-                if self._woken:
-                    self._woken, error = False, JobTimeout()
+                if self._woken_by:
+                    error, self._woken_by = self._woken_by(), None
                     task.uncancel()
         finally:
-            timer.cancel()
+            self._task = None
+            if timer:
+                timer.cancel()
 
-    def _wake(self, task: asyncio.Task[Any]) -> None:
-        if not self._deadline.rung:
-            self._deadline.rung = self._woken = True
-            task.cancel()
+    def _wake(self, bell: Any, error: type[BaseException]) -> None:
+        if self._task and not (bell.rung or self._woken_by):
+            bell.rung, self._woken_by = True, error
+            self._task.cancel()

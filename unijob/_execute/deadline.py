@@ -16,7 +16,7 @@ from unijob.errors import JobTimeout
 
 T = TypeVar("T")
 
-_SOON = 1e-4  # setitimer takes 0 as "never"
+SOON = 1e-4  # setitimer takes 0 as "never"
 _FAR = 1e8  # and macOS takes no more than this
 
 CLEAN_UP_TIME = 2.0
@@ -99,16 +99,14 @@ class Deadline:
                 _arm(theirs, interval)
 
     def _with_timer(self, function: Callable[[], T]) -> T:
-        import ctypes
-
-        thread = ctypes.c_ulong(threading.get_ident())
+        thread = threading.get_ident()
         decided = threading.Lock()  # taken by whichever is first: the timer, or the end of the call
         raised: list[bool] = []
 
         def ring() -> None:
             if decided.acquire(blocking=False):
                 self.rung = True
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(JobTimeout))
+                raise_in_thread(thread, JobTimeout)
                 raised.append(True)
 
         timer = threading.Timer(min(self.at - time.monotonic(), threading.TIMEOUT_MAX), ring)
@@ -121,8 +119,15 @@ class Deadline:
                 timer.cancel()
             else:
                 while not raised:  # let the error land here, and not in the code that follows the job
-                    time.sleep(_SOON)
+                    time.sleep(SOON)
+
+
+def raise_in_thread(thread: int, error: type[BaseException]) -> None:
+    """It is raised once that thread runs Python code."""
+    import ctypes
+
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(error))
 
 
 def _arm(at: float, interval: float = 0) -> None:
-    signal.setitimer(signal.ITIMER_REAL, min(max(at - time.monotonic(), _SOON), _FAR), interval)
+    signal.setitimer(signal.ITIMER_REAL, min(max(at - time.monotonic(), SOON), _FAR), interval)

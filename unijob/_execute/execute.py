@@ -18,7 +18,7 @@ from unijob._hooks import monitors
 from unijob._hooks.events import emit, printable, title
 from unijob._job.outcome import Outcome
 from unijob._job.run import never
-from unijob._middleware import Execution, handler_for, middleware_for
+from unijob._middleware import Execution, handler_for, middleware_around_run
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Parked
 from unijob._timings import timings
@@ -70,12 +70,15 @@ def settle(adapter: Adapter, envelope: Envelope, runner: Runner, *, hold: Hold =
 
     follow_ups: list[Envelope] = []
     if job:
-        execution, chain = Execution(job, envelope, adapter, follow_ups), middleware_for(job.options)
+        execution = Execution(job, envelope, envelope, adapter, follow_ups)
+        inside_out = middleware_around_run(job.options, envelope)[::-1]
         proceed: Callable[[], Outcome] = partial(_start, runner, execution)
-        for middleware in reversed(chain):
+        for middleware in inside_out:
             proceed = partial(middleware.around_run, execution, proceed)
         outcome = outcome or (proceed() if starts else runner(job, envelope, adapter))
-        for middleware in chain:
+        for middleware in inside_out:
+            outcome = middleware.amend(execution, outcome)
+        for middleware in inside_out:
             middleware.after_run(execution, outcome)
     assert outcome is not None
     duration = time.monotonic() - began
@@ -88,6 +91,7 @@ def settle(adapter: Adapter, envelope: Envelope, runner: Runner, *, hold: Hold =
 
 
 def _start(runner: Runner, execution: Execution) -> Outcome:
+    execution.started = True
     emit("started", execution.envelope)
     return runner(execution.job, execution.envelope, execution.adapter)
 

@@ -16,7 +16,7 @@ from unijob._hooks.events import printable, title
 from unijob._job.outcome import Outcome
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Parked
-from unijob.errors import ConfigurationError
+from unijob.errors import ConfigurationError, JobCancelled
 
 log = logging.getLogger("unijob")
 
@@ -66,8 +66,8 @@ class InlineAdapter(Adapter):
 def _run_without_waiting(job: Declaration, envelope: Envelope, adapter: Adapter) -> Outcome:
     outcome = run(job, envelope, adapter)
     error = outcome.exception
-    if error and any(each.rung for each in deadlines.get()):
-        raise error  # the timeout of the job that enqueued this one
+    if error and (isinstance(error, JobCancelled) or any(each.rung for each in deadlines.get())):
+        raise error  # the timeout or the cancel of the job that enqueued this one
     if error and outcome.kind == "retried":
         index = rules.rule_for(job, error) or 0
         if job.options.retry[index].attempts is None and outcome.envelope.failures[index] >= _RUNS_OF_AN_UNLIMITED_RULE:

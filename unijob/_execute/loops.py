@@ -19,7 +19,7 @@ from unijob._compat import off_the_loop
 from unijob._execute.deadline import CLEAN_UP_TIME
 from unijob._fork import PerProcess
 from unijob._job.run import running
-from unijob.errors import JobTimeout
+from unijob.errors import JobCancelled, JobTimeout
 
 Work = Coroutine[Any, Any, object]
 
@@ -69,7 +69,7 @@ async def _supervise(work: Work) -> tuple[object, BaseException | None]:
         return await work, None
     except BaseException as error:
         # What the run started must not overlap its retry.
-        if isinstance(error, JobTimeout) and (started := [task for task in tasks if task.cancel()]):
+        if isinstance(error, JobTimeout | JobCancelled) and (started := [task for task in tasks if task.cancel()]):
             await asyncio.wait(started, timeout=CLEAN_UP_TIME)
         return None, error
 

@@ -22,11 +22,12 @@ _IN_A_CHAIN = InlineAdapter("a native chain", "The backend runs the chain; make 
 
 
 def convert(native: Native) -> Envelope:
-    """The call with its id, arguments and due time, under the job's own options."""
+    """The call with its id, arguments, due time and expiry, under the job's own options."""
     job = registry.find(native.name)
     if job is None:
         raise UnknownJob("no job has its name or alias")
-    envelope = prepare(job, {"wait_until": native.due}, native.args, dict(native.kwargs), ABSENT).envelope()
+    using = {"wait_until": native.due} | ({"expires": native.expires} if native.expires else {})
+    envelope = prepare(job, using, native.args, dict(native.kwargs), ABSENT).envelope()
     id = native.id if JOB_ID.match(native.id) else sha256(native.id.encode()).hexdigest()[:32]
     return envelope.replace(id=id)
 

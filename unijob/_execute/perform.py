@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import ExitStack, contextmanager
 from types import CoroutineType
 
+from msgspec import structs
+
 from unijob._adapter.base import Adapter
 from unijob._config import registry
 from unijob._config.registry import Declaration
@@ -14,12 +16,15 @@ from unijob._enqueue.refusal import refusal
 from unijob._execute import rules
 from unijob._execute.call import Call
 from unijob._execute.deadline import GREEN_FIX, Watchdog, timeout_level
+from unijob._execute.interrupt import Interrupt
 from unijob._execute.isolation import current_directory, return_to
 from unijob._execute.progress import Progress, in_progress
+from unijob._execute.reports import Reporter
 from unijob._hooks import context, monitors
 from unijob._hooks.hooks import hooks_for
 from unijob._job.outcome import Outcome
 from unijob._job.run import Run, Stopping, never, running
+from unijob._middleware import middleware_for
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.values import NotLoaded
 from unijob.errors import Skip
@@ -37,15 +42,29 @@ def run(
         timeout = None
     progress = Progress(job, envelope, stopping)
     this = Run.of(job.name, envelope, adapter, stopping)
-    directory = None if this.inline else current_directory()
+    if reporter := _reporter(job, envelope):
+        this = structs.replace(this, _report=reporter)
+    perform = _perform_watched if monitors.any_loaded() and not this.inline else _perform
+    directory, interrupt = None if this.inline else current_directory(), Interrupt(envelope)
     try:
-        perform = _perform_watched if monitors.any_loaded() and not this.inline else _perform
-        value = context.fresh().run(perform, job, this, Call(job, envelope, timeout, watchdog), progress)
+        with interrupt:
+            value = context.fresh().run(perform, job, this, Call(job, interrupt, timeout, watchdog), progress)
     except BaseException as error:
+        if interrupt.requested:
+            return Outcome("cancelled", envelope)
         return rules.after_run(job, progress, adapter, error=error)
     finally:
         return_to(directory)
+        if reporter:
+            reporter.close()
     return rules.after_run(job, progress, adapter, value=value)
+
+
+def _reporter(job: Declaration, envelope: Envelope) -> Reporter | None:
+    for middleware in middleware_for(job.options):
+        if write := middleware.progress_writer(job, envelope):
+            return Reporter(job.name, write)
+    return None
 
 
 def _perform_watched(job: Declaration, this: Run, call: Call, progress: Progress) -> object:

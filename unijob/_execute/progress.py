@@ -1,5 +1,6 @@
 """Where a job is in its steps: what earlier runs saved, and what this one adds."""
 
+import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,6 +18,8 @@ from unijob._serialization.annotated import AnnotatedClasses, signature_of
 from unijob._serialization.arguments import too_large
 from unijob._serialization.envelope import Envelope
 from unijob.errors import SerializationError, StepError
+
+log = logging.getLogger("unijob")
 
 in_progress: ContextVar["Progress"] = ContextVar("unijob.in_progress")
 
@@ -55,7 +58,10 @@ class Progress:
         self._reached = 0
         self._open: Open | None = None
         self._advanced = False
-        self._after_isolated = False
+        self._after_isolated = self._resumed = False
+        self._coming = ""
+        self.last_finished: str | None = None
+        """The last step that this run has finished."""
 
     def begin(self, name: str, function: Callable[..., object], start: object, *, isolated: bool) -> Open | tuple[Any]:
         """Enter a step, or return the value that it had when an earlier run finished it."""
@@ -63,10 +69,14 @@ class Progress:
         if saved and saved.done:
             self._reached += 1
             return (self._decode(saved, named),)
+        self._coming = name
         if self._advanced and (isolated or self._after_isolated):
             self._interrupt()
         if self._advanced or self.interrupted:
             self.checkpoint()
+        if self.delivered.progress and not self._advanced and not self._resumed:
+            self._resumed = True
+            log.info("%s[%s] resumes at the step %r.", self._job.name, self.delivered.id, name)
         if saved is None:
             saved = Saved(name, False, self._encode(name, start, named))
             self._saved().append(saved)
@@ -100,7 +110,7 @@ class Progress:
             self.misuse = StepError(str(error))
             raise self.misuse from None
         step.saved.data, step.saved.done = data, True
-        self._advanced, self._after_isolated = True, step.isolated
+        self._advanced, self._after_isolated, self.last_finished = True, step.isolated, step.saved.name
 
     def leave(self, step: Open) -> None:
         self._open = None
@@ -139,6 +149,9 @@ class Progress:
         return self._steps
 
     def _interrupt(self) -> NoReturn:
+        if not self.interrupted:
+            where = "in" if self._open else "before"
+            log.info("%s[%s] stops %s the step %r.", self._job.name, self.delivered.id, where, self._coming)
         self.interrupted = True
         raise Interrupted
 

@@ -39,7 +39,8 @@ def after_run(
     if progress.interrupted and not isinstance(error, Exception):
         return _after_interruption(job, progress.envelope())
     if error is None:
-        return Outcome("succeeded", progress.delivered, value=value, result=kept_value(job, value))
+        kept = kept_value(job, value) if job.options.keep_result or progress.delivered.flow else None
+        return Outcome("succeeded", progress.delivered, value=value, result=kept)
     if isinstance(error, KeyboardInterrupt):  # how Huey's worker cuts a job off
         if adapter.in_caller or adapter.shares_callers_state:
             raise error
@@ -49,9 +50,9 @@ def after_run(
     return after_error(job, progress.envelope(), error, adapter)
 
 
-def kept_value(job: Declaration, value: object) -> str | Failure | None:
+def kept_value(job: Declaration, value: object) -> str | Failure:
     try:
-        return job.codec.encode_result(value, settings().max_size) if job.options.keep_result else None
+        return job.codec.encode_result(value, settings().max_size)
     except Exception as error:  # the job has finished, and must not run again for this
         return Failure.of(error.with_traceback(None))
 

@@ -6,6 +6,7 @@ import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 import msgspec
 
@@ -14,6 +15,7 @@ from unijob._adapter.base import Adapter
 from unijob._config import registry
 from unijob._config.registry import Declaration
 from unijob._config.settings import settings
+from unijob._execute import rules
 from unijob._job.outcome import Outcome
 from unijob._middleware import Batch, Execution, Middleware
 from unijob._serialization.envelope import DEFAULT_PRIORITY, VERSION, Envelope, new_id
@@ -48,10 +50,9 @@ class StoreMiddleware(Middleware):
         try:
             return self.run(store, execution, proceed)
         except (StoreError, BrokerError, UnsupportedOption) as error:
-            if adapter.in_caller:
-                return Outcome.of("parked", envelope, error)
-            log.warning("%s[%s] waits for the store. %s", job.name, envelope.id, error)
-            return Outcome("postponed", envelope.replace(run_at=_clock.now() + timedelta(seconds=timings.store_retry)))
+            return waiting_for_the_store(execution, error)
+        except _NoKey as failed:
+            return rules.after_error(job, envelope, failed.error, adapter)
 
     def run(self, store: Store, execution: Execution, proceed: Callable[[], Outcome]) -> Outcome:
         """`around_run`, with the store. It may raise only before it proceeds."""
@@ -64,6 +65,53 @@ class StoreMiddleware(Middleware):
             job = registry.find(envelope.job)
             if store and job and self.option in job.options.features and not batch.store_is_down:
                 yield store, job, envelope
+
+
+class _NoKey(Exception):
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+def key_of(function: Callable[..., object], job: Declaration, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+    return job.codec.digest(registry.compute(function, job, args, kwargs), settings().max_size)
+
+
+def with_key(execution: Execution, field: str, function: Callable[..., object] | None) -> Envelope:
+    """For `run`. A job lacks its key if it was sent before it had the option, or with `unijob.PREVIOUS`."""
+    job, envelope = execution.job, execution.envelope
+    if function and not getattr(envelope, field):
+        try:
+            key = key_of(function, job, *job.codec.decode(envelope.arguments))
+        except Exception as error:
+            raise _NoKey(error) from None
+        execution.envelope = envelope.replace(**{field: key})
+    return execution.envelope
+
+
+def waiting_for_the_store(execution: Execution, error: Exception) -> Outcome:
+    if execution.adapter.in_caller:
+        return Outcome.of("parked", execution.envelope, error)
+    log.warning("%s[%s] waits for the store. %s", execution.job.name, execution.envelope.id, error)
+    return Outcome("postponed", later(execution.envelope, timings.store_retry))
+
+
+def later(envelope: Envelope, seconds: float) -> Envelope:
+    return envelope.replace(run_at=_clock.now() + timedelta(seconds=seconds))
+
+
+def join_waitlist(store: Store, waitlist: str, envelope: Envelope) -> str:
+    """It waits by priority and then age. Its entry is new each time, so that a late removal misses it."""
+    entry = f"{envelope.priority}{int(envelope.enqueued_at.timestamp() * 1e6):017d}{os.urandom(6).hex()}"
+    store.add_waiter(waitlist, entry, settings().keys.seal(envelope).dumps().encode())
+    return entry
+
+
+ROUTED = "routed"
+
+
+def home(store: Store, adapter: Adapter) -> str:
+    """What a waitlist's name says of the backend to which its jobs go back."""
+    return ROUTED if settings().backends else digest(store.scoped(adapter.name))[:8]
 
 
 def store_for(adapter: Adapter) -> Store | None:

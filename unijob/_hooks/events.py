@@ -18,6 +18,7 @@ log = logging.getLogger("unijob")
 Name = Literal[
     "deferred",
     "outboxed",
+    "planned",
     "enqueued",
     "skipped",
     "dropped",
@@ -29,6 +30,7 @@ Name = Literal[
     "blocked",
     "interrupted",
     "discarded",
+    "cancelled",
     "parked",
 ]
 

@@ -36,16 +36,36 @@ def timeout(value: object) -> timedelta:
     return limit
 
 
-def instant(value: object) -> datetime:
+def key(value: object) -> object:
+    if value is not None and not callable(value):
+        raise InvalidOption(f"key={value!r} is not a function of the job's arguments. For a fixed name, use group.")
+    return value
+
+
+def group(value: object) -> object:
+    if value is not None and not (isinstance(value, str) and value):
+        raise InvalidOption(f"group={value!r} is not a name; give a string.")
+    return value
+
+
+def expires(value: object) -> timedelta | datetime:
+    if isinstance(value, datetime):
+        return instant(value, "expires")
+    if not (after := _clock.duration("expires", value)):
+        raise InvalidOption(f"expires={value!r} leaves no time to start; give more than 0 seconds, or None.")
+    return after
+
+
+def instant(value: object, option: str = "wait_until") -> datetime:
     if not isinstance(value, datetime):
-        raise InvalidOption(f"wait_until={value!r} is not a datetime. For a duration, use wait.")
+        raise InvalidOption(f"{option}={value!r} is not a datetime. For a duration, use wait.")
     if value.utcoffset() is None:
         raise InvalidOption(
-            f"wait_until={value.isoformat()} is naive: it has no time zone. "
+            f"{option}={value.isoformat()} is naive: it has no time zone. "
             "Give an aware datetime, such as datetime.now(UTC) + timedelta(hours=1)."
         )
     if abs(value - _clock.now()) > _clock.LONGEST:
-        raise InvalidOption(f"wait_until={value.isoformat()} is more than 100 years away.")
+        raise InvalidOption(f"{option}={value.isoformat()} is more than 100 years away.")
     # Rebuilt, since libraries such as Pendulum subclass datetime.
     return datetime(*value.astimezone(UTC).timetuple()[:6], value.microsecond, tzinfo=UTC)
 

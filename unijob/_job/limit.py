@@ -35,10 +35,6 @@ class Limit:
         checks.known(misspelt, self.__dataclass_fields__, "Limit")
         if type(to) is not int or to < 1:
             raise InvalidOption(f"to={to!r} is how many may run at once; give 1 or more.")
-        if key is not None and not callable(key):
-            raise InvalidOption(f"key={key!r} is not a function of the job's arguments. For a fixed name, use group.")
-        if group is not None and not (isinstance(group, str) and group):
-            raise InvalidOption(f"group={group!r} is not a name; give a string.")
         if on_conflict not in ("wait", "discard"):
             raise InvalidOption(f"on_conflict={on_conflict!r} is not known; give 'wait' or 'discard'.")
-        vars(self).update(to=to, key=key, group=group, on_conflict=on_conflict)
+        vars(self).update(to=to, key=checks.key(key), group=checks.group(group), on_conflict=on_conflict)

@@ -2,20 +2,23 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
-from functools import cached_property
+from datetime import datetime, timedelta
+from functools import cached_property, partial
 from typing import Any, TypedDict
 
 from unijob._clock import Duration, duration
 from unijob._job import checks
+from unijob._job.debounce import Debounce
 from unijob._job.limit import Limit
+from unijob._job.rate import Rate
 from unijob._job.retry import ErrorClasses, Retry
 from unijob._serialization.envelope import DEFAULT_PRIORITY, DEFAULT_QUEUE, Envelope
 from unijob.errors import InvalidOption
 
 DEFAULT_BACKEND = "default"
 
-_WISHES = ("queue", "priority", "timeout", "retry", "limit", "keep_result")
+_NEED_A_STORE = ("limit", "rate", "debounce", "keep_result")
+_WISHES = ("queue", "priority", "timeout", "retry", *_NEED_A_STORE)
 
 
 class GivenOptions(TypedDict, total=False):
@@ -32,6 +35,9 @@ class GivenOptions(TypedDict, total=False):
     after_commit: bool | None
     backend: str | Callable[[Envelope], str] | None
     limit: Limit | None
+    rate: Rate | None
+    debounce: Debounce | None
+    expires: Duration | datetime | None
     keep_result: Duration | None
 
 
@@ -49,12 +55,15 @@ class Options:
     after_commit: bool = True
     backend: str | Callable[[Envelope], str] = DEFAULT_BACKEND
     limit: Limit | None = None
+    rate: Rate | None = None
+    debounce: Debounce | None = None
+    expires: timedelta | datetime | None = None
     keep_result: timedelta | None = None
 
     @cached_property
     def features(self) -> frozenset[str]:
         """The options in use that a middleware provides."""
-        return frozenset(name for name in ("limit", "keep_result") if getattr(self, name))
+        return frozenset(name for name in _NEED_A_STORE if getattr(self, name))
 
     def named_queues(self) -> list[str]:
         return [queue for queue in (self.queue, *(rule.queue for rule in self.retry)) if isinstance(queue, str)]
@@ -100,9 +109,9 @@ def _backend(value: object) -> object:
     return value
 
 
-def _limit(value: object) -> Limit:
-    if not isinstance(value, Limit):
-        raise InvalidOption(f"limit={value!r} is not a limit; give unijob.Limit(to=...).")
+def _policy(option: str, cls: type, example: str, value: object) -> object:
+    if not isinstance(value, cls):
+        raise InvalidOption(f"{option}={value!r} is not a {option}; give unijob.{cls.__name__}({example}).")
     return value
 
 
@@ -124,6 +133,9 @@ _READERS: dict[str, Callable[[object], object]] = {
     "save_every": lambda value: duration("save_every", value),
     "max_resumptions": _resumptions,
     "backend": _backend,
-    "limit": _limit,
+    "limit": partial(_policy, "limit", Limit, "to=1"),
+    "rate": partial(_policy, "rate", Rate, "10, per=60"),
+    "debounce": partial(_policy, "debounce", Debounce, "5"),
+    "expires": checks.expires,
     "keep_result": _keep_result,
 }

@@ -7,7 +7,7 @@ from msgspec import Struct
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Failure
 
-Kind = Literal["succeeded", "retried", "postponed", "blocked", "interrupted", "discarded", "parked"]
+Kind = Literal["succeeded", "retried", "postponed", "blocked", "interrupted", "discarded", "cancelled", "parked"]
 
 
 class Outcome(Struct, frozen=True):
@@ -19,9 +19,11 @@ class Outcome(Struct, frozen=True):
     exception: BaseException | None = None
     value: object = None
     result: str | Failure | None = None
-    """With `keep_result`, the value as it is encoded, or why it is not."""
+    """With `keep_result` or in a flow, the value as it is encoded, or why it is not."""
     unsettled: str | None = None
     """Why the message goes back to its queue as it is. Then nothing else is stored."""
+    repeated: bool = False
+    """Whether it is discarded only because this job has ended before."""
 
     @staticmethod
     def of(kind: Kind, envelope: Envelope, error: BaseException) -> "Outcome":

@@ -1,8 +1,10 @@
 """What a job can know about its own run, and how it asks for another."""
 
+import logging
 from collections.abc import Callable
 from contextvars import ContextVar
 from datetime import datetime
+from functools import cache
 
 from msgspec import Struct
 
@@ -18,6 +20,23 @@ def never() -> bool:
     return False
 
 
+class Report(Struct, frozen=True):
+    """How far a job has got."""
+
+    done: int | float
+    total: int | float | None = None
+    message: str | None = None
+
+
+def _without_a_result(done: object, total: object, message: object) -> None:
+    _warn_once(current().name if running.get(None) else "A job")
+
+
+@cache
+def _warn_once(job: str) -> None:
+    logging.getLogger("unijob").warning("%s reports its progress, which is kept only with keep_result=.", job)
+
+
 class Run(Struct, frozen=True, kw_only=True):
     """One run of a job. `attempt` starts at 1 and grows with each retry."""
 
@@ -31,6 +50,7 @@ class Run(Struct, frozen=True, kw_only=True):
     """Whether the job runs in its enqueuer or in a test, whose connections it then shares."""
     envelope: Envelope
     _stopping: Stopping = never
+    _report: Callable[[object, object, object], None] = _without_a_result
 
     def __repr__(self) -> str:
         return f"Run(id={self.id!r}, name={self.name!r}, queue={self.queue!r}, attempt={self.attempt})"
@@ -53,6 +73,10 @@ class Run(Struct, frozen=True, kw_only=True):
     def stopping(self) -> bool:
         """Whether the worker has been asked to stop. A long job should then end soon, or use `unijob.step`."""
         return self._stopping()
+
+    def report(self, done: float, total: float | None = None, message: str | None = None) -> None:
+        """Say how far the job has got, for `unijob.result(id).progress`. Call it as often as you like."""
+        self._report(done, total, message)
 
 
 running: ContextVar[Run] = ContextVar("unijob.running")

@@ -108,18 +108,20 @@ class ArgumentCodec:
     def encode_result(self, value: object, max_size: int) -> str:
         return self._encode_one("the returned value", value, self._returned, max_size).decode()
 
-    def decode_result(self, encoded: str) -> Any:
+    def decode_result(self, encoded: str, *others: "ArgumentCodec") -> Any:
+        """`others` are those of further jobs whose values it may hold."""
+        named = AnnotatedClasses(*(hint for each in (self, *others) for hint in each._returned.annotations))
         try:
-            return values.decode(msgspec.json.decode(encoded), self._returned)
+            return values.decode(msgspec.json.decode(encoded), named if others else self._returned)
         except values.Refused as refused:
             raise refused.explain(f"{self._job}: the returned value") from refused.__cause__
 
     def digest(self, key: object, max_size: int) -> str:
-        """The same in every process for equal keys of a limit."""
+        """The same in every process for equal keys of a limit, a rate or a debounce."""
         from hashlib import sha256
 
         named = AnnotatedClasses(*([] if registered.find_plain(key) else [(type(key), {})]), *self._hints)
-        return sha256(self._encode_one("the limit's key", _canonical(key), named, max_size, "sorted")).hexdigest()[:32]
+        return sha256(self._encode_one("the key", _canonical(key), named, max_size, "sorted")).hexdigest()[:32]
 
     def _encode_one(self, what: str, value: object, named: AnnotatedClasses, max_size: int, order: Any = None) -> bytes:
         try:

@@ -1,7 +1,7 @@
 """Encrypting all that routing doesn't need. Without keys, nothing changes."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw
@@ -9,6 +9,8 @@ from msgspec import Raw
 from unijob._serialization.envelope import ABSENT, Envelope
 from unijob._serialization.parked import Failure, Parked
 from unijob.errors import ConfigurationError, MissingKey
+
+T = TypeVar("T")
 
 _NOTHING = Raw(b"null")
 
@@ -69,6 +71,14 @@ class Keys:
             return self.decrypt(parked.sealed, Failure) if parked.sealed else parked.error
         except MissingKey:
             return parked.error
+
+    def pack(self, value: object) -> bytes:
+        """For the store: JSON, which is encrypted if there are keys."""
+        return self.encrypt(value).encode() if self else msgspec.json.encode(value)
+
+    def unpack(self, stored: bytes, cls: type[T]) -> T:
+        value: T = msgspec.json.decode(stored, type=cls) if stored[:1] == b"{" else self.decrypt(stored.decode(), cls)
+        return value
 
     def encrypt(self, value: object) -> str:
         return str(self._fernet.encrypt(msgspec.json.encode(value)).decode())

@@ -14,6 +14,8 @@ from msgspec import Meta, Raw
 from unijob.errors import UnreadableMessage
 
 VERSION = 1
+NEWEST_VERSION = 2
+"""An envelope has it only if a worker of version 1 would run it wrongly. That worker parks it."""
 DEFAULT_QUEUE = "default"
 DEFAULT_PRIORITY = 5
 PRIORITIES = range(10)
@@ -48,6 +50,14 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     unknown_since: Instant | None = None
     resumptions: Count = 0
     limit_key: str | None = None
+    rate_key: str | None = None
+    rate_turn: str | None = None
+    """Its entry in a rate's waitlist, from when that sends it on until it starts."""
+    expires_at: Instant | None = None
+    debounce_key: str | None = None
+    debounce_number: int | None = None
+    flow: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,64}:[0-9]{1,7}\Z")] | None = None
+    """Its flow's id, and its position in that flow's plan."""
     arguments: Raw
     context: Raw = ABSENT
     progress: Raw = ABSENT
@@ -72,6 +82,10 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def replace(self, **changes: object) -> Envelope:
         return msgspec.structs.replace(self, **changes)
 
+    def versioned(self) -> Envelope:
+        """With the lowest format version that can carry it."""
+        return self.replace(v=NEWEST_VERSION if self.expires_at or self.debounce_key or self.flow else VERSION)
+
     def split_headers(self) -> tuple[Envelope, dict[str, Any]]:
         return (self.replace(headers=ABSENT), msgspec.json.decode(self.headers)) if self.headers else (self, {})
 
@@ -90,9 +104,9 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             # Decoded first, since msgspec checks no text that it passes over.
             fields = _decode_fields(payload.decode() if isinstance(payload, bytes) else payload)
             version = _decode_version(fields.get("v", b"null"))
-            if version != VERSION:
+            if version not in (VERSION, NEWEST_VERSION):
                 found = "it has no format version" if version is None else f"it has format version {version}"
-                raise UnreadableMessage(f"{found}, and this release of unijob reads version {VERSION}")
+                raise UnreadableMessage(f"{found}, and this release of unijob reads up to version {NEWEST_VERSION}")
             envelope = _decode(payload)
         except (ValueError, RecursionError) as error:
             raise UnreadableMessage(f"it is not a unijob envelope ({error})") from error

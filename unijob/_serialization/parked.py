@@ -79,9 +79,10 @@ class Parked(msgspec.Struct, frozen=True, kw_only=True):
         return Parked(id=id, job=None, queue=queue, failed_at=_clock.now(), error=error, payload=message)
 
     def revived(self) -> Envelope:
-        """The envelope to send again, due now, with its progress but no counts. Raises `UnreadableMessage`."""
+        """The envelope to send again, due now, with no counts and no expiry. Raises `UnreadableMessage`."""
         reset = {"run_at": None, "attempt": 1, "failures": (), "crashes": 0, "resumptions": 0, "unknown_since": None}
-        return Envelope.loads(self.payload).replace(**reset)
+        reset |= dict.fromkeys(["expires_at", "debounce_number", "rate_turn"])
+        return Envelope.loads(self.payload).replace(**reset).versioned()
 
     def dumps(self) -> bytes:
         return msgspec.json.encode(self)

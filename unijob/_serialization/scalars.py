@@ -9,6 +9,9 @@ from typing import Any, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+from unijob._serialization.parked import Failure
+from unijob._serialization.previous import PREVIOUS, Previous
+
 Clocked = TypeVar("Clocked", datetime, time)
 
 
@@ -69,6 +72,8 @@ _LEAVES: list[tuple[type, str, Callable[[Any], object], Callable[[Any], object]]
     (time, "time", _dump_clocked, lambda data: _load_clocked(time, data)),
     (datetime, "datetime", _dump_clocked, lambda data: _load_clocked(datetime, data)),
     (timedelta, "timedelta", lambda value: [value.days, value.seconds, value.microseconds], lambda d: timedelta(*d)),
+    (Failure, "failure", lambda it: [it.type, it.message, it.traceback, it.path], lambda data: Failure(*data)),
+    (Previous, "previous", lambda value: None, lambda data: PREVIOUS),
 ]
 
 DUMP = {cls: (tag, dump) for cls, tag, dump, _ in _LEAVES}

@@ -9,16 +9,17 @@ import select
 import signal
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 import msgspec
 
 from unijob._config import registry
-from unijob._execute import rules
+from unijob._execute import interrupt, rules
 from unijob._execute.perform import report_failure, run
 from unijob._serialization.envelope import Envelope
 from unijob._worker.app import set_up_logging
 from unijob._worker.channel import Channel
-from unijob._worker.messages import TIMED, UNTIMED, Start, encode_outcome
+from unijob._worker.messages import CANCEL, TIMED, UNTIMED, Start, encode_outcome
 
 
 def main(worker: int, lifeline: int, stop_pipe: int) -> None:
@@ -61,6 +62,15 @@ def main(worker: int, lifeline: int, stop_pipe: int) -> None:
         finally:
             tell(UNTIMED)
 
+    def on_signal(number: int, frame: object) -> None:
+        with contextlib.suppress(OSError):
+            cancelled = Path(start.last_answer + CANCEL).read_text()
+            for each in interrupt.runs():
+                if each.envelope.id == cancelled:
+                    each.request()
+        interrupt.on_signal()
+
+    interrupt.listen(on_signal)
     while payload := channel.receive():
         envelope = Envelope.loads(payload)
         job = registry.find(envelope.job)

@@ -180,16 +180,8 @@ class Holding:
         return self._entries(self._list("delayed", queue), until=self._now(), page=page)
 
     def _entries(self, waitlist: str, until: str = "~", page: int = _PAGE) -> Iterator[tuple[str, bytes]]:
-        after = ""
-        while True:
-            with _as_a_broker():
-                found = self.store.first_waiters(waitlist, page, after)
-            for after, data in found:
-                if after > until:
-                    return
-                yield after, data
-            if len(found) < page:
-                return
+        with _as_a_broker():
+            yield from self.store.waiters(waitlist, until=until, page=page)
 
     def _now(self) -> str:
         return f"{int(time.time() * 1000):015d}~"

@@ -13,6 +13,9 @@ from unijob._worker.app import App
 # A job process sends these around the part of a run that its timeout covers.
 TIMED, UNTIMED = b"timed", b"untimed"
 
+CANCEL = ".cancel"
+"""After the name of `last_answer`, that of the file with the id of the job to cancel."""
+
 
 @dataclass(frozen=True)
 class Start:

@@ -14,6 +14,7 @@ from queue import SimpleQueue
 from unijob._adapter.base import Adapter
 from unijob._config.registry import Declaration
 from unijob._execute import rules
+from unijob._execute.interrupt import Interrupt
 from unijob._job.outcome import Outcome
 from unijob._serialization.envelope import Envelope
 from unijob._worker.messages import Start, decode_outcome
@@ -52,7 +53,8 @@ class Pool:
                 )
             limit = envelope.timeout.total_seconds() if envelope.timeout else math.inf
             try:
-                outcome = decode_outcome(process.ask(envelope.dumps().encode(), limit), envelope)
+                with Interrupt(envelope) as interrupt:
+                    outcome = decode_outcome(process.ask(envelope.dumps().encode(), limit, interrupt), envelope)
             except TimeoutError:
                 outcome = rules.after_kill(job, envelope, adapter)
             except Died as died:

@@ -17,8 +17,9 @@ import msgspec
 import psutil
 
 from unijob._execute.deadline import CLEAN_UP_TIME
+from unijob._execute.interrupt import SIGNAL, Interrupt
 from unijob._worker.channel import Channel
-from unijob._worker.messages import TIMED, UNTIMED, Start
+from unijob._worker.messages import CANCEL, TIMED, UNTIMED, Start
 
 _LOOK_FOR_DEATH_MS = 250
 _MARK = "UNIJOB_JOB_PROCESS"  # every program that a job starts inherits it, also one that leaves the process tree
@@ -65,7 +66,9 @@ class JobProcess:
         self._answers.register(ours, select.POLLIN)
         self.ready = False
         self.overran = False
-        """Whether the last run reached its timeout."""
+        """Whether the last run reached its timeout, or was cancelled."""
+        self._interrupt: Interrupt | None = None
+        self._cancel_file = Path(f"{self._last_answer}{CANCEL}")
         self._asked_at: float | None = None
         self._send(msgspec.json.encode(replace(start, last_answer=str(self._last_answer))))
 
@@ -78,8 +81,9 @@ class JobProcess:
             self._receive(math.inf)
             self.ready = True
 
-    def ask(self, payload: bytes, timeout: float) -> bytes:
-        """Hand over a job and wait for its outcome. Raises TimeoutError or Died."""
+    def ask(self, payload: bytes, timeout: float, interrupt: Interrupt) -> bytes:
+        """Hand over a job and wait for its outcome. Raises TimeoutError, also after a cancel, or Died."""
+        self._interrupt, self._cancelled_at = interrupt, math.inf
         self._asked_at, self.overran, began = time.time(), False, math.inf
         self._send(payload)
         try:
@@ -90,6 +94,11 @@ class JobProcess:
         except TimeoutError:
             self.overran = True
             raise
+        finally:
+            self._interrupt = None
+            if self._cancelled_at < math.inf:
+                self.overran = True
+                self._cancel_file.unlink(missing_ok=True)
         if not self.overran:
             self._asked_at = None
         return answer
@@ -148,8 +157,20 @@ class JobProcess:
                     connected = False
             if not self.alive:
                 return self._last_words()
+            if self._interrupt and self._interrupt.requested:
+                self._pass_on_the_cancel(self._interrupt.envelope.id)
+                deadline = min(deadline, self._cancelled_at + CLEAN_UP_TIME)
             if time.monotonic() >= deadline:
                 raise TimeoutError
+
+    def _pass_on_the_cancel(self, id: str) -> None:
+        """The file names the job, so that a late or a stray signal cancels no other."""
+        with contextlib.suppress(OSError):
+            if self._cancelled_at == math.inf:
+                self._cancelled_at = time.monotonic()
+                with self._cancel_file.open("x") as file:
+                    file.write(id)
+            self._process.send_signal(SIGNAL)
 
     def _last_words(self) -> bytes:
         if self._last_answer.exists():

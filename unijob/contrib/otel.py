@@ -15,7 +15,7 @@ from unijob._hooks.hooks import around_perform, before_enqueue
 from unijob._job.run import Later, Run
 from unijob._runtime import runtime
 from unijob._serialization.envelope import Envelope
-from unijob.errors import Skip
+from unijob.errors import JobCancelled, Skip
 
 _CARRIED_AS = "opentelemetry"
 
@@ -80,7 +80,7 @@ def _processing(run: Run) -> Iterator[None]:
         ) as span:
             try:
                 yield
-            except (Later, Skip, Interrupted):
+            except (Later, Skip, Interrupted, JobCancelled):
                 raise
             except BaseException as error:
                 span.set_attribute("error.type", type(error).__qualname__)

@@ -3,7 +3,7 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
@@ -14,10 +14,22 @@ T = TypeVar("T")
 
 FORMAT = 1
 HELD = "held:"
-"""Starts the waitlists that keep a broker's delayed, running and parked jobs for it."""
+"""Starts the waitlists that hold no blocked jobs: a host's delayed, running and parked ones, flows and cancels."""
 
 _COMPARE_EVERY = 30.0
 _CLOSE_ENOUGH = 1.0
+
+
+def in_batches(entries: Mapping[str, bytes]) -> Iterator[list[tuple[str, bytes]]]:
+    """Each is small enough for one request."""
+    batch, size = [], 0
+    for entry in entries.items():
+        batch.append(entry)
+        if (size := size + len(entry[1])) > 1_000_000 or len(batch) == 250:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 class Store(ABC):
@@ -42,6 +54,13 @@ class Store(ABC):
     @abstractmethod
     def add_waiter(self, waitlist: str, entry: str, data: bytes) -> None:
         """Entries are ASCII and of one length, and a waitlist is in their order. Nothing in a waitlist expires."""
+
+    @abstractmethod
+    def add_waiters(self, waitlist: str, entries: Mapping[str, bytes]) -> None:
+        """An entry that is there already stays as it is."""
+
+    @abstractmethod
+    def remove_waitlist(self, waitlist: str) -> None: ...
 
     @abstractmethod
     def first_waiters(self, waitlist: str, most: int, after: str = "") -> list[tuple[str, bytes]]: ...
@@ -73,6 +92,17 @@ class Store(ABC):
     def waiter(self, waitlist: str, entry: str) -> bytes | None:
         """The data of one entry. Its last character must not be all that tells it from the one before."""
         return dict(self.first_waiters(waitlist, 1, entry[:-1])).get(entry)
+
+    def waiters(self, waitlist: str, after: str = "", until: str = "~", page: int = 200) -> Iterator[tuple[str, bytes]]:
+        """The entries between those two, a page at a time."""
+        while True:
+            found = self.first_waiters(waitlist, page, after)
+            for after, data in found:
+                if after > until:
+                    return
+                yield after, data
+            if len(found) < page:
+                return
 
     def now(self) -> float:
         """The time by the server's clock, so that a machine with a wrong one cannot upset the others."""

@@ -1,7 +1,9 @@
 """The store of inline, thread and a test's queue, whose jobs live in this process too."""
 
 import threading
+from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Mapping
 from math import inf
 
 from unijob import _clock
@@ -15,7 +17,7 @@ class MemoryStore(Store):
     def __init__(self) -> None:
         self._lock = PerProcess(threading.Lock)
         self._records: dict[str, tuple[bytes, float]] = {}
-        self._waitlists: dict[str, dict[str, bytes]] = defaultdict(dict)
+        self._waitlists: dict[str, list[tuple[str, bytes]]] = defaultdict(list)
         self._sweep_at = 1000
 
     def peek(self, key: str) -> bytes | None:
@@ -34,18 +36,30 @@ class MemoryStore(Store):
             return True
 
     def add_waiter(self, waitlist: str, entry: str, data: bytes) -> None:
+        self.add_waiters(waitlist, {entry: data})
+
+    def add_waiters(self, waitlist: str, entries: Mapping[str, bytes]) -> None:
         with self._lock.get():
-            self._waitlists[waitlist][entry] = data
+            waiters = self._waitlists[waitlist]
+            for entry, data in entries.items():
+                if not _has(waiters, at := bisect_left(waiters, (entry,)), entry):
+                    waiters.insert(at, (entry, data))
 
     def first_waiters(self, waitlist: str, most: int, after: str = "") -> list[tuple[str, bytes]]:
         with self._lock.get():
-            return sorted(each for each in self._waitlists.get(waitlist, {}).items() if each[0] > after)[:most]
+            waiters = self._waitlists.get(waitlist, [])
+            return waiters[(at := bisect_left(waiters, (f"{after} ",))) : at + most]
 
     def remove_waiter(self, waitlist: str, entry: str) -> None:
         with self._lock.get():
-            self._waitlists[waitlist].pop(entry, None)
-            if not self._waitlists[waitlist]:
+            if _has(waiters := self._waitlists[waitlist], at := bisect_left(waiters, (entry,)), entry):
+                del waiters[at]
+            if not waiters:
                 del self._waitlists[waitlist]
+
+    def remove_waitlist(self, waitlist: str) -> None:
+        with self._lock.get():
+            self._waitlists.pop(waitlist, None)
 
     def count_waiters(self, waitlist: str | None = None) -> int:
         with self._lock.get():
@@ -55,3 +69,7 @@ class MemoryStore(Store):
     def destroy(self) -> None:
         self._records.clear()
         self._waitlists.clear()
+
+
+def _has(waiters: list[tuple[str, bytes]], at: int, entry: str) -> bool:
+    return at < len(waiters) and waiters[at][0] == entry

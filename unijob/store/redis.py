@@ -1,7 +1,7 @@
 """The store on Redis."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -11,7 +11,7 @@ from unijob import _redis
 from unijob._adapter.url import BackendURL
 from unijob._lua import EVEN_WHEN_FULL
 from unijob.errors import BrokerError, StoreError
-from unijob.store.base import HELD, Store
+from unijob.store.base import HELD, Store, in_batches
 
 _PATIENCE = 2.0  # a send that waits for the store and then for its broker still fails within 10 s
 
@@ -21,6 +21,15 @@ if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
 {EVEN_WHEN_FULL}
 if ARGV[3] == '' then redis.call('SET', KEYS[1], ARGV[2]) else redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[3]) end
 return 1
+"""
+# ARGV: entries and their data, in turns.
+_ADD = f"""
+{EVEN_WHEN_FULL}
+for n = 1, #ARGV, 2 do
+    if redis.call('ZLEXCOUNT', KEYS[1], '[' .. ARGV[n] .. ' ', '(' .. ARGV[n] .. '!') == 0 then
+        redis.call('ZADD', KEYS[1], 0, ARGV[n] .. ' ' .. ARGV[n + 1])
+    end
+end
 """
 
 
@@ -50,6 +59,15 @@ class RedisStore(Store):
     def add_waiter(self, waitlist: str, entry: str, data: bytes) -> None:
         with self._talking() as client:
             client.zadd(self._waitlist(waitlist), {f"{entry} ".encode() + data: 0})
+
+    def add_waiters(self, waitlist: str, entries: Mapping[str, bytes]) -> None:
+        with self._talking() as client:
+            for batch in in_batches(entries):
+                client.eval(_ADD, 1, self._waitlist(waitlist), *(part for entry in batch for part in entry))
+
+    def remove_waitlist(self, waitlist: str) -> None:
+        with self._talking() as client:
+            client.unlink(self._waitlist(waitlist))
 
     def first_waiters(self, waitlist: str, most: int, after: str = "") -> list[tuple[str, bytes]]:
         with self._talking() as client:

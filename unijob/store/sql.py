@@ -1,14 +1,16 @@
 """The store in a SQL database, through SQLAlchemy."""
 
 import time
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sql
 from sqlalchemy.exc import DBAPIError, IntegrityError
 
 from unijob._adapter.url import BackendURL
-from unijob.store.base import HELD, Store
+from unijob.store.base import HELD, Store, in_batches
 from unijob.store.database import Database
 
 _SWEEP_EVERY = 60.0
@@ -77,6 +79,21 @@ class SqlStore(Store):
 
     def add_waiter(self, waitlist: str, entry: str, data: bytes) -> None:
         self._execute(_waitlists.insert().values(name=self._start + waitlist, entry=entry, data=data))
+
+    def add_waiters(self, waitlist: str, entries: Mapping[str, bytes]) -> None:
+        def add(rows: list[dict[str, Any]], db: sql.Connection) -> None:
+            try:
+                db.execute(_waitlists.insert().values(rows))
+            except IntegrityError:
+                for row in rows if len(rows) > 1 else ():
+                    add([row], db)
+
+        for batch in in_batches(entries):
+            rows = [{"name": self._start + waitlist, "entry": entry, "data": data} for entry, data in batch]
+            self._database.run(partial(add, rows))
+
+    def remove_waitlist(self, waitlist: str) -> None:
+        self._execute(_waitlists.delete().where(_waitlists.c.name == self._start + waitlist))
 
     def first_waiters(self, waitlist: str, most: int, after: str = "") -> list[tuple[str, bytes]]:
         query = sql.select(_waitlists.c.entry, _waitlists.c.data).where(_waitlists.c.name == self._start + waitlist)

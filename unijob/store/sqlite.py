@@ -3,7 +3,7 @@
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from unijob._adapter.url import BackendURL
 from unijob._fork import ClosedAtFork
 from unijob.errors import ConfigurationError, StoreError
-from unijob.store.base import HELD, Store
+from unijob.store.base import HELD, Store, in_batches
 
 _PATIENCE = 3.0  # a send that waits for the store and then for its broker still fails within 10 s
 _SWEEP_EVERY = 60.0
@@ -61,6 +61,15 @@ class SqliteStore(Store):
 
     def add_waiter(self, waitlist: str, entry: str, data: bytes) -> None:
         self._run("insert into unijob_lines values (?, ?, ?)", self._start + waitlist, entry, data)
+
+    def add_waiters(self, waitlist: str, entries: Mapping[str, bytes]) -> None:
+        for batch in in_batches(entries):
+            rows = ", ".join(["(?, ?, ?)"] * len(batch))
+            values = (part for entry in batch for part in (self._start + waitlist, *entry))
+            self._run(f"insert or ignore into unijob_lines values {rows}", *values)
+
+    def remove_waitlist(self, waitlist: str) -> None:
+        self._run("delete from unijob_lines where name = ?", self._start + waitlist)
 
     def first_waiters(self, waitlist: str, most: int, after: str = "") -> list[tuple[str, bytes]]:
         query = "select entry, data from unijob_lines where name = ? and entry > ? order by entry limit ?"

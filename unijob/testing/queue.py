@@ -32,6 +32,7 @@ from unijob.testing.adapter import TestAdapter
 _RUNS_OF_ONE_JOB = 1_000
 _RUNS_IN_ALL = 50_000
 _ANY: Any = object()
+_ENDED: Any = object()
 
 
 class JobQueue:
@@ -142,9 +143,14 @@ class JobQueue:
         """`drain` for an async test. Async jobs run on the test's event loop."""
         return await to_thread(lambda: self.drain(**options))
 
-    def interrupt(self, job: Sender[...], *, step: str, cursor: Any = _ANY) -> None:
-        """Stop the job once, as a deploy would, at a checkpoint in that step. The next `drain` resumes it."""
-        self._interruptions.append((_name(job), step, cursor))
+    def interrupt(self, job: Sender[...], *, step: str = "", cursor: Any = _ANY, after: str = "") -> None:
+        """Stop the job once, as a deploy would. The next `drain` resumes it.
+
+        It stops at a checkpoint in `step`, or else between the step `after` and the next one.
+        """
+        if bool(step) == bool(after) or (after and cursor is not _ANY):
+            raise InvalidArguments("interrupt takes either step=, with or without cursor=, or after=.")
+        self._interruptions.append((_name(job), step or after, _ENDED if after else cursor))
 
     def pretend_lacking(self, *options: str) -> None:
         """Be a backend without these of "queue", "priority", "delay", "timeout" and "retry"."""
@@ -155,9 +161,9 @@ class JobQueue:
     def _run(self, job: Declaration, envelope: Envelope, adapter: Adapter, stopped: set[str]) -> Outcome:
         def stopping() -> bool:
             progress = in_progress.get(None)
-            position = progress and progress.position
-            for planned in self._interruptions if position else ():
-                if position and planned[:2] == (job.name, position[0]) and planned[2] in (_ANY, position[1]):
+            name, at = (progress.position or (progress.last_finished, _ENDED)) if progress else (None, None)
+            for planned in self._interruptions:
+                if planned[:2] == (job.name, name) and planned[2] in ((_ENDED,) if at is _ENDED else (_ANY, at)):
                     self._interruptions.remove(planned)
                     stopped.add(envelope.id)
                     break
@@ -168,8 +174,9 @@ class JobQueue:
     def _require_interrupted(self, job: str) -> None:
         for name, step, cursor in self._interruptions:
             if name == job and not any(each.job == job for each in self._held.waiting):
-                at = "" if cursor is _ANY else f" at the cursor {cursor!r}"
-                raise AssertionError(f"{job} finished uninterrupted: it has no checkpoint in a step {step!r}{at}.")
+                at = "" if cursor in (_ANY, _ENDED) else f" at the cursor {cursor!r}"
+                where = "after" if cursor is _ENDED else "in"
+                raise AssertionError(f"{job} finished uninterrupted: it has no checkpoint {where} a step {step!r}{at}.")
 
     def _inventory(self) -> str:
         counts = Counter(envelope.job for envelope in self._held.waiting)
@@ -214,8 +221,11 @@ def _differences(envelope: Envelope, wanted: dict[str, Any]) -> list[str]:
         "priority": envelope.priority,
         "timeout": envelope.timeout,
         "wait_until": envelope.run_at,
+        "expires": envelope.expires_at,
         "wait": (envelope.run_at or envelope.enqueued_at) - envelope.enqueued_at,
     }
+    if envelope.expires_at and not isinstance(wanted.get("expires"), datetime):
+        found["expires"] = envelope.expires_at - (envelope.run_at or envelope.enqueued_at)
     pairs = [(name, found[name], value) for name, value in wanted.items() if name in found]
     if "arguments" in wanted:
         has = _by_name(_declaration(envelope), envelope.arguments)

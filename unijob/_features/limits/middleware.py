@@ -3,13 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from msgspec.structs import replace
-
-from unijob._config import registry
 from unijob._config.registry import Declaration
-from unijob._config.settings import settings
-from unijob._execute import rules
-from unijob._features.base import StoreMiddleware, best_effort, store_for
+from unijob._features.base import StoreMiddleware, best_effort, key_of, store_for, with_key
 from unijob._features.limits.slot import Slot
 from unijob._features.limits.waitlist import WAKE, wake
 from unijob._hooks.events import emit
@@ -26,7 +21,7 @@ class Limits(StoreMiddleware):
     def fields(self, job: Declaration, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         if not (key := job.options.limit and job.options.limit.key):
             return {}
-        return {"limit_key": job.codec.digest(registry.compute(key, job, args, kwargs), settings().max_size)}
+        return {"limit_key": key_of(key, job, args, kwargs)}
 
     def around_send(self, batch: Batch, proceed: Callable[[], None]) -> None:
         """With the store down, no job is dropped, and the worker holds the limit."""
@@ -50,13 +45,9 @@ class Limits(StoreMiddleware):
                     settle(slot)
 
     def run(self, store: Store, execution: Execution, proceed: Callable[[], Outcome]) -> Outcome:
-        job, envelope, adapter = execution.job, execution.envelope, execution.adapter
+        job, adapter = execution.job, execution.adapter
         assert job.options.limit
-        if job.options.limit.key and not envelope.limit_key:  # it was sent before the job had this limit
-            try:
-                envelope = envelope.replace(**self.fields(job, *job.codec.decode(envelope.arguments)))
-            except Exception as error:
-                return rules.after_error(job, envelope, error, adapter)
+        envelope = with_key(execution, "limit_key", job.options.limit.key)
         slot = Slot(store, job.name, job.options.limit, envelope)
         if not slot.take(adapter):
             return Outcome("blocked", envelope)
@@ -65,13 +56,21 @@ class Limits(StoreMiddleware):
             if outcome.runs_again and _discarding(store, job, envelope):
                 with best_effort("noted as waiting"):  # before its slot is free, so that no new job slips in
                     slot.count()
-        return replace(outcome, envelope=outcome.envelope.replace(limit_key=envelope.limit_key))
+        return outcome
 
     def after_run(self, execution: Execution, outcome: Outcome) -> None:
         store = store_for(execution.adapter)
         if store and outcome.kind != "blocked" and (slot := _discarding(store, execution.job, outcome.envelope)):
             with best_effort(f"noted as {outcome.kind}"):
                 slot.count() if outcome.runs_again else slot.uncount()
+        if (
+            store
+            and outcome.kind in ("cancelled", "discarded")
+            and not execution.started
+            and (limit := execution.job.options.limit)
+        ):
+            with best_effort(f"noted as {outcome.kind}"):
+                Slot(store, execution.job.name, limit, outcome.envelope).forgo(execution.adapter)
 
 
 def _discarding(store: Store, job: Declaration, envelope: Envelope) -> Slot | None:

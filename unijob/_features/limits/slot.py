@@ -71,6 +71,12 @@ class Slot:
             time.sleep(0.05)
         return True
 
+    def forgo(self, adapter: Adapter) -> None:
+        """The job has ended without a run. If a slot was kept for it, pass that on."""
+        if kept := semaphore.change(self._store, self._key, lambda state: state.woken.pop(self._envelope.id, None)):
+            self._store.remove_waiter(*kept.what.split())
+            self._waitlist(adapter).pass_on()
+
     @contextmanager
     def held(self, adapter: Adapter) -> Iterator[None]:
         token = _held_by_callers.set((*_held_by_callers.get(), self._key))

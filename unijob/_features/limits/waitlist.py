@@ -6,18 +6,15 @@ wait, one delayed message keeps coming back to look. That needs no thread, and s
 """
 
 import logging
-import os
 from contextlib import suppress
-from datetime import timedelta
 
 import msgspec
 
-from unijob import _clock
 from unijob._adapter.base import Adapter
 from unijob._config import registry
 from unijob._config.settings import settings
 from unijob._enqueue.routing import send_again
-from unijob._features.base import control_message, digest
+from unijob._features.base import ROUTED, control_message, digest, home, join_waitlist, later
 from unijob._features.limits import semaphore
 from unijob._features.limits.semaphore import Promise, Semaphore
 from unijob._serialization.envelope import Envelope
@@ -29,7 +26,6 @@ log = logging.getLogger("unijob")
 
 WAKE = "unijob.wake"
 
-_ROUTED = "routed"
 _WATCH_MISSED = 60.0
 _UNLIMITED = 100  # how many are woken at once, when no limit holds them in this waitlist any more
 
@@ -42,13 +38,11 @@ class Waitlist:
 
     @staticmethod
     def of(store: Store, adapter: Adapter, key: str, queue: str, job: str, to: int) -> "Waitlist":
-        return Waitlist(store, adapter, key, f"{key}:{_home(store, adapter)}:{digest(queue)[:8]}:{to}", job, to)
+        return Waitlist(store, adapter, key, f"{key}:{home(store, adapter)}:{digest(queue)[:8]}:{to}", job, to)
 
     def join(self, envelope: Envelope) -> None:
         """If this raises, the job is still the caller's."""
-        # An entry of its own each time, so that a late `leave` for an earlier one cannot remove it.
-        entry = f"{envelope.priority}{int(envelope.enqueued_at.timestamp() * 1e6):017d}{os.urandom(6).hex()}"
-        self._store.add_waiter(self._name, entry, settings().keys.seal(envelope).dumps().encode())
+        entry = join_waitlist(self._store, self._name, envelope)
         try:
             if not self.pass_on():
                 address = self._key, self._name, self._job, self._to
@@ -100,7 +94,7 @@ class Waitlist:
 
     def _can_send(self, waitlist: str) -> bool:
         """Whether this worker can reach the backend of that waitlist's jobs."""
-        return bool(settings().backends) or waitlist.split(":")[1] in (_home(self._store, self._adapter), _ROUTED)
+        return bool(settings().backends) or waitlist.split(":")[1] in (home(self._store, self._adapter), ROUTED)
 
     def _watch(self, state: Semaphore, id: str) -> None:
         state.watches[self._name] = Promise(id, self._store.now() + _WATCH_MISSED)
@@ -115,9 +109,8 @@ def wake(watch: Envelope, adapter: Adapter) -> None:
         to = job.options.limit.to if job.options.limit else _UNLIMITED
     try:
         store = settings().require_store("A limit")
-        if waitlist_name.split(":")[1:2] != [
-            _home(store, adapter)
-        ]:  # from other settings, under which the key may differ
+        # It may be from other settings, under which the key differs.
+        if waitlist_name.split(":")[1:2] != [home(store, adapter)]:
             to = _UNLIMITED
         waitlist = Waitlist(store, adapter, key, waitlist_name, name, to)
         waitlist.pass_on()
@@ -125,8 +118,4 @@ def wake(watch: Envelope, adapter: Adapter) -> None:
             return
     except (StoreError, ConfigurationError) as error:
         log.warning("Jobs that wait for the limit of %s cannot be woken yet. %s", job.name if job else "a job", error)
-    adapter.resend([watch.replace(run_at=_clock.now() + timedelta(seconds=timings.wake))])
-
-
-def _home(store: Store, adapter: Adapter) -> str:
-    return _ROUTED if settings().backends else digest(store.scoped(adapter.name))[:8]
+    adapter.resend([later(watch, timings.wake)])

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from unijob._config import registry
+from unijob._config.registry import Declaration
 from unijob._config.settings import settings
 from unijob._features.base import StoreMiddleware, best_effort, store_for
 from unijob._features.results import records
 from unijob._job.outcome import Outcome
+from unijob._job.run import Report
 from unijob._middleware import Batch, Execution
 from unijob._serialization.envelope import Envelope
 from unijob.errors import UnijobError
@@ -35,11 +37,17 @@ class Results(StoreMiddleware):
             raise
 
     def run(self, store: Store, execution: Execution, proceed: Callable[[], Outcome]) -> Outcome:
-        records.note(store, execution.job, execution.envelope, "running")
+        if records.note(store, execution.job, execution.envelope, "running").cancelled:
+            return Outcome("cancelled", execution.envelope)  # sooner than this worker would have heard of it
         return proceed()
 
+    def progress_writer(self, job: Declaration, envelope: Envelope) -> Callable[[Report], None] | None:
+        if not (store := settings().opened_store):
+            return None
+        return lambda report: records.amend(store, envelope.id, ["running"], progress=report)
+
     def after_run(self, execution: Execution, outcome: Outcome) -> None:
-        if outcome.kind != "blocked" and (store := store_for(execution.adapter)):
+        if outcome.kind != "blocked" and not outcome.repeated and (store := store_for(execution.adapter)):
             with best_effort(f"noted as {outcome.kind}"):
                 records.note_outcome(store, execution, outcome)
 

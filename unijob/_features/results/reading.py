@@ -11,6 +11,7 @@ from unijob._config.settings import settings
 from unijob._enqueue.aenqueue import to_thread
 from unijob._features.results import records
 from unijob._features.results.records import Record, State
+from unijob._job.run import Report
 from unijob._serialization.arguments import ArgumentCodec
 from unijob._serialization.parked import Failure
 from unijob.errors import InvalidArguments, SerializationError
@@ -26,7 +27,12 @@ class _Reading:
     @property
     def state(self) -> State:
         """As it was when this was read. An id that was never seen, or has expired, is "unknown"."""
-        return self._record.state if self._record else "unknown"
+        return "unknown" if not self._record else "cancelled" if self._record.cancelled else self._record.state
+
+    @property
+    def progress(self) -> Report | None:
+        """What the job has last reported, as `done`, `total` and `message`."""
+        return self._record.progress if self._record else None
 
     @property
     def value(self) -> Any:
@@ -35,8 +41,9 @@ class _Reading:
             return None
         if isinstance(self._record.value, Failure):
             raise SerializationError(f"The job succeeded, but its value was not kept. {self._record.value.message}")
-        job = registry.find(self._record.job)
-        return (job.codec if job else ArgumentCodec(self._record.job, lambda: None)).decode_result(self._record.value)
+        jobs = filter(None, map(registry.find, self._record.returned_by or [self._record.job]))
+        first, *others = [job.codec for job in jobs] or [ArgumentCodec(self._record.job, lambda: None)]
+        return first.decode_result(self._record.value, *others)
 
     @property
     def error(self) -> Failure | None:
@@ -62,7 +69,7 @@ class _Reading:
 
 
 class Result(_Reading):
-    """What became of a job that has `keep_result`."""
+    """What became of a flow, or of a job that has `keep_result`."""
 
     def wait(self, timeout: Duration | None = None) -> Self:
         """Read it again until it is neither waiting nor running, and return it. Raises TimeoutError."""

@@ -1,6 +1,7 @@
 """Writing and reading what became of a job."""
 
 import logging
+from collections.abc import Collection
 from datetime import datetime, timedelta
 from typing import Literal
 
@@ -10,9 +11,10 @@ from unijob import _clock
 from unijob._adapter.base import Adapter
 from unijob._config.registry import Declaration
 from unijob._config.settings import settings
-from unijob._features.base import control_message, worker_name
+from unijob._features.base import control_message, later, worker_name
 from unijob._hooks.events import printable
 from unijob._job.outcome import Outcome
+from unijob._job.run import Report
 from unijob._middleware import Execution
 from unijob._serialization.envelope import JOB_ID, Envelope
 from unijob._serialization.parked import Failure
@@ -22,12 +24,17 @@ from unijob.store.base import Store
 
 log = logging.getLogger("unijob")
 
-State = Literal["waiting", "running", "succeeded", "failed", "discarded", "unknown"]
+State = Literal["waiting", "running", "succeeded", "failed", "discarded", "cancelled", "unknown"]
 
 FINISHED = ("succeeded", "failed", "discarded")
 RECORD = "unijob.record"
 
-_STATES: dict[str, State] = {"succeeded": "succeeded", "parked": "failed", "discarded": "discarded"}
+_STATES: dict[str, State] = {
+    "succeeded": "succeeded",
+    "parked": "failed",
+    "discarded": "discarded",
+    "cancelled": "cancelled",
+}
 _UNFINISHED_KEPT = timedelta(days=7)
 _MOST_ERRORS = 20
 
@@ -46,6 +53,11 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
     value: str | Failure | None = None
     call: str | None = None
     """The envelope, for a job that asks for that."""
+    cancelled: bool = False
+    """Its state is then stored as "discarded", which every release can read."""
+    progress: Report | None = None
+    returned_by: list[str] = []
+    """For a flow, the jobs whose values its own may hold."""
 
 
 def read(store: Store, id: str) -> Record | None:
@@ -55,8 +67,20 @@ def read(store: Store, id: str) -> Record | None:
         raise MissingKey(f"The result of {id} is encrypted; add its key to configure(keys=...).") from None
 
 
-def note(store: Store, job: Declaration, envelope: Envelope, state: State) -> None:
-    _write(store, envelope.id, _news(job, envelope, state), envelope.attempt)
+def note(store: Store, job: Declaration, envelope: Envelope, state: State) -> Record:
+    """Returns the record as it now is."""
+    return write(store, envelope.id, _news(job, envelope, state), envelope.attempt)
+
+
+def amend(store: Store, id: str, states: Collection[State], **changes: object) -> None:
+    """Change a record, if there is one in one of those states."""
+
+    def change(stored: bytes | None) -> tuple[bytes, float, None]:
+        record = _decode(stored) or seen
+        return *_encode(msgspec.structs.replace(record, **changes) if record.state in states else record), None
+
+    if (found := _decode(store.peek(f"result:{id}"))) and (seen := found).state in states:
+        store.change(f"result:{id}", change)
 
 
 def note_outcome(store: Store, execution: Execution, outcome: Outcome) -> None:
@@ -68,7 +92,7 @@ def note_outcome(store: Store, execution: Execution, outcome: Outcome) -> None:
             "%s[%s] succeeded, but its value is not kept: %s", job.name, envelope.id, printable(str(outcome.result))
         )
     try:
-        _write(store, envelope.id, news)
+        write(store, envelope.id, news)
     except StoreError:
         if news.state not in FINISHED or adapter.in_caller:
             raise
@@ -81,22 +105,23 @@ def reopen(store: Store, id: str) -> None:
     if record := _decode(store.peek(f"result:{id}")):
         now = _clock.now()
         until = now + _UNFINISHED_KEPT + (record.kept_until - record.changed_at)
-        _write(store, id, msgspec.structs.replace(record, state="waiting", changed_at=now, kept_until=until, errors=[]))
+        amend(store, id, ["failed"], state="waiting", changed_at=now, kept_until=until)
 
 
 def record_late(message: Envelope, adapter: Adapter) -> None:
     try:
         id, news = msgspec.json.decode(settings().keys.open(message).arguments, type=tuple[str, Record])
-        _write(settings().require_store("A result"), id, news, late=True)
+        write(settings().require_store("A result"), id, news, late=True)
     except msgspec.DecodeError:
         return
     except (StoreError, ConfigurationError, MissingKey) as error:
         log.warning("A result cannot be stored yet. %s", error)
-        adapter.resend([message.replace(run_at=_clock.now() + timedelta(seconds=timings.store_retry))])
+        adapter.resend([later(message, timings.store_retry)])
 
 
 def _news(job: Declaration, envelope: Envelope, state: State) -> Record:
     now, kept = _clock.now(), job.options.keep_result or timedelta()
+    cancelled, state = state == "cancelled", "discarded" if state == "cancelled" else state
     end = now if state in FINISHED else max(envelope.run_at or now, now) + _UNFINISHED_KEPT
     return Record(
         job=job.name,
@@ -105,11 +130,12 @@ def _news(job: Declaration, envelope: Envelope, state: State) -> Record:
         kept_until=now if state == "unknown" else end + kept,
         enqueued_at=envelope.enqueued_at,
         call=envelope.dumps() if job.keeps_call else None,
+        cancelled=cancelled,
     )
 
 
-def _write(store: Store, id: str, news: Record, attempt: int = 1, *, late: bool = False) -> None:
-    def merge(stored: bytes | None) -> tuple[bytes, float, None]:
+def write(store: Store, id: str, news: Record, attempt: int = 1, *, late: bool = False) -> Record:
+    def merge(stored: bytes | None) -> tuple[bytes, float, Record]:
         try:
             old = _decode(stored) or msgspec.structs.replace(news, errors=[])
         except MissingKey:
@@ -119,6 +145,7 @@ def _write(store: Store, id: str, news: Record, attempt: int = 1, *, late: bool 
             started_at=old.started_at,
             attempted_at=old.attempted_at,
             workers=old.workers,
+            progress=old.progress,
             errors=(old.errors + news.errors)[-_MOST_ERRORS:],
         )
         if news.state == "running":
@@ -126,18 +153,18 @@ def _write(store: Store, id: str, news: Record, attempt: int = 1, *, late: bool 
             new.workers = [*old.workers[: attempt - 1], worker_name()]
         if (late and old.changed_at > news.changed_at) or (news.state == "unknown" and old.started_at):
             new = old  # a later run has written, or a send that was not confirmed did arrive
-        keys = settings().keys
-        encoded = keys.encrypt(new).encode() if keys else msgspec.json.encode(new)
-        return encoded, (new.kept_until - _clock.now()).total_seconds(), None
+        if news.state not in FINISHED and (old.cancelled or (old.state, news.state) == ("succeeded", "waiting")):
+            new = old  # it was cancelled as it waited, or has been sent a second time
+        return *_encode(new), new
 
-    store.change(f"result:{id}", merge)
+    return store.change(f"result:{id}", merge)
+
+
+def _encode(record: Record) -> tuple[bytes, float]:
+    """With its seconds to live."""
+    return settings().keys.pack(record), (record.kept_until - _clock.now()).total_seconds()
 
 
 def _decode(stored: bytes | None) -> Record | None:
-    if stored is None:
-        return None
-    plain = stored.startswith(b"{")
-    record: Record = (
-        msgspec.json.decode(stored, type=Record) if plain else settings().keys.decrypt(stored.decode(), Record)
-    )
-    return None if record.state == "unknown" else record
+    record = stored and settings().keys.unpack(stored, Record)
+    return record if record and record.state != "unknown" else None

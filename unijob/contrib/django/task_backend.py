@@ -38,6 +38,8 @@ class UnijobTask(Task):
     retry: Any = None
     discard_on: Any = None
     limit: Any = None
+    rate: Any = None
+    expires: Any = None
     keep_result: Any = None
     after_commit: Any = None
 

@@ -1,0 +1,57 @@
+"""`unijob.cancel`."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from unijob._admin import failed
+from unijob._config.settings import settings
+from unijob._enqueue.aenqueue import to_thread
+from unijob._features.cancel.middleware import stop_cancelled_runs
+from unijob._features.cancel.requests import Requests
+from unijob._features.flows.plan import Plan
+from unijob._features.results import records
+from unijob._serialization.envelope import JOB_ID
+from unijob.errors import BrokerError, InvalidArguments, MissingKey
+
+log = logging.getLogger("unijob")
+
+
+def cancel(id: str) -> None:
+    """Cancel a job or a flow, whether it waits, runs or is parked.
+
+        unijob.cancel(export.enqueue(report_id).id)
+
+    From 2 s after this call it does not start, and a run gets `unijob.JobCancelled`. No worker has to be up.
+    """
+    cancel_all([id])
+
+
+async def acancel(id: str) -> None:
+    """`cancel`, without blocking the event loop."""
+    await to_thread(partial(cancel, id))
+
+
+def cancel_all(ids: Sequence[str], pattern: str | None = None) -> None:
+    """`pattern` is a glob of names, and covers the jobs that are enqueued so far."""
+    for id in ids:
+        if not isinstance(id, str) or not JOB_ID.match(id):
+            raise InvalidArguments("A job is cancelled by its id, as in sent.id: up to 64 letters, digits, _ and -.")
+    store = settings().require_store("Cancelling")
+    if ids:
+        Requests.of(store).add(list(ids))
+    if pattern:
+        Requests.of(store).add([pattern], is_glob=True)
+    parked = list(ids)
+    for id in ids:
+        with suppress(MissingKey):
+            parked += Plan(store, id).parked_jobs()
+            records.amend(store, id, ["waiting", "failed"], state="discarded", cancelled=True)
+    for adapter in dict.fromkeys([settings().adapter, *map(settings().named, settings().names)]):
+        try:
+            for chosen, glob in [(parked, None)] * bool(ids) + [([], pattern)] * bool(pattern):
+                failed.cancel(adapter, chosen, glob)
+        except BrokerError as error:  # it is cancelled all the same, should it be retried
+            log.warning("If the job is parked, it stays so. %s", error)
+    stop_cancelled_runs()

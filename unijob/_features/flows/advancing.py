@@ -1,0 +1,217 @@
+"""What follows when a flow starts, or one of its members ends. Any of it may be repeated after a kill."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+import msgspec
+
+from unijob import _clock
+from unijob._adapter.base import Adapter
+from unijob._config import registry
+from unijob._config.settings import settings
+from unijob._enqueue.bulk import batches
+from unijob._enqueue.enqueue import try_to_send
+from unijob._enqueue.routing import route
+from unijob._features.flows.plan import FLOW, Ending, Gone, Node, Plan
+from unijob._features.results import records
+from unijob._runtime import runtime
+from unijob._serialization.envelope import Envelope
+from unijob._serialization.parked import Failure
+from unijob._serialization.previous import with_previous
+from unijob.errors import JobCancelled
+
+_MOST_VALUES = 64  # a group's list may be as large as so many messages
+
+
+@dataclass
+class _Inline:
+    waiting: dict[str, deque[Callable[[], object]]] = field(default_factory=dict)
+    """By flow, the inline jobs that are to run next. Run from inside each other, a long chain would overflow."""
+
+
+class Advance:
+    def __init__(self, plan: Plan, here: Adapter, member: int) -> None:
+        """`member` is the position of the job that has ended, or 0 for the flow's start."""
+        self._plan, self._here, self._member = plan, here, member
+        self._todo: deque[Callable[[], None]] = deque()
+
+    def start(self) -> None:
+        self._work(self._plan.started, partial(self._start, 0))
+
+    def end(self, ending: Ending) -> None:
+        self._work(partial(self._end_job, self._member, ending))
+
+    def park(self, job_id: str, error: Failure | None) -> None:
+        """The flow waits for a retry or a discard."""
+
+        def park() -> None:
+            self._plan.note_parked(self._member, job_id)
+            show_parked(self._plan, error)
+            self._alert(error)
+
+        self._work(park)
+
+    def _work(self, *first: Callable[[], None]) -> None:
+        inline, id = runtime[_Inline].waiting, self._plan.id
+        outermost = id not in inline and self._here.in_caller
+        if outermost:
+            inline[id] = deque()
+        self._todo.extend(first)
+        try:
+            with suppress(Gone):
+                while self._todo:
+                    self._todo.popleft()()
+            if not self._plan.exists():  # it has ended meanwhile, and what was written since would stay for ever
+                self._plan.delete()
+            if outermost:
+                _run_inline(inline[id])
+        finally:
+            if outermost:
+                del inline[id]
+
+    def _end_job(self, at: int, ending: Ending) -> None:
+        ending, node = self._plan.end(at, ending), self._plan.node(at)
+        if ending.state != "succeeded" and not node.tolerated:
+            self._alert(failure_of(ending))
+        self._ended(at, node, ending)
+
+    def _end(self, at: int, ending: Ending) -> None:
+        self._ended(at, self._plan.node(at), self._plan.end(at, ending))
+
+    def _ended(self, at: int, node: Node, ending: Ending) -> None:
+        if node.parent is None:
+            self._finish(ending)
+        elif node.in_group:
+            if self._plan.leave(node.parent, at):
+                self._todo.append(partial(self._end_group, node.parent))
+        elif node.next is None or ending.state != "succeeded":
+            self._todo.append(partial(self._end, node.parent, ending))
+        elif self._plan.claim(node.next, self._member):
+            self._todo.append(partial(self._start, node.next))
+
+    def _end_group(self, at: int) -> None:
+        group = self._plan.node(at)
+        endings = self._plan.endings(list(_members(at, self._plan.nodes(at, group.end))))
+        failed = [each for each in endings if each.state != "succeeded"]
+        if failed and (not group.allow_failure or self._is_cancelled()):
+            return self._end(at, failed[0])
+        values = [each.value if each.state == "succeeded" else encoded(failure_of(each)) for each in endings]
+        value = next((each for each in values if isinstance(each, Failure)), None) or f"[{','.join(map(str, values))}]"
+        if isinstance(value, str) and len(value) > (most := _MOST_VALUES * settings().max_size):
+            value = Failure("SerializationError", f"A group's values are larger than {most:,} bytes; return keys.")
+        return self._end(at, Ending("succeeded", value))
+
+    def _is_cancelled(self) -> bool:
+        return bool((record := records.read(self._plan.store, self._plan.id)) and record.cancelled)
+
+    def _finish(self, ending: Ending) -> None:
+        head, now = self._plan.head(), _clock.now()
+        cancelled = ending.state == "cancelled" or (ending.state != "succeeded" and self._is_cancelled())
+        record = records.Record(
+            job=FLOW,
+            state="discarded" if cancelled else ending.state,
+            cancelled=cancelled,
+            changed_at=now,
+            kept_until=now + head.keep_result,
+            enqueued_at=head.enqueued_at,
+            value=ending.value,
+            errors=[ending.error] if ending.error else [],
+            returned_by=head.jobs,
+        )
+        records.write(self._plan.store, self._plan.id, record)
+        self._plan.delete()
+
+    def _alert(self, error: Failure | None) -> None:
+        at = self._plan.head().on_failure
+        if at is None or not self._plan.claim(at, self._member) or self._plan.sent(at, at + 1):
+            return
+        if (node := self._plan.node(at)).envelope:
+            alert = _due(node).replace(flow=None).versioned()
+            self._send({at: alert.replace(arguments=with_previous(alert.arguments, encoded(error)))})
+
+    def _start(self, at: int) -> None:
+        while (node := self._plan.node(at)).kind == "chain":
+            at += 1
+        nodes, sent = self._plan.nodes(at, node.end) if node.end > at + 1 else {at: node}, self._plan.sent(at, node.end)
+        jobs, pending = {}, [at]
+        while pending:
+            node = nodes[at := pending.pop()]
+            if node.kind == "chain":
+                pending.append(at + 1)
+            elif node.kind == "group":
+                pending += reversed(members := list(_members(at, nodes)))
+                if not members:
+                    self._todo.append(partial(self._end_group, at))
+            elif not node.envelope:
+                self._todo.append(partial(self._end_job, at, Ending("discarded")))
+            elif at not in sent:
+                jobs[at] = _due(node)
+        self._send(jobs)
+
+    def _send(self, jobs: dict[int, Envelope]) -> None:
+        by_backend: dict[Adapter, list[Envelope]] = defaultdict(list)
+        for envelope in jobs.values():
+            routed = route(envelope, registry.options_of(envelope.job)) if settings().backends else None
+            by_backend[routed.adapter if routed else self._here].append(routed.envelope if routed else envelope)
+        positions = {envelope.id: at for at, envelope in jobs.items()}
+        inline = runtime[_Inline].waiting.get(self._plan.id)
+        for adapter, envelopes in by_backend.items():
+            for batch in batches(envelopes, adapter.batch_size):
+                hand_over = partial(self._hand_over, adapter, {positions[each.id]: each for each in batch})
+                inline.append(hand_over) if inline is not None else hand_over()
+
+    def _hand_over(self, adapter: Adapter, jobs: dict[int, Envelope]) -> None:
+        accepted = {envelope.id for envelope in try_to_send(adapter, list(jobs.values()))}
+        for at, envelope in jobs.items():
+            if envelope.flow and envelope.id not in accepted:  # its limit has dropped it
+                Advance(self._plan, self._here, at).end(Ending("discarded"))
+        if not adapter.in_caller:
+            self._plan.note_sent(jobs)
+
+
+def show_parked(plan: Plan, error: Failure | None = None) -> None:
+    """Give the flow the state that its members have: failed while any is parked, and otherwise waiting."""
+    shown = None
+    while shown != (parked := any(plan.parked_jobs())):  # another process may park or retry one just now
+        errors = {"errors": [error]} if error else {}
+        records.amend(plan.store, plan.id, ["waiting", "failed"], state="failed" if parked else "waiting", **errors)
+        shown = parked
+
+
+def failure_of(ending: Ending) -> Failure:
+    if ending.error:
+        return ending.error
+    return Failure.of(JobCancelled()) if ending.state == "cancelled" else Failure("Skip", "the job was discarded")
+
+
+def encoded(failure: Failure | None) -> str:
+    return msgspec.json.encode(failure and {"$": "failure", "v": msgspec.structs.astuple(failure)}).decode()
+
+
+def _members(at: int, nodes: dict[int, Node]) -> Iterator[int]:
+    member = at + 1
+    while member < nodes[at].end:
+        yield member
+        member = nodes[member].end
+
+
+def _due(node: Node) -> Envelope:
+    envelope = Envelope.loads(node.envelope)
+    waited = _clock.now() - envelope.enqueued_at
+    times = {name: getattr(envelope, name) for name in node.counts_from_its_turn}
+    return envelope.replace(**{name: moment + waited for name, moment in times.items() if moment})
+
+
+def _run_inline(waiting: deque[Callable[[], object]]) -> None:
+    """An error goes to the caller once the failed job's siblings have run."""
+    errors = []
+    while waiting:
+        try:
+            waiting.popleft()()
+        except Exception as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
