@@ -103,7 +103,7 @@ def features(lab):
             f"{each.title}, {view}": lab.spec(each, side)
             | {"rate": rate, "seconds": seconds, "store": lab.redis.url if each.broker == "amqp" else None}
             for each in SET_UPS
-            for view, side in [("URL", "ours"), ("attached", "attached")][: 1 if rate[0] == 100 else 2]
+            for view, side in [("URL", "ours"), ("attached", "attaching")][: 1 if rate[0] == 100 else 2]
         }
         with ThreadPoolExecutor(at_once) as threads:
             for title, figures in zip(specs, threads.map(partial(run_trial, "paced"), specs.values()), strict=True):
@@ -158,7 +158,7 @@ def main():
     data = json.loads(RESULTS.read_text())
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         lab = None if given.render else Lab(Path(folder), stack)
-        way = {"ours": "attached", "bulk": 3000} if given.attached else {}
+        way = {"ours": "attaching", "bulk": 3000} if given.attached else {}
         if given.only:
             rows = throughput(lab, [names[name] for name in given.only], given.rounds, **way)
             return print(report.throughput(data | {"rows": rows}))

@@ -115,10 +115,11 @@ def middleware_for(options: Options) -> Sequence[Middleware]:
 
 
 def middleware_around_run(options: Options, envelope: Envelope) -> Sequence[Middleware]:
+    features = options.features
     return [
         each
         for each in installed()
-        if each.option in options.features or (each.envelope_field and getattr(envelope, each.envelope_field))
+        if each.option in features or (each.envelope_field and getattr(envelope, each.envelope_field))
     ]
 
 

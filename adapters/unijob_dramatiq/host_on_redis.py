@@ -3,11 +3,13 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from dramatiq.brokers.redis import RedisBroker
 from dramatiq.common import dq_name, q_name, xq_name
 from redis.client import Pipeline
 
+from unijob._raw_pipeline import RawPipeline, pack
 from unijob.adapter import (
     Capabilities,
     Counts,
@@ -34,6 +36,19 @@ class HostOnRedis(RedisQueues):
         self.name = str(self.url)
         self.namespace = f"unijob-attached.dramatiq.{broker.namespace}"
         self.store_scope = "" if broker.namespace == "dramatiq" else f"dramatiq {broker.namespace}"
+        self._raw = RawPipeline(self.client)
+
+    def send(self, envelopes: Sequence[Envelope]) -> None:
+        if any(envelope.run_at for envelope in envelopes):
+            return super().send(envelopes)
+        commands = [[b"MULTI"], [b"SADD", self._queues_key.encode(), *{each.queue.encode() for each in envelopes}]]
+        for queue, alike in groupby(envelopes, lambda envelope: envelope.queue):
+            commands += pushes(self.ready_key(queue, 0), list(alike), encode)
+        with self.talking():
+            for reply in self._raw.run([*map(pack, commands), pack([b"EXEC"])]):
+                if isinstance(reply, Exception):
+                    raise reply
+        return None
 
     def capabilities(self, queue: str) -> Capabilities:
         fix = "Dramatiq has none on Redis; use RabbitmqBroker(max_priority=9), or a dramatiq+redis:// URL."

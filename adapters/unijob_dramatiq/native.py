@@ -1,5 +1,6 @@
 """A host's Dramatiq messages: those that carry a job, and its actors' own."""
 
+import os
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
@@ -19,7 +20,8 @@ _LINKS = ("pipe_target", "group_completion_uuid", "on_success", "on_failure", "o
 def message_for(envelope: Envelope, options: dict[str, Any]) -> Any:
     # An id for each send: a worker that holds two messages with one id miscounts them.
     envelope, added = envelope.split_headers()
-    return Message(envelope.queue, ACTOR, (envelope.job,), {}, added | options | {ENVELOPE: envelope.dumps()})
+    options = added | options | {ENVELOPE: envelope.dumps()}
+    return Message(envelope.queue, ACTOR, (envelope.job,), {}, options, os.urandom(16).hex())
 
 
 def encode(envelope: Envelope, options: dict[str, Any]) -> bytes:

@@ -4,6 +4,7 @@ The store keeps the delayed, the running and the parked ones: Huey's schedule de
 forgets a task as it hands it out, and its results are there to be flushed. Without a store, those have to do.
 """
 
+import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import copy
@@ -54,6 +55,7 @@ _FIXES = {
     "priority": "This storage has no priorities; use PriorityRedisHuey or SqliteHuey.",
 }
 _SUPPLIED = frozenset({"delay", "timeout", "retry"})
+_UNGUARDED = nullcontext()
 _STAMP = 8  # the bytes of time before a message in a Redis queue with priorities
 
 
@@ -86,9 +88,13 @@ class HostStorage(Adapter):
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
         for envelope in envelopes:
-            if not (self.holding and self.holding.delay(envelope)):
-                with self._storage():
-                    self._huey.enqueue(self._task_for(envelope))
+            if not (envelope.run_at and self.holding and self.holding.delay(envelope)):
+                try:
+                    with self._guard.using() if isinstance(self._huey.storage, SqliteStorage) else _UNGUARDED:
+                        self._huey.enqueue(self._task_for(envelope))
+                except Exception:
+                    with self._storage():  # only now, since it costs a tenth of a send
+                        raise
 
     def resend(self, envelopes: Sequence[Envelope], *, front: bool = False) -> None:
         for envelope in envelopes:
@@ -110,6 +116,7 @@ class HostStorage(Adapter):
         eta = due and (due if self._huey.utc else due.astimezone())
         return self._task.task_class(
             (envelope.job, envelope.dumps()),
+            id=os.urandom(16).hex(),
             eta=eta and eta.replace(tzinfo=None),
             # Huey runs the largest first, and the host's tasks have 0 unless they say otherwise.
             priority=DEFAULT_PRIORITY - envelope.priority if self._huey.storage.priority else None,
@@ -251,7 +258,7 @@ class HostStorage(Adapter):
         if draining and isinstance(storage, RedisStorage):
             storage = copy(storage)
             storage.conn = _redis().draining(storage.conn)
-        guard = self._guard.using() if isinstance(storage, SqliteStorage) else nullcontext()
+        guard = self._guard.using() if isinstance(storage, SqliteStorage) else _UNGUARDED
         with self._url.translating(Exception), guard:  # each storage has errors of its own
             try:
                 yield storage

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from redis import RedisError
+from redis import Redis, RedisError
 from rq import Worker
 from rq.job import Job
 
@@ -33,7 +33,8 @@ class _AskedToStop:
     """A worker notes that in its hash on Redis, which is read a few times a second at the most."""
 
     def __init__(self, job: Job) -> None:
-        self._client = borrow("rq", job.connection)[1]
+        self._connection = job.connection
+        self._client: Redis | None = None
         self._key = f"{Worker.redis_worker_namespace_prefix}{job.worker_name}"
         self._asked = False
         self._next_look = time.monotonic() + _LOOK_EVERY
@@ -41,6 +42,7 @@ class _AskedToStop:
     def __call__(self) -> bool:
         if not self._asked and time.monotonic() >= self._next_look:
             with suppress(RedisError):
+                self._client = self._client or borrow("rq", self._connection)[1]
                 self._asked = bool(self._client.hexists(self._key, "shutdown_requested_date"))
             self._next_look = time.monotonic() + _LOOK_EVERY
         return self._asked

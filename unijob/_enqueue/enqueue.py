@@ -107,8 +107,9 @@ def send(adapter: Adapter, envelopes: Sequence[Envelope]) -> Sequence[Envelope]:
 def try_to_send(adapter: Adapter, envelopes: Sequence[Envelope]) -> Sequence[Envelope]:
     """Pass admitted jobs through their middleware to the adapter. Returns those that were not dropped."""
     features: frozenset[str] = frozenset()
-    for name, envelope in {envelope.job: envelope for envelope in envelopes}.items():
-        features |= {name} if handler_for(envelope) else registry.options_of(name).features
+    for envelope in envelopes if len(envelopes) == 1 else {each.job: each for each in envelopes}.values():
+        is_control = envelope.flow and handler_for(envelope)
+        features |= {envelope.job} if is_control else registry.options_of(envelope.job).features
     if not features:
         _hand_over(adapter, envelopes)
         return envelopes

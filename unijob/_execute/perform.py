@@ -44,7 +44,7 @@ def run(
     this = Run.of(job.name, envelope, adapter, stopping)
     if reporter := _reporter(job, envelope):
         this = structs.replace(this, _report=reporter)
-    perform = _perform_watched if monitors.any_loaded() and not this.inline else _perform
+    perform = _perform if this.inline else _perform_watched
     directory, interrupt = None if this.inline else current_directory(), Interrupt(envelope)
     try:
         with interrupt:
@@ -68,7 +68,9 @@ def _reporter(job: Declaration, envelope: Envelope) -> Reporter | None:
 
 
 def _perform_watched(job: Declaration, this: Run, call: Call, progress: Progress) -> object:
-    with monitors.running(job.name, this.envelope):
+    if (watching := monitors.running(job.name, this.envelope)) is None:
+        return _perform(job, this, call, progress)
+    with watching:
         return _perform(job, this, call, progress)
 
 

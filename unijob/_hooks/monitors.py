@@ -1,8 +1,7 @@
 """Showing the real job to Sentry and to a backend's OpenTelemetry spans, whenever the application has loaded those."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
@@ -17,10 +16,6 @@ def _sentry() -> Any:
     return sdk if sdk and hasattr(sdk, "isolation_scope") and sdk.get_client().is_active() else None
 
 
-def any_loaded() -> bool:
-    return "sentry_sdk" in sys.modules or "opentelemetry.trace" in sys.modules
-
-
 def with_trace(envelope: Envelope) -> Envelope:
     if not (sdk := _sentry()):
         return envelope
@@ -28,16 +23,17 @@ def with_trace(envelope: Envelope) -> Envelope:
     return context.with_value(envelope, _CARRIED_AS, {name: value for name, value in headers.items() if value})
 
 
-@contextmanager
-def running(job: str, envelope: Envelope) -> Iterator[None]:
+def running(job: str, envelope: Envelope) -> ExitStack | None:
+    """Call it in the run's own context, and close what it gives after the run."""
     if trace := sys.modules.get("opentelemetry.trace"):
         span = trace.get_current_span()
         if "unijob.run" in getattr(span, "name", ""):
             span.update_name(span.name.replace("unijob.run", job))
+    if not (sdk := _sentry()):
+        return None
     with ExitStack() as entered:
-        if sdk := _sentry():
-            _enter(sdk, entered, job, envelope)
-        yield
+        _enter(sdk, entered, job, envelope)
+        return entered.pop_all()
 
 
 def report(job: str, envelope: Envelope, error: BaseException) -> None:

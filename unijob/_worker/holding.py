@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from hashlib import sha256
 
 from unijob._adapter.base import Adapter
@@ -72,7 +73,9 @@ class Holding:
         entry = process.name + os.urandom(6).hex()
         with suppress(StoreError, BrokerError), self.store.unsynced():  # the job runs all the same
             process.show_alive()
-            self._add("running", queue, entry, payload.encode())
+            if queue not in self._noted:
+                self._note(queue)
+            self.store.add_waiter(self._list("running", queue), entry, payload.encode())
         try:
             yield
         finally:
@@ -171,10 +174,13 @@ class Holding:
     def _add(self, state: str, queue: str, entry: str, data: bytes) -> None:
         with _as_a_broker():
             if queue not in self._noted:
-                if queue not in self.queues():
-                    self.store.add_waiter(f"{self._stem}queues", os.urandom(8).hex(), queue.encode())
-                self._noted.add(queue)
+                self._note(queue)
             self.store.add_waiter(self._list(state, queue), entry, data)
+
+    def _note(self, queue: str) -> None:
+        if queue not in self.queues():
+            self.store.add_waiter(f"{self._stem}queues", os.urandom(8).hex(), queue.encode())
+        self._noted.add(queue)
 
     def _due(self, queue: str, page: int = _PAGE) -> Iterator[tuple[str, bytes]]:
         return self._entries(self._list("delayed", queue), until=self._now(), page=page)
@@ -230,5 +236,6 @@ def _as_a_broker() -> Iterator[None]:
         raise BrokerError(str(error)) from error.__cause__
 
 
+@lru_cache(1000)
 def _digest(text: str) -> str:
     return sha256(text.encode()).hexdigest()[:16]

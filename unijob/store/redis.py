@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 import redis
@@ -10,6 +11,7 @@ import redis
 from unijob import _redis
 from unijob._adapter.url import BackendURL
 from unijob._lua import EVEN_WHEN_FULL
+from unijob._raw_pipeline import RawPipeline, pack
 from unijob.errors import BrokerError, StoreError
 from unijob.store.base import HELD, Store, in_batches
 
@@ -38,7 +40,9 @@ class RedisStore(Store):
 
     def __init__(self, name: str, url: BackendURL, namespace: str, connect: Callable[[], Any]) -> None:
         self.name = name
-        self._url, self._namespace, self._connect = url, namespace, connect
+        self._namespace, self._connect = namespace, cache(connect)
+        self._translating = url.translating(redis.RedisError, OSError, BrokerError, into=StoreError)
+        self._raw: RawPipeline | None = None
         self._client: Any = None
 
     @staticmethod
@@ -57,8 +61,7 @@ class RedisStore(Store):
             return bool(client.eval(_SWAP, 1, f"{self._namespace}:{key}", old or "", new, lasts))
 
     def add_waiter(self, waitlist: str, entry: str, data: bytes) -> None:
-        with self._talking() as client:
-            client.zadd(self._waitlist(waitlist), {f"{entry} ".encode() + data: 0})
+        self._run(b"EVAL", _ADD.encode(), b"1", self._waitlist(waitlist).encode(), entry.encode(), data)
 
     def add_waiters(self, waitlist: str, entries: Mapping[str, bytes]) -> None:
         with self._talking() as client:
@@ -78,8 +81,7 @@ class RedisStore(Store):
         return [(entry.decode(), data) for entry, _, data in members]
 
     def remove_waiter(self, waitlist: str, entry: str) -> None:
-        with self._talking() as client:
-            client.zremrangebylex(self._waitlist(waitlist), f"[{entry} ", f"({entry}!")
+        self._run(b"ZREMRANGEBYLEX", self._waitlist(waitlist).encode(), f"[{entry} ".encode(), f"({entry}!".encode())
 
     def count_waiters(self, waitlist: str | None = None) -> int:
         with self._talking() as client:
@@ -114,8 +116,14 @@ class RedisStore(Store):
     def _waitlist(self, waitlist: str) -> str:
         return f"{self._namespace}:line:{waitlist}"
 
+    def _run(self, *command: bytes) -> None:
+        """For the two commands that every job on a stock Huey pays."""
+        with self._translating:
+            self._raw = self._raw or RawPipeline(self._connect())
+            self._raw.run([pack(command)])
+
     @contextmanager
     def _talking(self) -> Iterator[Any]:
-        with self._url.translating(redis.RedisError, OSError, BrokerError, into=StoreError):
+        with self._translating:
             self._client = self._client or _redis.DrainingRedis(connection_pool=self._connect().connection_pool)
             yield self._client

@@ -8,13 +8,13 @@ import msgspec
 from kombu import Connection
 from kombu.transport.redis import Channel
 
+from unijob._raw_pipeline import Command
 from unijob.adapter import BackendURL, Envelope, Worker, envelope_in
 from unijob_celery import message
 from unijob_engine.consumer import Delivery
 from unijob_engine.lease_consumer import LeaseConsumer
 from unijob_engine.redis.engine import RedisEngine
 from unijob_engine.redis.format import RedisFormat
-from unijob_engine.redis.raw_pipeline import Command
 
 
 def from_url(url: BackendURL, prefix: str | None) -> RedisEngine:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from unijob._raw_pipeline import Command
 from unijob.adapter import BackendURL, Envelope, Worker, envelope_in
 from unijob_dramatiq.managed.worker import work
 from unijob_dramatiq.message import BODY_SIZE, bodies, pushes, render
@@ -9,7 +10,6 @@ from unijob_engine.consumer import Delivery
 from unijob_engine.lease_consumer import LeaseConsumer
 from unijob_engine.redis.engine import RedisEngine
 from unijob_engine.redis.format import RedisFormat
-from unijob_engine.redis.raw_pipeline import Command
 
 
 def from_url(url: BackendURL, prefix: str | None) -> RedisEngine:

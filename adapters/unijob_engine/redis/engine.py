@@ -12,6 +12,7 @@ from redis.client import Pipeline
 from redis.exceptions import NoScriptError
 
 from unijob._leases import digest
+from unijob._raw_pipeline import Command, RawPipeline, pack
 from unijob._timings import timings
 from unijob.adapter import BackendURL, Capabilities, Envelope, Parked, Waiting, Worker
 from unijob.errors import BrokerError
@@ -23,7 +24,6 @@ from unijob_engine.redis.cursor import PUT_BACK, Entry
 from unijob_engine.redis.format import RedisFormat
 from unijob_engine.redis.leases import RedisLeases
 from unijob_engine.redis.queues import RedisQueues
-from unijob_engine.redis.raw_pipeline import Command, RawPipeline, pack
 
 
 class RedisEngine(RedisQueues):

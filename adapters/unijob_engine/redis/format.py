@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from redis import Redis
 
+from unijob._raw_pipeline import Command
 from unijob.adapter import Envelope, Parked, envelope_in
-from unijob_engine.redis.raw_pipeline import Command
 
 
 class RedisFormat(ABC):

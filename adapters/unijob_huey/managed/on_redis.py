@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from unijob._raw_pipeline import Command
 from unijob.adapter import BackendURL, Envelope
 from unijob_engine.redis.engine import RedisEngine
 from unijob_engine.redis.format import RedisFormat
-from unijob_engine.redis.raw_pipeline import Command
 from unijob_huey.managed import message
 from unijob_huey.managed.worker import work
 

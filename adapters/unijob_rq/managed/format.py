@@ -16,9 +16,9 @@ from rq.results import Result
 from rq.serializers import JSONSerializer
 from rq.utils import utcformat
 
+from unijob._raw_pipeline import Command
 from unijob.adapter import Envelope, Parked
 from unijob_engine.redis.format import RedisFormat
-from unijob_engine.redis.raw_pipeline import Command
 from unijob_rq.job import BODY_SIZE, ENVELOPE, NO_LIMIT, PARKED, describe, field_of_each, keys_of, message_id, rq_queue
 
 _SHOWN_PRIORITY = 5

@@ -27,7 +27,7 @@ small = unijob.job(
     work.small, queue=direct.name if direct.backend in ("rq", "dramatiq") else "default", **work.options()
 )
 send = small.enqueue
-command = [word.replace("direct", "attached") if isinstance(word, str) else word for word in direct.command]
+command = [word.replace("direct", "attaching") if isinstance(word, str) else word for word in direct.command]
 
 
 def send_all(count):

@@ -9,13 +9,14 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from redis import Redis
+from redis import VERSION, Redis
 
 from unijob._fork import PerProcess
 
 Command = Sequence[bytes]
 
 _WARM = 0.1  # after a longer rest, the pool looks whether the server has closed the connection
+_FOR_A_CONNECTION = () if VERSION >= (5, 3) else ("MULTI",)  # an older pool asks for a command's name
 
 
 def pack(command: Command) -> bytes:
@@ -46,7 +47,7 @@ class RawPipeline:
             try:
                 connection, since = warm.pop()
             except IndexError:
-                return self._pool.get_connection()
+                return self._pool.get_connection(*_FOR_A_CONNECTION)
             if time.monotonic() - since < _WARM:
                 return connection
             self._pool.release(connection)
