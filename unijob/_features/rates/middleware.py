@@ -11,7 +11,7 @@ from unijob._job.outcome import Outcome
 from unijob._middleware import Execution
 from unijob.store.base import Store
 
-_OVERSLEPT = 0.1
+_LATE = 0.005
 
 
 class Rates(StoreMiddleware):
@@ -28,11 +28,13 @@ class Rates(StoreMiddleware):
         arrived = with_key(execution, "rate_key", rate.key)
         execution.envelope = envelope = arrived.replace(rate_turn=None)
         pacer = Pacer.of(store, execution.adapter, job.name, rate, envelope)
+        may_be_late = max(rate.interval / 2, _LATE)  # any later, it would come too close to the next
         while (start := pacer.reserve(arrived)) is not None:
             if not execution.adapter.shares_callers_state:  # a test's clock is not waited for
                 time.sleep(max(start - store.now(), 0))
-            if store.now() - start <= max(rate.interval / 2, _OVERSLEPT):  # or it would come too close to the next
+            if store.now() - start <= may_be_late:
                 return proceed()
+            may_be_late *= 2  # a slow store makes every start late
         pacer.join(envelope)
         return Outcome("blocked", envelope)
 

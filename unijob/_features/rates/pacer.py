@@ -84,7 +84,7 @@ class Pacer:
                 line.lateness = min(max(late, line.lateness * 0.5 ** (self._interval / _HALF_LIFE)), _PATIENCE)
             start = max(self._first_start(pace, now), now)
             patience = self._patience if turn or self._adapter.in_caller else 0
-            if start - now > patience + _ROUNDING or (line.coming and not patience and not turn):
+            if start - now > patience + _ROUNDING:
                 return None, []
             # One that comes a little late does not put off the next.
             credit = min(self._interval / 4, 0.3) if turn else 0
@@ -140,9 +140,10 @@ class Pacer:
         return max(pace.next_start, now) - (self._burst - 1) * self._interval
 
     def _choose(self, pace: Pace, line: Line, now: float) -> Turns:
-        """All that should be at a worker by now, and one more."""
+        """All that should be at a worker by now. Where those are too few to keep going, one more, with a delay."""
         first = self._first_start(pace, now) - min(line.lateness + _MARGIN, self._patience)
-        wanted = min(int((now - first) / self._interval) + 2 if first <= now else 1, _MOST_ON_THEIR_WAY)
+        due_now = int((now - first) / self._interval) + 1 if first <= now else 0
+        wanted = min(due_now + (due_now < 3), _MOST_ON_THEIR_WAY)
         turns = []
         for entry, data in self._store.first_waiters(self._waitlist, wanted) if len(line.coming) < wanted else ():
             if entry not in line.coming and len(line.coming) < wanted:
