@@ -47,7 +47,7 @@ def _task(app: Celery, task: Any) -> NativeTask:
         found.set("keep_result", app.conf.result_expires or 86_400, None)
     if inspect.ismethod(found.function):
         found.notes.append("It is bound. In a job, self.retry() only raises, so give retry= or raise unijob.Later.")
-        found.notes.append("Use unijob.current() for self.request, and its report() for self.update_state().")
+        found.notes.append("self.request is empty and self.update_state() fails; use unijob.current() and report().")
     if not task.acks_late:
         found.notes.append("It now runs again if its worker is killed.")
     return found

@@ -117,8 +117,8 @@ def test_format_version_1_opens_and_is_written_the_same():
     assert repr(codec().decode(envelope.arguments)) == "([(1, Decimal('1.10'))], {})"
     assert envelope.dumps() == STORED
     assert "1.10" not in repr(envelope)
-    with pytest.raises(UnreadableMessage, match="format version 2"):
-        unijob.Envelope.loads(STORED.replace('"v":1', '"v":2'))
+    with pytest.raises(UnreadableMessage, match="format version 3"):
+        unijob.Envelope.loads(STORED.replace('"v":1', '"v":3'))
 
 
 class Options(TypedDict):

@@ -7,6 +7,7 @@ import pytest
 import unijob
 from features import jobs
 from features.conftest import HOSTS, URLS
+from unijob._admin.cancel import cancel_all
 from unijob_contract import journal
 from unijob_contract.jobs import fails, note
 
@@ -145,3 +146,14 @@ def test_an_inline_job_can_be_cancelled_and_without_a_store_none_can(make_site, 
     unijob.configure("celery+amqp://localhost")
     with pytest.raises(unijob.ConfigurationError, match="needs a store"):
         unijob.cancel("0" * 32)
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_cancelled_job_leaves_its_place_to_a_new_one_under_a_limit_that_discards(job_queue, own_hooks, by_name):
+    remind = unijob.job(lambda mark: journal.write(str(mark)), name="remind", limit=unijob.Limit(on_conflict="discard"))
+    sent = remind.using(wait=3600).enqueue("old")
+    cancel_all([], "rem*") if by_name else unijob.cancel(sent.id)
+    remind.using(wait=60).enqueue("new")
+    assert remind.enqueue("one too many") is None
+    job_queue.drain(advance=4000)
+    assert journal.marks() == ["new"]

@@ -1,12 +1,15 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from cryptography.fernet import Fernet
 from sqlalchemy import create_engine
 from sqlalchemy.orm import sessionmaker
 
 import unijob
 from features import jobs
 from features.conftest import HOSTS, URLS
+from unijob._config.settings import settings
+from unijob._enqueue.enqueue import send
 from unijob._features import debounce
 from unijob.contrib.sqlalchemy import install
 from unijob_contract import journal
@@ -92,3 +95,30 @@ def test_inline_each_call_runs_at_once():
     unijob.configure("inline://")
     jobs.refresh.enqueue("a")
     assert journal.marks() == ["a"]
+
+
+def test_a_call_that_commits_late_undoes_no_debouncing(job_queue):
+    slow = jobs.refresh.prepare("a").envelope()
+    job_queue.drain(advance=3)
+    for _ in range(10):
+        jobs.refresh.enqueue("a")
+    send(settings().adapter, [slow])
+    job_queue.drain(advance=10)
+    assert journal.marks() == ["a", "a"]
+
+
+def test_max_wait_holds_for_every_key_under_a_shared_rate(job_queue, own_hooks):
+    options = {"debounce": unijob.Debounce(1, max_wait=2), "rate": unijob.Rate(1, per=1)}
+    job = unijob.job(lambda page: journal.write(str(page)), name="both", **options)
+    for _ in range(40):
+        unijob.enqueue_all(map(job.prepare, "abcd"))
+        job_queue.drain(advance=0.3)
+    assert set(journal.marks()) == set("abcd")
+
+
+def test_with_keys_the_arguments_cannot_be_guessed_from_their_hash():
+    found = set()
+    for keys in ([], [Fernet.generate_key()], [Fernet.generate_key()]):
+        unijob.configure("inline://", keys=keys)
+        found.add(jobs.refresh.enqueue("4821").debounce_key)
+    assert len(found) == 3

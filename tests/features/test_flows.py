@@ -194,7 +194,9 @@ def test_ten_thousand_members_cost_linear_work(monkeypatch):
     assert (unijob.result(flow.id).value, sum(read) < 20 * 10_000) == (list(range(10_000)), True)
 
 
-def test_mistakes_are_refused_before_anything_is_sent(job_queue):
+def test_mistakes_are_refused_before_anything_is_sent(job_queue, own_hooks):
+    unique = unijob.job(lambda key: None, name="unique", limit=unijob.Limit(key=str, on_conflict="discard"))
+
     def nest(flow, n):
         return chain(flow)
 
@@ -202,6 +204,9 @@ def test_mistakes_are_refused_before_anything_is_sent(job_queue):
         (lambda: jobs.echo.enqueue(PREVIOUS), "only inside"),
         (lambda: group(jobs.echo.prepare(1), jobs.echo.prepare(PREVIOUS)).enqueue(), "nothing comes before"),
         (lambda: chain(jobs.echo, jobs.echo), r"job\.prepare"),
+        (lambda: chain(jobs.echo.prepare(1), unique.prepare(PREVIOUS)).enqueue(), "needs its key"),
+        (lambda: jobs.echo.using(priority=lambda value: 1 + (value == 3)).prepare(PREVIOUS), "no value until"),
+        (lambda: unijob.schedule("often", jobs.echo.prepare(PREVIOUS), every=1), "for chains"),
         (chain, "at least one"),
         (lambda: chain(jobs.echo.prepare(1), jobs.refresh.prepare("a")).enqueue(), "debounced"),
         (lambda: jobs.echo.using(queue=lambda value: f"q-{value}").prepare(PREVIOUS), "no value until"),

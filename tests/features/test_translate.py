@@ -21,7 +21,7 @@ app.conf.beat_schedule = {
 }
 unijob.configure(unijob_celery.CeleryAdapter(app, adopt=True), store="sqlite:///store.db")
 
-@celery.shared_task(bind=True, rate_limit="100/m", soft_time_limit=20, expires=600, autoretry_for=[OSError],
+@celery.shared_task(bind=True, rate_limit="100/m", soft_time_limit=20, expires=600, priority=3, autoretry_for=[OSError],
                     max_retries=2, retry_backoff=3)
 def send(self, order):
     print("ran", order)
@@ -81,6 +81,7 @@ def test_its_output_runs_as_printed_and_check_wants_every_option(make_site, host
         zone = "Europe/Berlin" if host == "celery" else "UTC"
         assert f"0 22 */31,1-7 * 6 ({zone})" in site.command("schedules", "-A", "printed", **alone).stdout
 
+    assert f"from shop import {'broker' if host == 'dramatiq' else 'app'}" in printed  # for the worker's command
     site.command("check", "-A", "printed", **alone)
     (site.folder / "printed.py").write_text(printed.replace("expires=600,", "").replace("rate=", "# rate="))
     said = site.command("check", "-A", "printed", code=1, **alone).stdout

@@ -167,7 +167,7 @@ def test_no_job_waits_behind_one_that_cannot_go_on(hasty, make_site):
     site.wait("roomy done", 2)
 
     done = site.command("migrate", "--from", "default", "--to", f"{site.url}2", code=1)
-    assert "2     they wait for a limit" in done.stdout
+    assert "2     they are blocked" in done.stdout
     journal.open_gate()
     site.wait("small")
 

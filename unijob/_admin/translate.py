@@ -26,17 +26,29 @@ _HEADER = """\
 
 def translate(adapter: Adapter, modules: Sequence[str]) -> str:
     """`modules` are those that load the application."""
-    if not supports(adapter, Translating):
+    host = adapter
+    if not supports(host, Translating):
         raise ConfigurationError(
             f"{adapter.name} has no registered tasks. Load, with -A, an application that attaches to Celery, Dramatiq "
             "or Huey. RQ registers none; see docs/translating.md for its options."
         )
     module = _Module({"unijob", *modules})
-    tasks = [task for task in adapter.native_tasks() if not registry.find(task.name)]
+    tasks = [task for task in host.native_tasks() if not registry.find(task.name)]
     module.imports |= {task.function.__module__ for task in tasks if _is_reachable(task)}
-    parts = [*map(module.job, tasks), *map(module.schedule, adapter.native_schedules())]
+    for task in tasks:
+        if "priority" in task.options and not adapter.capabilities(str(task.options.get("queue", "default"))).priority:
+            task.options["optional"] = ["priority"]
+            task.notes.append("Its priority has no effect with these settings; see docs/attaching.md.")
+    parts = [*map(module.job, tasks), *map(module.schedule, host.native_schedules())]
     imports = "".join(f"import {name}\n" for name in sorted(module.imports))
-    return "\n".join([_HEADER + imports, *parts])
+    return "\n".join([_HEADER + imports + "".join(_app_imports(adapter, modules)), *parts])
+
+
+def _app_imports(adapter: Adapter, modules: Sequence[str]) -> Iterator[str]:
+    for module in modules:
+        for name, value in vars(sys.modules[module]).items():
+            if value is getattr(adapter, "app", adapter):
+                yield f"from {module} import {name}  # noqa: F401 (the worker finds it here)\n"
 
 
 def lacking_options(adapter: Adapter) -> Iterator[str]:

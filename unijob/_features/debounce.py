@@ -13,7 +13,9 @@ from typing import Any, TypeVar
 import msgspec
 
 from unijob import _clock
+from unijob._adapter.base import Adapter
 from unijob._config.registry import Declaration
+from unijob._config.settings import settings
 from unijob._features.base import StoreMiddleware, best_effort, digest, key_of, later, store_for
 from unijob._job.outcome import Outcome
 from unijob._job.run import running
@@ -21,6 +23,7 @@ from unijob._middleware import Batch, Execution
 from unijob._serialization.envelope import Envelope
 from unijob._threads import Periodic
 from unijob._timings import timings
+from unijob.errors import InvalidOption
 from unijob.store.base import Store
 from unijob.store.lock import Lock
 
@@ -56,7 +59,15 @@ class Debounces(StoreMiddleware):
 
     def fields(self, job: Declaration, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         assert job.options.debounce
-        return {"debounce_key": key_of(job.options.debounce.key or _all_arguments, job, args, kwargs)}
+        key = key_of(job.options.debounce.key or _all_arguments, job, args, kwargs)
+        return {"debounce_key": settings().keys.blind(key)}
+
+    def refusal(self, job: Declaration, adapter: Adapter) -> Exception | None:
+        if job.options.limit and job.options.limit.on_conflict == "discard":
+            return InvalidOption(
+                f"{job.name}: a debounce keeps the last call, and on_conflict='discard' the first; choose one."
+            )
+        return super().refusal(job, adapter)
 
     def around_send(self, batch: Batch, proceed: Callable[[], None]) -> None:
         if batch.adapter.in_caller or not store_for(batch.adapter):
@@ -92,12 +103,14 @@ class Debounces(StoreMiddleware):
                 return Outcome("postponed", later(envelope, _WAIT_FOR_A_RUN))
             time.sleep(0.05)
         try:
-            if not series.change(partial(series.begin, _call(envelope))):
+            if series.is_superseded(_call(envelope), series.read()):
                 return Outcome("discarded", envelope)
             with Periodic(f"Renewing the turn of {execution.job.name}", lock.renew, timings.renew):
                 return proceed()
         finally:
             with best_effort("noted as ended"):
+                if execution.started:  # and not blocked by its limit or its rate
+                    series.change(partial(series.note_run, _call(envelope)))
                 lock.release()
 
 
@@ -136,23 +149,20 @@ class _Series:
                 calls.owed = calls.latest
             calls.since = None
         calls.since = called if calls.since is None else calls.since
-        if not calls.latest or call.number > calls.latest.number:
+        if not calls.latest or call.supersedes(calls.latest):
             calls.latest = call
 
     def is_superseded(self, call: Call | None, calls: Calls) -> bool:
         rivals = [calls.started] if call == calls.owed else [calls.started, calls.latest]
         return any(call and rival and rival.supersedes(call) for rival in rivals)
 
-    def begin(self, call: Call | None, calls: Calls) -> bool:
-        if self.is_superseded(call, calls):
-            return False
+    def note_run(self, call: Call | None, calls: Calls) -> None:
         if call and (not calls.started or call.number > calls.started.number):
             calls.started = call
             if calls.owed and calls.owed.number <= call.number:
                 calls.owed = None
-            if not calls.latest or calls.latest.number <= call.number:
+            if not (calls.latest and calls.latest.supersedes(call)):
                 calls.since = None
-        return True
 
 
 def _all_arguments(*args: object, **kwargs: object) -> object:

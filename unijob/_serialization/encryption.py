@@ -29,6 +29,7 @@ class Keys:
         self._fernet: Any = None
         if not keys:
             return
+        self._first = keys[0]
         try:
             from cryptography.fernet import Fernet, MultiFernet
         except ModuleNotFoundError as error:
@@ -71,6 +72,15 @@ class Keys:
             return self.decrypt(parked.sealed, Failure) if parked.sealed else parked.error
         except MissingKey:
             return parked.error
+
+    def blind(self, digest: str) -> str:
+        """A hash that nobody without the key can hold guesses against."""
+        if not self:
+            return digest
+        import hmac
+
+        secret = self._first.strip()
+        return hmac.digest(secret.encode() if isinstance(secret, str) else secret, digest.encode(), "sha256").hex()[:32]
 
     def pack(self, value: object) -> bytes:
         """For the store: JSON, which is encrypted if there are keys."""

@@ -20,7 +20,13 @@ class Previous:
             "priority from it."
         )
 
-    __bool__ = __format__ = __str__ = __getitem__ = _unknown
+    __bool__ = __format__ = __str__ = __getitem__ = __len__ = __int__ = __add__ = __mod__ = _unknown
+    __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _unknown
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self._unknown()
 
 
 PREVIOUS: Any = Previous()

@@ -15,7 +15,7 @@ import msgspec
 from unijob._features.base import digest
 from unijob._fork import PerProcess
 from unijob._runtime import runtime
-from unijob._serialization.envelope import Envelope
+from unijob._serialization.envelope import Envelope, made_at
 from unijob.errors import StoreError
 from unijob.store.base import HELD, Store
 from unijob.store.memory import MemoryStore
@@ -70,10 +70,21 @@ class Requests:
         """By the last look."""
         if not (self._by_id or self._globs):
             return False
-        if envelope.id in self._by_id or (envelope.flow or "").partition(":")[0] in self._by_id:
+        if envelope.flow and envelope.flow.partition(":")[0] in self._by_id:
             return True
-        enqueued = envelope.enqueued_at.timestamp() + self._store.skew
-        return any(enqueued <= it.at and fnmatchcase(envelope.job, it.target) for it in list(self._globs.values()))
+        return self._cover(envelope.id, envelope.job, envelope.enqueued_at.timestamp())
+
+    def cover_id(self, id: str, job: str) -> bool:
+        return self._cover(id, job, made_at(id))
+
+    def _cover(self, id: str, job: str, enqueued: float) -> bool:
+        so_far = (each for each in list(self._globs.values()) if enqueued + self._store.skew <= each.at)
+        return id in self._by_id or any(fnmatchcase(job, each.target) for each in so_far)
+
+    def fresh(self) -> "Requests":
+        self._next_look = -math.inf
+        self.look()
+        return self
 
     def met(self, envelope: Envelope) -> None:
         entry, request = self._by_id.get(envelope.id, ("", None))

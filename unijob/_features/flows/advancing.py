@@ -200,9 +200,12 @@ def _members(at: int, nodes: dict[int, Node]) -> Iterator[int]:
 
 def _due(node: Node) -> Envelope:
     envelope = Envelope.loads(node.envelope)
-    waited = _clock.now() - envelope.enqueued_at
-    times = {name: getattr(envelope, name) for name in node.counts_from_its_turn}
-    return envelope.replace(**{name: moment + waited for name, moment in times.items() if moment})
+    if node.previous is None:
+        return envelope
+    now = _clock.now()
+    run_at = now + node.wait if node.wait else envelope.run_at
+    expires_at = max(run_at or now, now) + node.expires if node.expires else envelope.expires_at
+    return envelope.replace(enqueued_at=now, run_at=run_at, expires_at=expires_at)
 
 
 def _run_inline(waiting: deque[Callable[[], object]]) -> None:

@@ -154,11 +154,16 @@ class _Drafting:
         node.end = len(self._nodes)
 
     def _add_job(self, prepared: Prepared, node: Node, at: int) -> None:
-        name = prepared.job.name
+        name, limit = prepared.job.name, prepared.job.options.limit
         if prepared.takes_previous and node.previous is None:
             raise InvalidArguments(f"{name} takes unijob.PREVIOUS, but nothing comes before it in its chain.")
         if prepared.job.options.debounce:
             raise UnsupportedOption(f"{name}: a flow cannot wait for a debounced job; let a member enqueue it.")
+        if prepared.takes_previous and limit and limit.key and limit.on_conflict == "discard":
+            raise UnsupportedOption(
+                f"{name}: on_conflict='discard' needs its key as the job is sent, and unijob.PREVIOUS has no value "
+                "then; let a member enqueue it."
+            )
         if not (job := admit(prepared.replace(fields=prepared.fields | {"flow": f"{self._id}:{at}"}))):
             return  # a hook has skipped it, and it counts as discarded
         self._jobs.append(job)
@@ -166,5 +171,5 @@ class _Drafting:
         if node.previous is None:
             self._waits.add(prepared.after_commit)
         else:
-            expires = isinstance(prepared.expires, timedelta) and not prepared.wait_until
-            node.counts_from_its_turn = ("enqueued_at", *["run_at"] * bool(prepared.wait), *["expires_at"] * expires)
+            node.wait = prepared.wait
+            node.expires = prepared.expires if isinstance(prepared.expires, timedelta) else None

@@ -40,8 +40,9 @@ class Node(msgspec.Struct, kw_only=True, omit_defaults=True):
     """Whether it is inside a group that allows failure."""
     envelope: str = ""
     """Empty for a job that a hook has skipped."""
-    counts_from_its_turn: tuple[str, ...] = ()
-    """The envelope's times that were given as durations."""
+    wait: timedelta | None = None
+    expires: timedelta | None = None
+    """These two count from its turn."""
 
 
 class Head(msgspec.Struct):

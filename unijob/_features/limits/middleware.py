@@ -5,6 +5,7 @@ from typing import Any
 
 from unijob._config.registry import Declaration
 from unijob._features.base import StoreMiddleware, best_effort, key_of, store_for, with_key
+from unijob._features.cancel.requests import Requests
 from unijob._features.limits.slot import Slot
 from unijob._features.limits.waitlist import WAKE, wake
 from unijob._hooks.events import emit
@@ -30,7 +31,7 @@ class Limits(StoreMiddleware):
             for store, job, envelope in self.ours_in(batch, batch.envelopes):
                 if not (slot := _discarding(store, job, envelope)):
                     continue
-                if slot.admit():
+                if slot.admit() or slot.admit(Requests.of(store).fresh().cover_id):
                     admitted.append(slot)
                 else:
                     batch.drop(envelope)
@@ -75,4 +76,6 @@ class Limits(StoreMiddleware):
 
 def _discarding(store: Store, job: Declaration, envelope: Envelope) -> Slot | None:
     limit = job.options.limit
-    return Slot(store, job.name, limit, envelope) if limit and limit.on_conflict == "discard" else None
+    if not limit or limit.on_conflict != "discard" or (limit.key and not envelope.limit_key):
+        return None
+    return Slot(store, job.name, limit, envelope)

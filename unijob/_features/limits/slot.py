@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -36,8 +36,12 @@ class Slot:
         self._key = digest(store.scoped(f"{scope} {limit.key and envelope.limit_key}"))
         self._holder = f"{worker_name()}:{envelope.id}:{os.urandom(4).hex()}"
 
-    def admit(self) -> bool:
+    def admit(self, is_cancelled: Callable[[str, str], bool] | None = None) -> bool:
+        """`is_cancelled` takes a job's id and name. A cancelled job no longer counts as waiting."""
+
         def admit(state: Semaphore) -> bool:
+            if is_cancelled:
+                state.admitted = {id: until for id, until in state.admitted.items() if not is_cancelled(id, self._job)}
             running = {each.job for each in state.running.values() if not each.doubted}
             others = {*state.admitted, *running} - {self._envelope.id}
             if room := len(others) < self._limit.to:

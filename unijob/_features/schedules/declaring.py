@@ -53,6 +53,8 @@ def schedule(
         raise InvalidOption('A schedule starts with its name, of up to 200 characters: schedule("nightly", ...).')
     if not isinstance(job, Prepared):
         raise InvalidArguments(f"The schedule {name!r} takes job.prepare(...), and was given a {type(job).__name__}.")
+    if job.takes_previous:
+        raise InvalidArguments(f"The schedule {name!r} has no value for unijob.PREVIOUS; that is for chains.")
     try:
         if job.wait_until:
             raise InvalidOption("wait_until names one moment; the schedule says when the job runs.")
