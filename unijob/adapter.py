@@ -23,6 +23,7 @@ from unijob._serialization.parked import Failure, Parked
 from unijob._worker.app import load_application
 from unijob._worker.holding import Holding
 from unijob._worker.stock import start_background
+from unijob._worker.store_backed import StoreBackedAdapter
 from unijob._worker.worker import Worker
 
 __all__ = [
@@ -55,6 +56,7 @@ __all__ = [
     "NativeTask",
     "NotSettled",
     "Parked",
+    "StoreBackedAdapter",
     "TimeoutLevel",
     "Verdict",
     "Waiting",

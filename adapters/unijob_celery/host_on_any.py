@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -11,8 +10,7 @@ from celery import Celery
 from kombu import Producer
 
 from unijob._fork import PerProcess
-from unijob.adapter import Adapter, Capabilities, Counts, Envelope, Holding, Parked, Verdict
-from unijob.errors import ConfigurationError
+from unijob.adapter import Capabilities, Counts, Envelope, StoreBackedAdapter, Verdict
 from unijob_celery import message
 from unijob_celery.host import capabilities_of, hosts_queues, namespace, our_name, queue_name
 from unijob_engine.timeouts import ANSWER_TIMEOUT, CONNECT_TIMEOUT, url_of
@@ -24,9 +22,7 @@ _SQS_PATIENCE = {
 }
 
 
-class HostOnAnyBroker(Adapter):
-    batch_size = 1  # kombu has no bulk
-
+class HostOnAnyBroker(StoreBackedAdapter):
     def __init__(self, app: Celery, connection: Any) -> None:
         self._app, self._options = app, connection.transport_options
         self._url = url_of(
@@ -34,16 +30,7 @@ class HostOnAnyBroker(Adapter):
         )
         self.name = str(self._url)
         self._idle = PerProcess[SimpleQueue[Any]](SimpleQueue)
-
-    @cached_property
-    def holding(self) -> Holding:
-        host = f"{namespace(self._app)} {self._options.get('queue_name_prefix', '')}"
-        if holding := Holding.of(self, host, lambda envelope, front: self._publish(envelope)):
-            return holding
-        raise ConfigurationError(
-            f"{self.name} cannot keep delayed and failed jobs, so they need a store; give "
-            "configure(store=URL), of a Redis or a database. In tests, use task_always_eager."
-        )
+        self.host = f"{namespace(app)} {self._options.get('queue_name_prefix', '')}"
 
     def capabilities(self, queue: str) -> Capabilities:
         can = capabilities_of(self._app, queue, priority=False, fix="This broker has none; use Redis or RabbitMQ.")
@@ -51,23 +38,6 @@ class HostOnAnyBroker(Adapter):
         if predefined and self._options.get("queue_name_prefix", "") + queue_name(self._app, queue) not in predefined:
             return replace(can, queue=False, fixes={**can.fixes, "queue": f"Add {queue!r} to predefined_queues."})
         return can
-
-    def send(self, envelopes: Sequence[Envelope]) -> None:
-        for envelope in envelopes:
-            if not self.holding.delay(envelope):
-                self._publish(envelope)
-
-    def park(self, parked: Parked) -> None:
-        self.holding.park(parked)
-
-    def sweep_parked(self, visit: Any) -> None:
-        self.holding.sweep_parked(visit)
-
-    def find_parked(self, id: str, visit: Any) -> None:
-        self.holding.find_parked(id, visit)
-
-    def promote_due(self) -> None:
-        self.holding.promote_due()
 
     def queues(self) -> list[str]:
         return [*self.holding.queues(), *(our_name(self._app, name) for name in hosts_queues(self._app))]
@@ -92,7 +62,7 @@ class HostOnAnyBroker(Adapter):
             "comes back only after it. Set it, in broker_transport_options, just above your longest job.",
         ]
 
-    def _publish(self, envelope: Envelope) -> None:
+    def publish(self, envelope: Envelope) -> None:
         (body, headers, properties), queue = message.describe(envelope), self._queue(envelope.queue)
         with self._connected() as connection:
             Producer(connection).publish(

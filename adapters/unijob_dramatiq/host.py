@@ -7,11 +7,16 @@ delay queues distant jobs block near ones.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
-from unijob.adapter import Adapter, BackendURL, Capabilities, Counts, Envelope, Holding, Parked, TimeoutLevel
-from unijob.errors import ConfigurationError
+from unijob.adapter import (
+    BackendURL,
+    Capabilities,
+    Counts,
+    Envelope,
+    StoreBackedAdapter,
+    TimeoutLevel,
+)
 from unijob_dramatiq.native import message_for
 
 _RESERVED = (".DQ", ".XQ", ".msgs")
@@ -32,43 +37,15 @@ def capabilities_of(queue: str, *, priority: bool, fix: str) -> Capabilities:
     )
 
 
-class HostOnAnyBroker(Adapter):
+class HostOnAnyBroker(StoreBackedAdapter):
     """The broker's own `enqueue` publishes, and the store keeps what has to wait."""
-
-    batch_size = 1
 
     def __init__(self, broker: Any) -> None:
         self._broker, self.name = broker, type(broker).__name__
-
-    @cached_property
-    def holding(self) -> Holding:
-        host = f"dramatiq {getattr(self._broker, 'namespace', '')}"
-        if holding := Holding.of(self, host, lambda envelope, front: self._publish(envelope)):
-            return holding
-        raise ConfigurationError(
-            f"A {self.name} cannot keep delayed and failed jobs, so they need a store; give configure(store=URL), of a "
-            "Redis or a database. In tests, configure inline:// instead."
-        )
+        self.host = f"dramatiq {getattr(broker, 'namespace', '')}"
 
     def capabilities(self, queue: str) -> Capabilities:
         return capabilities_of(queue, priority=False, fix="This broker has none; use RabbitmqBroker(max_priority=9).")
-
-    def send(self, envelopes: Sequence[Envelope]) -> None:
-        for envelope in envelopes:
-            if not self.holding.delay(envelope):
-                self._publish(envelope)
-
-    def park(self, parked: Parked) -> None:
-        self.holding.park(parked)
-
-    def sweep_parked(self, visit: Any) -> None:
-        self.holding.sweep_parked(visit)
-
-    def find_parked(self, id: str, visit: Any) -> None:
-        self.holding.find_parked(id, visit)
-
-    def promote_due(self) -> None:
-        self.holding.promote_due()
 
     def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
         return {queue: replace(self.holding.counts(queue), ready=None, running=None) for queue in queues}
@@ -76,7 +53,7 @@ class HostOnAnyBroker(Adapter):
     def risks(self, queues: Sequence[str]) -> list[str]:
         return [*self.holding.store.risks(), ENDLESS]
 
-    def _publish(self, envelope: Envelope) -> None:
+    def publish(self, envelope: Envelope) -> None:
         with BackendURL(f"dramatiq:///{self.name}").translating(Exception):  # each broker has errors of its own
             self._broker.declare_queue(envelope.queue)
             self._broker.enqueue(message_for(envelope, {}))

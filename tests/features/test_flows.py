@@ -14,6 +14,7 @@ from unijob import PREVIOUS, chain, group
 from unijob._config.settings import settings as configured
 from unijob._execute.deliver import deliver
 from unijob._features.flows.plan import Plan
+from unijob._runtime import runtime
 from unijob.testing import JobQueue
 from unijob_contract import journal
 from unijob_contract.samples import Colour, Line
@@ -278,3 +279,10 @@ def test_any_flow_with_failures_anywhere_does_what_a_plain_evaluator_does(shape,
         assert (found.state in ("failed", "discarded"), marks.count("alert")) == (True, 1)
     else:
         assert (found.state, plain(found.value), marks.count("alert")) == ("succeeded", expected, 0)
+
+
+def test_a_member_that_no_worker_knows_fails_its_flow(job_queue):
+    with runtime.isolated():
+        flow = chain(unijob.job(lambda: None, name="gone").prepare()).enqueue(on_failure=ALERT)
+    job_queue.drain(advance=3600, raise_errors=False)
+    assert (unijob.result(flow.id).state, journal.read()[0].error) == ("failed", "UnknownJob")

@@ -71,8 +71,9 @@ def test_its_output_runs_as_printed_and_check_wants_every_option(make_site, host
     (site.folder / "printed.py").write_text(printed := site.command("translate", "-A", "shop", **alone).stdout)
     program = site.launch([sys.executable, "-c", TRIES_IT], **alone)
 
+    route = {"celery": "mail 3", "dramatiq": "mail 5", "huey": "default 3"}[host]
     assert program.wait() == 0, printed + program.log
-    assert program.log.splitlines() == ["20 600 default 3" if host == "huey" else "20 600 mail 5", *["ran 1"] * 3]
+    assert program.log.splitlines() == [f"20 600 {route}", *["ran 1"] * 3]
     if host == "celery":
         assert "rate=unijob.Rate(100, per=60)" in printed
         assert "for each worker" in printed

@@ -84,6 +84,8 @@ assert (failed.status, failed.attempts) == ("FAILED", 2)
 assert [each.exception_class for each in failed.errors] == [ValueError] * 2
 assert "attempt 2" in failed.errors[1].traceback
 assert sorted(signals(failed)) == ["FAILED", "READY", "RUNNING", "RUNNING"]
+# Django's own receiver logs the exception that is being handled.
+assert [each.handling for each in journal.read() if vars(each).get("status") == "FAILED"] == ["ValueError('attempt 2')"]
 assert finished(tasks.stalls.enqueue()).errors[0].exception_class is unijob.JobTimeout
 unkept = finished(tasks.returns_a_socket.enqueue())
 assert (unkept.status, sorted(signals(unkept))) == ("FAILED", ["FAILED", "READY", "RUNNING"])

@@ -16,6 +16,7 @@ from unijob._execute.answer import REPORTED, Answer
 from unijob._execute.perform import report_failure
 from unijob._hooks import monitors
 from unijob._hooks.events import emit, printable, title
+from unijob._job.options import Options
 from unijob._job.outcome import Outcome
 from unijob._job.run import never
 from unijob._middleware import Execution, handler_for, middleware_around_run
@@ -69,18 +70,17 @@ def settle(adapter: Adapter, envelope: Envelope, runner: Runner, *, hold: Hold =
         outcome = Outcome.of("parked", envelope, error.with_traceback(None))
 
     follow_ups: list[Envelope] = []
-    if job:
-        execution = Execution(job, envelope, envelope, adapter, follow_ups)
-        inside_out = middleware_around_run(job.options, envelope)[::-1]
-        proceed: Callable[[], Outcome] = partial(_start, runner, execution)
-        for middleware in inside_out:
-            proceed = partial(middleware.around_run, execution, proceed)
-        outcome = outcome or (proceed() if starts else runner(job, envelope, adapter))
-        for middleware in inside_out:
-            outcome = middleware.amend(execution, outcome)
-        for middleware in inside_out:
-            middleware.after_run(execution, outcome)
-    assert outcome is not None
+    job = job or Declaration(envelope.job, never, Options(), "")  # it does not run, but its flow has to hear of it
+    execution = Execution(job, envelope, envelope, adapter, follow_ups)
+    inside_out = middleware_around_run(job.options, envelope)[::-1]
+    proceed: Callable[[], Outcome] = partial(_start, runner, execution)
+    for middleware in inside_out:
+        proceed = partial(middleware.around_run, execution, proceed)
+    outcome = outcome or (proceed() if starts else runner(job, envelope, adapter))
+    for middleware in inside_out:
+        outcome = middleware.amend(execution, outcome)
+    for middleware in inside_out:
+        middleware.after_run(execution, outcome)
     duration = time.monotonic() - began
 
     if not (adapter.in_caller or outcome.unsettled) and (reason := _store(outcome, follow_ups, adapter, hold)):

@@ -1,4 +1,5 @@
 import socket
+import sys
 import time
 
 from django.dispatch import receiver
@@ -38,4 +39,4 @@ def stalls():
 
 @receiver([signals.task_enqueued, signals.task_started, signals.task_finished])
 def hear(task_result, **details):
-    journal.write_outside("signal", id=task_result.id, status=task_result.status)
+    journal.write_outside("signal", id=task_result.id, status=task_result.status, handling=repr(sys.exception()))

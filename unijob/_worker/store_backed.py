@@ -1,0 +1,51 @@
+"""The base of an adapter for a broker that can only publish and deliver."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+
+from unijob._adapter.base import Adapter
+from unijob._adapter.protocols import Visit
+from unijob._serialization.envelope import Envelope
+from unijob._serialization.parked import Parked
+from unijob._worker.holding import Holding
+from unijob.errors import ConfigurationError
+
+
+class StoreBackedAdapter(Adapter):
+    """The configured store keeps its delayed and parked jobs. Its workers have to call `start_background`."""
+
+    batch_size = 1
+
+    host: str
+    """The same in all processes of one application, and different from others'."""
+
+    @abstractmethod
+    def publish(self, envelope: Envelope) -> None:
+        """Put a job that is due on its queue."""
+
+    @cached_property
+    def holding(self) -> Holding:
+        if holding := Holding.of(self, self.host, lambda envelope, front: self.publish(envelope)):
+            return holding
+        raise ConfigurationError(
+            f"{self.name} cannot keep delayed and failed jobs, so they need a store; give configure(store=URL), of a "
+            "Redis or a database. In tests, use the job_queue fixture or inline://."
+        )
+
+    def send(self, envelopes: Sequence[Envelope]) -> None:
+        for envelope in envelopes:
+            if not self.holding.delay(envelope):
+                self.publish(envelope)
+
+    def park(self, parked: Parked) -> None:
+        self.holding.park(parked)
+
+    def sweep_parked(self, visit: Visit) -> None:
+        self.holding.sweep_parked(visit)
+
+    def find_parked(self, id: str, visit: Visit) -> None:
+        self.holding.find_parked(id, visit)
+
+    def promote_due(self) -> None:
+        self.holding.promote_due()
