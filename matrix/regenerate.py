@@ -70,8 +70,8 @@ class Lab:
             name: version(name.lower())
             for name in ("unijob", "Celery", "kombu", "RQ", "Dramatiq", "Huey", "Django", "django-tasks-db")
         }
-        with open_url(f"celery+{self.rabbitmq.url}", None).links.lend() as link:
-            rabbitmq = ".".join(map(str, link.server_version))
+        with open_url(f"celery+{self.rabbitmq.url}", None).pool.acquire() as connection:
+            rabbitmq = ".".join(map(str, connection.server_version))
         servers = {"Redis": self.redis.client().info()["redis_version"], "RabbitMQ": rabbitmq}
         return found | servers | {"SQLite": sqlite3.sqlite_version, "Python": platform.python_version()}
 
@@ -100,6 +100,7 @@ def measure(words):
     rows = {(row["set_up"], row["view"], row["pool"]): row for row in tables.shipped()["rows"]} if words else {}
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         lab = Lab(Path(folder), stack)
+        versions = lab.versions()
         probes, words = PROBES.keys() & words or PROBES.keys(), set(words) - PROBES.keys()
         planned = [(heading, only(probes, stock), only(probes, mended)) for heading, stock, mended in plan(lab)]
         chosen = [each for each in planned if all(word.lower() in str(each[0]).lower() for word in words)]
@@ -107,7 +108,6 @@ def measure(words):
         trials.sort(key=lambda trial: list(PROBES).index(trial.probe))  # the slow ones first
         with progress("Measuring", len(trials)) as advance:
             run_all(trials, lanes=14, on_done=advance)
-        versions = lab.versions()
     for heading, stock, mended in chosen:
         row = rows.setdefault(heading, dict(zip(("set_up", "view", "pool"), heading, strict=True)))
         if "timeout" in stock:
