@@ -113,9 +113,9 @@ def measure(words):
         if "timeout" in stock:
             row["supplied"] = stock["timeout"].supplied
         row.setdefault("results", {}).update({probe: trial.result for probe, trial in stock.items()})
-        row.setdefault("mended", {}).update(
-            {probe: {"setting": name, "result": trial.result} for probe, (name, trial) in mended.items()}
-        )
+        row["mended"] = only(PROBES.keys() - probes, row.get("mended", {})) | {
+            probe: {"setting": name, "result": trial.result} for probe, (name, trial) in mended.items()
+        }
     data = {
         "date": f"{datetime.now(UTC):%Y-%m-%d}",
         "machine": MACHINE,

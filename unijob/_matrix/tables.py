@@ -160,7 +160,7 @@ _CHAOS = (
     "job ran, a job that has not finished is Stranded if the broker still has it, waiting or failed, and otherwise "
     "Lost; a copy on the broker can hide a lost job, so Lost is the least. "
     "Recovery is the time from the start of a run that was cut off to the next one, with any outage between. "
-    "Celery on Redis, RQ and Huey, alone or attached, pop a job before it is recorded, and a kill just then loses it; "
+    "Celery on Redis, RQ and Huey, alone or attached, pop a job before it is recorded, and a fault just then loses it; "
     "from a URL that is one step. Attached, a killed worker's jobs come back when its backend's settings say, which "
     "can be long after this run has ended. "
     "Seed {seed}, on {date}."
