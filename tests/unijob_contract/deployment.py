@@ -168,7 +168,8 @@ class Worker:
 
     def stop(self):
         self.process.send_signal(self.stop_signal)
-        assert self.wait(40) == 0, self.log
+        # A stock RQ worker takes a minute when its pub/sub thread reads the last reply before it is told to stop.
+        assert self.wait(80) == 0, self.log
 
     def kill(self):
         if self.process.poll() is None:

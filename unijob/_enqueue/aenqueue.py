@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
+from unijob._adapter.base import Adapter
 from unijob._enqueue import transactions
 from unijob._enqueue.enqueue import admit, send
 from unijob._enqueue.prepared import Prepared
@@ -25,8 +26,8 @@ callers_loop: ContextVar[Any] = ContextVar("unijob.callers_loop", default=None)
 
 @dataclass
 class _Outages:
-    last: dict[str, tuple[float, str]] = field(default_factory=dict)
-    """By a backend's name: when a send last failed, and why."""
+    last: dict[Adapter, tuple[float, str]] = field(default_factory=dict)
+    """By backend: when a send last failed, and why."""
 
 
 async def aenqueue(prepared: Prepared) -> Envelope | None:
@@ -46,7 +47,7 @@ def _send(job: Routed | None, called: float) -> Envelope | None:
     if job is None:
         return None
     outages = runtime[_Outages].last
-    failed_at, reason = outages.get(job.adapter.name, (called, ""))
+    failed_at, reason = outages.get(job.adapter, (called, ""))
     if failed_at > called:
         failure = EnqueueError(f"{job.envelope.job} was not sent, since {reason}")
         emit("enqueue_failed", job.envelope, Failure.of(failure))
@@ -54,7 +55,7 @@ def _send(job: Routed | None, called: float) -> Envelope | None:
     try:
         return next(iter(send(job.adapter, [job.envelope])), None)
     except EnqueueError as error:
-        outages[job.adapter.name] = time.monotonic(), str(error)
+        outages[job.adapter] = time.monotonic(), str(error)
         raise
 
 
