@@ -14,8 +14,6 @@ from unijob._adapter.url import BackendURL
 from unijob._lua import EVEN_WHEN_FULL
 from unijob.errors import ConfigurationError
 
-SCHEMES = ("redis", "rediss", "unix", "redis+socket")
-
 RUN_COMMANDS = """
 local function run(at, last)
     local replies = {}

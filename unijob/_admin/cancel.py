@@ -50,8 +50,10 @@ def cancel_all(ids: Sequence[str], pattern: str | None = None) -> None:
             records.amend(store, id, ["waiting", "failed"], state="discarded", cancelled=True)
     for adapter in dict.fromkeys([settings().adapter, *map(settings().named, settings().names)]):
         try:
-            for chosen, glob in [(parked, None)] * bool(ids) + [([], pattern)] * bool(pattern):
-                failed.cancel(adapter, chosen, glob)
+            if ids:
+                failed.cancel(adapter, parked, None)
+            if pattern:
+                failed.cancel(adapter, [], pattern)
         except BrokerError as error:  # it is cancelled all the same, should it be retried
             log.warning("If the job is parked, it stays so. %s", error)
     stop_cancelled_runs()

@@ -73,12 +73,12 @@ class Debounces(StoreMiddleware):
         if batch.adapter.in_caller or not store_for(batch.adapter):
             return proceed()
         numbered: dict[str, tuple[_Series, float]] = {}
-        changed: dict[str, Envelope] = {}
-        for store, job, envelope in self.ours_in(batch, [each for each in batch.envelopes if each.debounce_key]):
-            changed[envelope.id] = _delayed(envelope, _Series(store, job, envelope).wait)
+        keyed = [each for each in batch.envelopes if each.debounce_key]
+        calls = [(store, _Series(store, job, each), each) for store, job, each in self.ours_in(batch, keyed)]
+        changed = {each.id: _delayed(each, series.wait) for _, series, each in calls}  # should the store be down
         with best_effort("debounced", batch):
-            for store, job, envelope in self.ours_in(batch, [each for each in batch.envelopes if each.debounce_key]):
-                numbered[envelope.id] = (series := _Series(store, job, envelope)), store.now()
+            for store, series, envelope in calls:
+                numbered[envelope.id] = series, store.now()
                 number, wait = series.change(series.take_a_number)
                 changed[envelope.id] = _delayed(envelope, wait).replace(debounce_number=number)
         batch.envelopes = [changed.get(each.id, each) for each in batch.envelopes]
