@@ -20,6 +20,7 @@ from unijob._config.settings import settings
 from unijob._timings import timings
 from unijob.adapter import Failure, Parked
 from unijob_contract import jobs, journal
+from unijob_engine.rabbitmq.connection import Connection, Refused
 
 
 def park(site, count):
@@ -257,3 +258,21 @@ def test_a_fork_beside_a_reading_thread_loses_no_job_on_sqlite(make_site, name):
     assert producer.wait() == 0, producer.log
     site.wait("sent", 8)
     assert site.counts().ready == 81
+
+
+def test_senders_that_declare_a_delay_queue_at_the_same_moment_are_all_confirmed(make_site, monkeypatch):
+    site = make_site("celery+amqp")
+    jobs.note.using(wait=3600).enqueue("declares the rung")
+    publish, refusals = Connection.publish, []
+
+    def as_without_a_leader(connection, messages):
+        """The real moment lasts for milliseconds, and about one race in fifty meets it."""
+        if site.adapter.topology.is_rung(messages[0][0]) and len(refusals) < 2:
+            refusals.append(messages)
+            raise Refused(messages)
+        return publish(connection, messages)
+
+    monkeypatch.setattr(Connection, "publish", as_without_a_leader)
+    jobs.note.using(wait=0.5).enqueue("delayed")
+    site.start()
+    assert (len(site.wait("delayed")), len(refusals)) == (1, 2)

@@ -27,12 +27,20 @@ from unijob_engine.timeouts import ANSWER_TIMEOUT, CONNECT_TIMEOUT
 
 log = logging.getLogger("unijob")
 
-ERRORS = (amqp.exceptions.AMQPError, amqp.exceptions.MessageNacked, OSError)
+ERRORS = (amqp.exceptions.AMQPError, OSError)
 _LONGEST_REST = 60.0  # firewalls forget a silent connection without telling either end
 _MOMENT = 0.02
 _WARM = 0.01
 _KEPT = 8
 _ALARM = "has a memory or disk alarm, and takes no messages. Free some of either, or let workers drain its queues."
+
+
+class Refused(OSError):
+    """RabbitMQ has answered for all messages of a publish, and has not taken these."""
+
+    def __init__(self, messages: list[tuple[str, Any]]) -> None:
+        super().__init__("the broker refused the message; a queue may be full")
+        self.messages = messages
 
 
 class Connection:
@@ -64,7 +72,8 @@ class Connection:
         self.channel = self._connection.channel()
         self.channel.confirm_select()
         self._published = 0
-        self._unconfirmed: set[int] = set()
+        self._unconfirmed: dict[int, tuple[str, Any]] = {}
+        self._refused: list[tuple[str, Any]] = []
         self._returned: list[Any] = []
         self.channel.events["basic_ack"].add(self._on_ack)
         self.channel.events["basic_nack"].add(self._on_nack)
@@ -87,14 +96,16 @@ class Connection:
             self._connection.sock.settimeout(None)
         for queue, message in messages:
             self._published += 1
-            self._unconfirmed.add(self._published)
+            self._unconfirmed[self._published] = queue, message
             # `basic_publish` would first look for news from the broker, for each message.
             self.channel.send_method(amqp.spec.Basic.Publish, "Bssbb", (0, "", queue, True, False), message)
         while self._unconfirmed:
             self._connection.drain_events()
         if self.patient:
             self._connection.sock.settimeout(ANSWER_TIMEOUT)
-        returned, self._returned = self._returned, []
+        returned, refused, self._returned, self._refused = self._returned, self._refused, [], []
+        if refused:
+            raise Refused(refused + returned)
         return returned
 
     def read(self) -> bool:
@@ -139,11 +150,12 @@ class Connection:
         if blocked and self.patient:
             log.warning("RabbitMQ has a memory or disk alarm. A job waits to be stored until that ends.")
 
-    def _on_ack(self, tag: int, multiple: bool) -> None:
-        self._unconfirmed -= {each for each in self._unconfirmed if each <= tag} if multiple else {tag}
+    def _on_ack(self, tag: int, multiple: bool) -> list[tuple[str, Any]]:
+        tags = [each for each in self._unconfirmed if each <= tag] if multiple else [tag]
+        return [self._unconfirmed.pop(each) for each in tags if each in self._unconfirmed]
 
     def _on_nack(self, tag: int, multiple: bool) -> None:
-        raise amqp.exceptions.MessageNacked("the broker refused the message; a queue may be full")
+        self._refused += self._on_ack(tag, multiple)
 
     def _on_return(self, error: Exception, exchange: str, queue: str, message: Any) -> None:
         self._returned.append((queue, message))

@@ -24,13 +24,14 @@ from unijob.adapter import (
 )
 from unijob.errors import BrokerError, UnreadableMessage
 from unijob_engine.rabbitmq.address import Address
-from unijob_engine.rabbitmq.connection import Connection, ConnectionPool, body_of
+from unijob_engine.rabbitmq.connection import Connection, ConnectionPool, Refused, body_of
 from unijob_engine.rabbitmq.export import Export, copy_of, give_back, present_messages
 from unijob_engine.rabbitmq.topology import FRONT, QUEUE_HEADER, Topology, sizes
 from unijob_engine.timeouts import machine
 
 _PERSISTENT = 2
 _LOCK_PATIENCE = 30.0
+_ELECTION = 3.0
 _UNLISTED = "That is of these queues: AMQP cannot list them. Name any other of the host's in configure(queues=[...])."
 
 CONSUMER_TIMEOUT_RISK = (
@@ -75,12 +76,24 @@ class RabbitMQQueues(Adapter):
         with self.pool.acquire(patient=patient) as connection:
             for _ in range(2):
                 messages = [address(connection, envelope) for envelope in envelopes]
-                returned = {message.properties["message_id"] for _, message in connection.publish(messages)}
+                returned = {message.properties["message_id"] for _, message in self._confirmed(connection, messages)}
                 envelopes = [envelope for envelope in envelopes if envelope.id in returned]
                 if not envelopes:
                     return
                 self.topology.forget()
         raise BrokerError(f"{self.url} keeps losing the queue for {envelopes[0].queue!r}; is something deleting it?")
+
+    def _confirmed(self, connection: Connection, messages: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+        """`publish`. A rung refuses messages while it has no leader, as when another sender has just declared it."""
+        give_up = time.monotonic() + _ELECTION
+        while True:
+            try:
+                return connection.publish(messages)
+            except Refused as refused:
+                messages = refused.messages
+                if time.monotonic() > give_up or not any(self.topology.is_rung(name) for name, _ in messages):
+                    raise
+                time.sleep(0.05)
 
     def park(self, parked: Parked) -> None:
         message = amqp.Message(parked.dumps(), content_type="application/json", delivery_mode=_PERSISTENT)

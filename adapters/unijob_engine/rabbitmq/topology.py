@@ -71,6 +71,9 @@ class Topology:
         """From the top down, as a message goes."""
         return [name for name in map(self._rung, reversed(range(_RUNGS))) if name in recorded]
 
+    def is_rung(self, name: str) -> bool:
+        return bool(self.rungs({name}))
+
     def route(self, connection: Connection, queue: str, due: float) -> tuple[str, dict[str, str]]:
         """Declare a way that reaches `queue` no sooner than `due`. Returns its first queue, and the headers."""
         self.declare(connection, queue)
