@@ -1,7 +1,7 @@
 """Notes for several tenants, whose words a job counts after each note is committed.
 
 uvicorn notes:app           # then POST {"text": "..."} to /notes, with an X-Tenant header
-unijob worker -A notes
+unijob worker -A notes -t 100   # up to 100 jobs at once, on one event loop and so with one engine
 """
 
 import os

@@ -206,7 +206,8 @@ def test_a_worker_whose_folder_is_deleted_exits_and_keeps_the_job(make_site):
     )
 
 
-def test_an_application_may_patch_with_gevent(app):
+@pytest.mark.parametrize("option", ["-c", "-t"])
+def test_an_application_may_patch_with_gevent(app, option):
     site = app("""
         from gevent import monkey
         monkey.patch_all()
@@ -218,7 +219,7 @@ def test_an_application_may_patch_with_gevent(app):
                 pass
             time.sleep(60)
     """)
-    site.drain("-c", "2")
+    site.drain(option, "2")
     assert (site.marks(), [each.error.type for each in site.parked()]) == ([True, True], ["JobTimeout"])
 
 

@@ -107,7 +107,7 @@ def test_the_fastapi_notes(site, postgresql, monkeypatch):
             "DATABASE_URL",
             postgresql.replace("postgresql", "postgresql+psycopg", 1).removesuffix("postgres") + "default",
         )
-    worker = site.start("-A", "notes")
+    worker = site.start("-A", "notes", "-t", "100")
     site.until(lambda: "Worker ready" in worker.log)
     assert "['1 words for acme', '3 words for acme', '2 words for globex']" in run(site, [sys.executable, "-c", NOTES])
     worker.stop()

@@ -2,8 +2,11 @@
 
 import logging
 import os
-from collections.abc import Sequence
-from functools import partial
+import re
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
+from typing import Any
 
 import click
 
@@ -14,25 +17,59 @@ from unijob._job import checks
 from unijob._middleware import start_in_worker
 from unijob._worker.app import App, set_up_logging, stock_command
 from unijob._worker.green import unpatched
+from unijob._worker.messages import Start
+from unijob._worker.reload import is_watched, run_and_watch
 from unijob.errors import ConfigurationError
 
 log = logging.getLogger("unijob")
 
+_UNITS = {"k": 1, "m": 2, "g": 3}
+
+
+def _size(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"(\d+\.?\d*) ?([kmg])(i?)b?", text.strip().lower())) or not float(found[1]):
+        raise click.BadParameter("Give a size with its unit, such as 500MB, 512Mi or 1.5GB.")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** _UNITS[found[2]])
+
+
+def _reloading(command: Callable[..., None]) -> Callable[..., None]:
+    """The process that watches loads no application, so it outlasts one that is broken."""
+
+    @click.option("--reload", is_flag=True, help="Start again when a Python file changes.")
+    @wraps(command)
+    def start(reload: bool, **options: Any) -> None:
+        if reload and options["burst"]:
+            raise click.UsageError("--burst exits, and --reload keeps running. Give one of them.")
+        run_and_watch(options["grace"]) if reload and not is_watched() else command(**options)
+
+    return start
+
 
 @click.command()
 @click.option("-q", "--queue", "given", multiple=True, metavar="QUEUE", help="Serve only this queue; repeatable.")
-@click.option("-c", "--concurrency", type=click.IntRange(min=1), default=1, metavar="N", help="Run N jobs at once.")
+@click.option("-c", "--concurrency", type=click.IntRange(min=1), default=1, metavar="N", help="Start N job processes.")
+@click.option(
+    "-t", "--threads", type=click.IntRange(1, 1000), default=1, metavar="N", help="Run N jobs at once in each."
+)
 @click.option("--burst", is_flag=True, help="Exit when nothing is due or running.")
 @click.option(
-    "--grace", type=click.FloatRange(min=0), default=25, metavar="SECONDS", help="How long a stop waits (25)."
+    "--grace", type=click.FloatRange(0, 1e6), default=25, metavar="SECONDS", help="How long a stop waits (25)."
 )
+@click.option("--max-jobs", type=click.IntRange(min=1), metavar="N", help="Replace a job process after N jobs.")
+@click.option("--max-memory", callback=_size, metavar="SIZE", help="Replace one that has grown past SIZE, as in 500MB.")
 @click.option("-v", "--verbose", is_flag=True, help="Log every job, not only those that fail.")
+@_reloading
 @partial(with_app, loading=unpatched)
-def worker(app: App, given: Sequence[str], concurrency: int, burst: bool, grace: float, verbose: bool) -> None:
-    """Run jobs, on the backend's own worker."""
+def worker(
+    app: App, given: Sequence[str], concurrency: int, threads: int, burst: bool, verbose: bool, **retirement: Any
+) -> None:
+    """Run the jobs of a backend that is configured by a URL."""
     if os.name != "posix":
         raise ConfigurationError("Workers run on Linux and macOS. On Windows, use WSL, or thread:// for development.")
     from unijob._worker.serve import serve
+    from unijob._worker.supervisor import Retirement
 
     if given and not split(given):
         raise ConfigurationError("-q names no queue. Leave it out to serve every queue.")
@@ -52,4 +89,4 @@ def worker(app: App, given: Sequence[str], concurrency: int, burst: bool, grace:
     if adapter.has("counts") or burst:
         busy(adapter, queues)  # a wrong address or password ends here, with one message
     with start_in_worker(once=burst):
-        serve(app, adapter, queues, concurrency, burst=burst, grace=grace, verbose=verbose)
+        serve(Start(app, sys.path, verbose, threads), queues, concurrency, Retirement(**retirement), burst=burst)

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
@@ -17,8 +18,14 @@ T = TypeVar("T")
 
 class Call:
     def __init__(
-        self, job: Declaration, interrupt: Interrupt, timeout: timedelta | None, watchdog: Watchdog | None
+        self,
+        job: Declaration,
+        interrupt: Interrupt,
+        timeout: timedelta | None,
+        watchdog: Watchdog | None,
+        on_timeout: Callable[[], object] | None,
     ) -> None:
+        self._on_timeout = on_timeout
         self._job, self.interrupt, self._timeout, self._watchdog = job, interrupt, timeout, watchdog
         self.deadline: Deadline | None = None
         self._watched: Any = None
@@ -29,7 +36,7 @@ class Call:
         """Start the clock. Call the job inside this."""
         self._load, self._pid = self._job.codec.load(self.interrupt.envelope.arguments), os.getpid()
         if self._timeout:
-            self.deadline = Deadline(seconds := self._timeout.total_seconds())
+            self.deadline = Deadline(seconds := self._timeout.total_seconds(), self._on_timeout)
             deadlines.set((*deadlines.get(), self.deadline))
             self._watch(seconds + CLEAN_UP_TIME)
         if self._watchdog:
@@ -52,6 +59,13 @@ class Call:
         if self.deadline:
             return self.deadline.call(partial(self.interrupt.call, function))
         return self.interrupt.call(function)
+
+    def extend(self, seconds: float) -> None:
+        """Give back time that was not the job's to use."""
+        if self.deadline and not (self.deadline.rung or self.interrupt.requested):
+            self.deadline.at += seconds
+            with self._lock:
+                self._watch(max(self.deadline.at - time.monotonic(), 0) + CLEAN_UP_TIME)
 
     def _call(self) -> object:
         args, kwargs = self._load()

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import threading
 import time
 from collections.abc import Coroutine, Generator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
@@ -9,10 +10,14 @@ from functools import partial
 from typing import Any
 
 from unijob._execute.call import Call
+from unijob._execute.deadline import Deadline
+from unijob._execute.interrupt import Interrupt
 from unijob._execute.loops import plainly
 from unijob._job.run import Run
 from unijob._serialization.values import NotLoaded
 from unijob.errors import JobCancelled, JobTimeout
+
+_STALL = 0.05  # seconds of one step
 
 
 async def perform(run: Run, hooks: list[Any], call: Call) -> object:
@@ -45,28 +50,40 @@ async def _begin(call: Call) -> Any:
         return loading
 
 
+class _Stalls(threading.local):
+    seconds = 0.0
+    """How long jobs have blocked this thread's loop, in all."""
+
+
+_stalls = _Stalls()
+
+
 class _Stoppable:
-    """Steps through a coroutine, so that a timeout or a cancel is raised inside it whether it awaits or blocks."""
+    """Steps through a coroutine, so that a timeout or a cancel is raised inside it whether it awaits or blocks.
+
+    The time for which other jobs block the loop does not count against its timeout.
+    """
 
     def __init__(self, job: Coroutine[Any, Any, object], call: Call) -> None:
         self._job, self._call = job, call
         self._woken_by: type[BaseException] | None = None
         self._task: asyncio.Task[Any] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._stalled = _stalls.seconds
 
     def __await__(self) -> Generator[Any, None, object]:
         task = self._task = asyncio.current_task()
         assert task is not None
-        loop, deadline, interrupt = task.get_loop(), self._call.deadline, self._call.interrupt
-        timer = deadline and loop.call_later(deadline.at - time.monotonic(), self._wake, deadline, JobTimeout)
+        loop, interrupt = task.get_loop(), self._call.interrupt
+        self._watch_the_time()
         interrupt.on_request.append(
             lambda: self._task and loop.call_soon_threadsafe(self._wake, interrupt, JobCancelled)
         )
         error: BaseException | None = None
         try:
             while True:
-                step = partial(self._job.send, None) if error is None else partial(self._job.throw, error)
                 try:
-                    awaited = self._call.stoppably(step)
+                    awaited = self._step(error)
                 except StopIteration as end:
                     return end.value
                 except (JobTimeout, JobCancelled) as stopped:
@@ -84,10 +101,35 @@ class _Stoppable:
                     task.uncancel()
         finally:
             self._task = None
-            if timer:
-                timer.cancel()
+            if self._timer:
+                self._timer.cancel()
 
-    def _wake(self, bell: Any, error: type[BaseException]) -> None:
+    def _step(self, error: BaseException | None) -> Any:
+        self._make_up_for_stalls()
+        step = partial(self._job.send, None) if error is None else partial(self._job.throw, error)
+        began = time.monotonic()
+        try:
+            return self._call.stoppably(step)
+        finally:
+            if (took := time.monotonic() - began) > _STALL:
+                self._stalled = _stalls.seconds = _stalls.seconds + took
+
+    def _make_up_for_stalls(self) -> None:
+        if _stalls.seconds > self._stalled:
+            self._call.extend(_stalls.seconds - self._stalled)
+            self._stalled = _stalls.seconds
+
+    def _watch_the_time(self) -> None:
+        self._make_up_for_stalls()
+        if not (deadline := self._call.deadline):
+            return
+        if (left := deadline.at - time.monotonic()) > 0 or not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(left, self._watch_the_time)
+        else:
+            self._wake(deadline, JobTimeout)
+
+    def _wake(self, bell: Deadline | Interrupt, error: type[BaseException]) -> None:
         if self._task and not (bell.rung or self._woken_by):
-            bell.rung, self._woken_by = True, error
+            bell.mark_rung()
+            self._woken_by = error
             self._task.cancel()

@@ -12,6 +12,7 @@ from types import BuiltinFunctionType, FrameType
 from typing import TypeVar
 
 from unijob._adapter.capabilities import TimeoutLevel
+from unijob._execute.alarms import alarms
 from unijob.errors import JobTimeout
 
 T = TypeVar("T")
@@ -48,9 +49,15 @@ def timeout_level() -> TimeoutLevel:
 class Deadline:
     """The end of one run's time. It rings once, so that the job can clean up undisturbed."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, on_ring: Callable[[], object] | None = None) -> None:
         self.at = time.monotonic() + seconds
         self.rung = False
+        self._on_ring = on_ring
+
+    def mark_rung(self) -> None:
+        self.rung = True
+        if self._on_ring:
+            self._on_ring()
 
     def call(self, function: Callable[[], T]) -> T:
         """Call `function`, and raise JobTimeout in it when the time is up."""
@@ -69,7 +76,8 @@ class Deadline:
             with Timeout(max(self.at - time.monotonic(), 0), JobTimeout()):
                 return function()
         finally:
-            self.rung = time.monotonic() >= self.at
+            if time.monotonic() >= self.at:
+                self.mark_rung()
 
     def _with_alarm(self, function: Callable[[], T]) -> T:
         # A process has one alarm, and an inline job's caller may be using it: theirs still rings on time.
@@ -79,7 +87,7 @@ class Deadline:
         def ring(number: int, frame: FrameType | None) -> None:
             nonlocal theirs
             if theirs is None or theirs >= self.at:
-                self.rung = True
+                self.mark_rung()
                 raise JobTimeout
             theirs = theirs + interval if interval else None
             _arm(min(self.at, theirs or self.at))
@@ -105,18 +113,17 @@ class Deadline:
 
         def ring() -> None:
             if decided.acquire(blocking=False):
-                self.rung = True
+                self.mark_rung()
                 raise_in_thread(thread, JobTimeout)
                 raised.append(True)
 
-        timer = threading.Timer(min(self.at - time.monotonic(), threading.TIMEOUT_MAX), ring)
-        timer.daemon = True
+        timer = alarms.get()
         try:
-            timer.start()
+            timer.set(ring, self.at)
             return function()
         finally:
             if decided.acquire(blocking=False):
-                timer.cancel()
+                timer.clear(ring)
             else:
                 while not raised:  # let the error land here, and not in the code that follows the job
                     time.sleep(SOON)

@@ -85,6 +85,9 @@ class Interrupt:
             raise_in_thread(thread[0], JobCancelled)
             self._raised = True
 
+    def mark_rung(self) -> None:
+        self.rung = True
+
     def _ring(self) -> NoReturn:
         self.rung = self._raised = True
         raise JobCancelled

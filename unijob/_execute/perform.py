@@ -33,8 +33,14 @@ log = logging.getLogger("unijob")
 
 
 def run(
-    job: Declaration, envelope: Envelope, adapter: Adapter, stopping: Stopping = never, watchdog: Watchdog | None = None
+    job: Declaration,
+    envelope: Envelope,
+    adapter: Adapter,
+    stopping: Stopping = never,
+    watchdog: Watchdog | None = None,
+    on_timeout: Callable[[], object] | None = None,
 ) -> Outcome:
+    """`on_timeout` is called, from any thread, just before `JobTimeout` is raised in the job."""
     timeout = envelope.timeout
     if timeout and not (watchdog or timeout_level()):  # only here can it be known
         if "timeout" not in job.options.optional:
@@ -48,7 +54,9 @@ def run(
     directory, interrupt = None if this.inline else current_directory(), Interrupt(envelope)
     try:
         with interrupt:
-            value = context.fresh().run(perform, job, this, Call(job, interrupt, timeout, watchdog), progress)
+            value = context.fresh().run(
+                perform, job, this, Call(job, interrupt, timeout, watchdog, on_timeout), progress
+            )
     except BaseException as error:
         if interrupt.requested:
             return Outcome("cancelled", envelope)

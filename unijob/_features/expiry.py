@@ -25,6 +25,6 @@ class Expiry(Middleware):
     def amend(self, execution: Execution, outcome: Outcome) -> Outcome:
         """A job that has begun no longer expires. A stopping worker may hand one back that has not."""
         untouched = outcome.kind == "interrupted" and outcome.envelope.resumptions == execution.delivered.resumptions
-        if untouched or not execution.started:
+        if (untouched and not outcome.envelope.alone) or not execution.started:
             return outcome
         return replace(outcome, envelope=outcome.envelope.replace(expires_at=None).versioned())

@@ -47,6 +47,8 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     attempt: Annotated[int, Meta(ge=1)] = 1
     failures: tuple[Count, ...] = ()
     crashes: Count = 0
+    alone: bool = False
+    """Whether its next run is to have a process to itself."""
     unknown_since: Instant | None = None
     resumptions: Count = 0
     limit_key: str | None = None

@@ -81,7 +81,7 @@ class Parked(msgspec.Struct, frozen=True, kw_only=True):
     def revived(self) -> Envelope:
         """The envelope to send again, due now, with no counts and no expiry. Raises `UnreadableMessage`."""
         reset = {"run_at": None, "attempt": 1, "failures": (), "crashes": 0, "resumptions": 0, "unknown_since": None}
-        reset |= dict.fromkeys(["expires_at", "debounce_number", "rate_turn"])
+        reset |= dict.fromkeys(["expires_at", "debounce_number", "rate_turn"]) | {"alone": False}
         return Envelope.loads(self.payload).replace(**reset).versioned()
 
     def dumps(self) -> bytes:

@@ -3,32 +3,25 @@
 import os
 
 _HEAD = 4
-_AT_ONCE = 2**14
+_AT_ONCE = 2**12
 
 
 class Channel:
     def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        self._unread = bytearray()
-
-    @property
-    def has_unread(self) -> bool:
-        return bool(self._unread)
+        self.descriptor = descriptor
+        self.unread = b""
 
     def send(self, message: bytes) -> None:
         data = len(message).to_bytes(_HEAD) + message
         while data:
-            data = data[os.write(self._descriptor, data) :]
+            data = data[os.write(self.descriptor, data) :]
 
     def receive(self) -> bytes:
         """Raises EOFError."""
-        return self._take(int.from_bytes(self._take(_HEAD)))
-
-    def _take(self, size: int) -> bytes:
-        while len(self._unread) < size:
-            if not (part := os.read(self._descriptor, max(size - len(self._unread), _AT_ONCE))):
+        data = self.unread
+        while len(data) < (end := _HEAD + int.from_bytes(data[:_HEAD])):
+            if not (part := os.read(self.descriptor, max(end - len(data), _AT_ONCE) if data[3:4] else _AT_ONCE)):
                 raise EOFError
-            self._unread += part
-        taken = bytes(self._unread[:size])
-        del self._unread[:size]
-        return taken
+            data += part
+        self.unread = data[end:]
+        return data[_HEAD:end]

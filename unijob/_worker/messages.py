@@ -1,6 +1,7 @@
 """What a worker and its job processes tell each other."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -10,11 +11,10 @@ from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Failure
 from unijob._worker.app import App
 
-# A job process sends these around the part of a run that its timeout covers.
-TIMED, UNTIMED = b"timed", b"untimed"
-
-CANCEL = ".cancel"
-"""After the name of `last_answer`, that of the file with the id of the job to cancel."""
+# A job process sends these around the part of a run that its timeout covers. The seconds until the kill follow TIMED.
+TIMED, UNTIMED = b"timed ", b"untimed"
+TIMED_OUT = b"out of time"
+"""It is raising `JobTimeout` in the run. If that is never said, another job may be what holds the process up."""
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,17 @@ class Start:
     app: App
     path: list[str]
     verbose: bool
-    last_answer: str = ""
-    """The file for the outcome of a job that has closed its process's descriptors."""
+    threads: int = 1
+    files: str = ""
+    """How the names of one process's files start."""
+
+    def last_answer(self, slot: int) -> Path:
+        """The file for the outcome of a job that has closed its process's descriptors."""
+        return Path(f"{self.files}-{slot}")
+
+    def cancel_file(self, id: str) -> Path:
+        """It tells which job a signal is for, so that a late or a stray one cancels no other."""
+        return Path(f"{self.files}-{id}.cancel")
 
 
 def encode_outcome(outcome: Outcome) -> bytes:

@@ -4,12 +4,14 @@ The backend's worker holds each message in a thread and runs no job code, so it 
 leases and to answer heartbeats, whatever a job does. That is also what lets a timeout kill a job on every backend.
 """
 
-import math
+import logging
 import os
+import resource
 import threading
-import time
 from contextlib import suppress
-from queue import SimpleQueue
+from dataclasses import replace
+
+import msgspec
 
 from unijob._adapter.base import Adapter
 from unijob._config.registry import Declaration
@@ -18,54 +20,69 @@ from unijob._execute.interrupt import Interrupt
 from unijob._job.outcome import Outcome
 from unijob._serialization.envelope import Envelope
 from unijob._worker.messages import Start, decode_outcome
-from unijob._worker.process import Died, JobProcess
+from unijob._worker.slot import Died, Slot
+from unijob._worker.supervisor import Retirement, Supervisor
 from unijob.errors import ConfigurationError
 
-_EXIT_TIME = 5.0
-_STARTS = 5
+log = logging.getLogger("unijob")
+
+_ALONE_AT_ONCE = 4  # or as many as there are processes, if those are more
+_FILES_A_SLOT = 8  # its socket in each process that is retiring too, and its connections
 
 
 class Pool:
-    def __init__(self, start: Start, size: int, stopping: threading.Event) -> None:
-        self._start = start
+    def __init__(self, start: Start, size: int, retirement: Retirement, stopping: threading.Event) -> None:
         self._stopping = stopping
         self._aborted = False
-        self.broken: ConfigurationError | None = None
         self._stop_pipe, self._stop_notice = os.pipe()  # readable once the worker is stopping
-        self._processes = [JobProcess(start, self._stop_pipe) for _ in range(size)]
-        self._idle: SimpleQueue[int] = SimpleQueue()
-        for slot in range(size):
-            self._idle.put(slot)
+        self._usual = self._alone = Supervisor(start, size, retirement, self._stop_pipe, stopping)
+        if start.threads > 1:
+            most = max(size, _ALONE_AT_ONCE)
+            self._alone = Supervisor(replace(start, threads=1), most, retirement, self._stop_pipe, stopping, spare=True)
+        _allow_open_files(size * start.threads * _FILES_A_SLOT)
 
-    def wait_until_ready(self) -> None:
-        try:
-            for process in self._processes:
-                process.wait_until_ready()
-        except Died as died:
-            raise ConfigurationError(f"A job process {died} while loading the application; see above.") from None
+    @property
+    def broken(self) -> ConfigurationError | None:
+        return self._usual.broken or self._alone.broken
+
+    def start(self) -> None:
+        self._usual.start()
 
     def run(self, job: Declaration, envelope: Envelope, adapter: Adapter) -> Outcome:
-        slot = self._idle.get()
+        # A job may take down its whole worker, and then it comes back with nothing but a count.
+        supervisor = self._alone if envelope.alone or envelope.crashes > 1 else self._usual
+        if not (slot := supervisor.acquire()):
+            return Outcome.given_back(envelope, str(self.broken or "The worker is stopping, so this job goes back."))
+        shared, envelope = supervisor is not self._alone, envelope.replace(alone=False) if envelope.alone else envelope
         try:
-            if not (process := self._ready(slot)):
-                return Outcome.given_back(
-                    envelope, str(self.broken or "The worker is stopping, so this job goes back.")
-                )
-            limit = envelope.timeout.total_seconds() if envelope.timeout else math.inf
-            try:
-                with Interrupt(envelope) as interrupt:
-                    outcome = decode_outcome(process.ask(envelope.dumps().encode(), limit, interrupt), envelope)
-            except TimeoutError:
-                outcome = rules.after_kill(job, envelope, adapter)
-            except Died as died:
-                if self._aborted:
-                    return Outcome.given_back(envelope, f"{job.name}[{envelope.id}] was cut off, and goes back.")
-                return rules.after_crash(envelope, str(died))
-            if outcome.kind != "succeeded" and process.overran:
-                self._replace(slot)  # threads and programs that the run started must not overlap its retry
+            with Interrupt(envelope) as interrupt:
+                answer = slot.ask(envelope.dumps().encode(), interrupt, supervisor.while_stuck)
+            outcome = decode_outcome(answer, envelope)
+            if outcome.kind != "succeeded" and slot.overran and not shared:
+                slot.process.end()  # threads and programs that the run started must not overlap its retry
+            return outcome
+        except Died as died:
+            outcome = self._after_death(job, envelope, adapter, slot, str(died), shared)
+            if outcome.runs_again and self._alone is not self._usual:
+                return msgspec.structs.replace(outcome, envelope=outcome.envelope.replace(alone=True))
             return outcome
         finally:
-            self._idle.put(slot)
+            slot.finish()
+            supervisor.release(slot)
+
+    def _after_death(
+        self, job: Declaration, envelope: Envelope, adapter: Adapter, slot: Slot, how: str, shared: bool
+    ) -> Outcome:
+        if slot.stuck and (slot.overran or slot.process.runs_at_end == 1):
+            return rules.after_kill(job, envelope, adapter)
+        if self._aborted:
+            return Outcome.given_back(envelope, f"{job.name}[{envelope.id}] was cut off, and goes back.")
+        if not shared:
+            return rules.after_crash(envelope, how)
+        log.warning(
+            "The process of %s[%s] %s. The job runs again alone, which uses no attempt.", job.name, envelope.id, how
+        )
+        return Outcome("interrupted", envelope.replace(run_at=None))
 
     def stop(self) -> None:
         """Start no more jobs, and tell the running ones."""
@@ -75,36 +92,17 @@ class Pool:
     def abort(self) -> None:
         """Kill the running jobs. They go back to their queues."""
         self._aborted = True
-        for process in self._processes:
-            if process.alive:
-                process.kill()
+        self._usual.kill()
+        self._alone.kill()
 
     def close(self) -> None:
-        for process in self._processes:
-            process.dismiss()
-        deadline = time.monotonic() + _EXIT_TIME
-        for process in self._processes:
-            process.close(max(deadline - time.monotonic(), 0))
+        self._stopping.set()
+        for supervisor in {self._usual, self._alone}:
+            supervisor.close()
 
-    def _replace(self, slot: int) -> None:
-        self._processes[slot].close()
-        if not self._stopping.is_set():
-            try:
-                self._processes[slot] = JobProcess(self._start, self._stop_pipe)
-            except OSError as error:  # a deploy may have deleted the folder, or the interpreter
-                self.broken = ConfigurationError(f"A job process cannot be started ({error}); start the worker again.")
-                self._stopping.set()
 
-    def _ready(self, slot: int) -> JobProcess | None:
-        if (process := self._processes[slot]).ready and process.alive and not self._stopping.is_set():
-            return process
-        for _ in range(_STARTS):
-            if not self._processes[slot].alive:
-                self._replace(slot)
-            if self._stopping.is_set():
-                return None
-            with suppress(Died):
-                self._processes[slot].wait_until_ready()
-                return self._processes[slot]
-        self.broken = ConfigurationError("New job processes keep dying while they load the application; see above.")
-        return None
+def _allow_open_files(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count + 256:
+        with suppress(ValueError, OSError):  # then a process that cannot be started says so
+            resource.setrlimit(resource.RLIMIT_NOFILE, (count + 256 if hard < 0 else min(count + 256, hard), hard))

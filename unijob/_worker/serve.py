@@ -13,9 +13,9 @@ from types import FrameType
 
 from unijob._adapter.base import Adapter
 from unijob._adapter.protocols import Consuming, busy, require
-from unijob._worker.app import App
 from unijob._worker.messages import Start
 from unijob._worker.pool import Pool
+from unijob._worker.supervisor import Retirement
 from unijob._worker.worker import Worker
 from unijob.errors import BrokerError
 
@@ -30,16 +30,17 @@ _ECHO = 0.2
 _FAREWELL = 4.0
 
 
-def serve(
-    app: App, adapter: Adapter, queues: Sequence[str], concurrency: int, *, burst: bool, grace: float, verbose: bool
-) -> None:
+def serve(start: Start, queues: Sequence[str], processes: int, retirement: Retirement, *, burst: bool) -> None:
+    adapter, concurrency, grace = start.app.adapter, processes * start.threads, retirement.grace
     signals: list[float] = []
     stopping = threading.Event()
     _on_signals(lambda number, frame: sys.exit(0))  # nothing runs yet
-    with closing(Pool(Start(app, sys.path, verbose), concurrency, stopping)) as pool:
-        pool.wait_until_ready()
+    with closing(Pool(start, processes, retirement, stopping)) as pool:
+        pool.start()
         _on_signals(lambda number, frame: signals.append(time.monotonic()))
-        worker = Worker(adapter, pool.run, queues=queues, concurrency=concurrency, stopping=stopping, verbose=verbose)
+        worker = Worker(
+            adapter, pool.run, queues=queues, concurrency=concurrency, stopping=stopping, verbose=start.verbose
+        )
         log.info("Worker ready on %s; queues: %s; concurrency: %d.", adapter.name, ", ".join(queues), concurrency)
         backend = _in_background(adapter, worker)
         drained = _Drained(adapter, worker)

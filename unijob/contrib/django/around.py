@@ -1,15 +1,16 @@
 """What Django does around a request, done around a job."""
 
+import threading
 from asyncio import AbstractEventLoop
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
-from asgiref.sync import AsyncToSync, SyncToAsync
+from asgiref.sync import AsyncToSync, SyncToAsync, ThreadSensitiveContext
 from django.conf import settings
-from django.db import close_old_connections, reset_queries
+from django.db import close_old_connections, connections, reset_queries
 from django.utils import timezone, translation
 
 from unijob._compat import off_the_loop
@@ -65,19 +66,36 @@ def _with_fresh_connections(run: Run) -> Iterator[None]:
             AsyncToSync.executors.current = _OnThisThread()  # it is set in the job's context alone
         yield
         return
-    _close_stale(run)
+    job = registry.find(run.name)
+    with _closing_stale(_close_on_this_thread):
+        if not (job and job.is_async):
+            yield
+        elif threading.current_thread() is threading.main_thread():
+            # The async ORM works on asgiref's one thread, which has connections of its own.
+            with _closing_stale(lambda: SyncToAsync.single_thread_executor.submit(_close_on_this_thread).result()):
+                yield
+        else:
+            yield from _with_a_thread_of_its_own()
+
+
+@contextmanager
+def _closing_stale(close: Callable[[], object]) -> Iterator[None]:
+    close()
     try:
         yield
     finally:
-        _close_stale(run)
+        close()
 
 
-def _close_stale(run: Run) -> None:
-    _close_on_this_thread()
-    job = registry.find(run.name)
-    if job and job.is_async:
-        # The async ORM works on asgiref's one thread, which has connections of its own.
-        SyncToAsync.single_thread_executor.submit(_close_on_this_thread).result()
+def _with_a_thread_of_its_own() -> Iterator[None]:
+    """Async jobs that share a loop each get a thread for the ORM, and so a connection, as requests do under ASGI."""
+    SyncToAsync.thread_sensitive_context.set(context := ThreadSensitiveContext())
+    try:
+        yield
+    finally:
+        if thread := SyncToAsync.context_to_thread_executor.pop(context, None):
+            with thread:
+                thread.submit(connections.close_all)
 
 
 def _close_on_this_thread() -> None:

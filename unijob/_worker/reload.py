@@ -1,0 +1,34 @@
+"""`unijob worker --reload`. The whole worker starts anew, since its main process holds the jobs' options too."""
+
+import os
+import shlex
+import sys
+
+import click
+
+from unijob.errors import ConfigurationError
+
+_WATCHED = "UNIJOB_RELOADING"
+
+
+def is_watched() -> bool:
+    return _WATCHED in os.environ
+
+
+def run_and_watch(grace: float) -> None:
+    """Run this very command until a signal comes, and restart it when a Python file below this folder changes."""
+    try:
+        import watchfiles
+    except ModuleNotFoundError:
+        raise ConfigurationError('--reload needs watchfiles. Run: pip install "unijob[reload]"') from None
+
+    os.environ[_WATCHED] = "1"
+    watchfiles.run_process(
+        os.getcwd(),
+        target=shlex.join([sys.executable, *sys.orig_argv[1:]]),
+        target_type="command",
+        watch_filter=watchfiles.PythonFilter(),
+        callback=lambda changes: click.echo("The source has changed, so the worker starts again.", err=True),
+        sigint_timeout=int(grace) + 10,
+        ignore_permission_denied=True,
+    )
