@@ -1,7 +1,6 @@
 """Where a backend's worker gets its messages: one for each free thread, and none ahead."""
 
 import logging
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -44,7 +43,7 @@ class Consumer(ABC):
         """Give the message back."""
 
     @abstractmethod
-    def _fetch(self, deadline: float) -> Delivery | None: ...
+    def _fetch(self, seconds: float) -> Delivery | None: ...
 
     def _message(self, delivery: Delivery) -> bytes:
         return delivery.item
@@ -54,8 +53,7 @@ class Consumer(ABC):
 
         `read` turns a delivery into the backend's message, or None if that is gone. One that it rejects is parked.
         """
-        deadline = time.monotonic() + seconds
-        while delivery := self._fetch(deadline):
+        while delivery := self._fetch(seconds):
             try:
                 if (message := read(delivery)) is not None:
                     return message

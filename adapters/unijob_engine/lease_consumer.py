@@ -5,14 +5,14 @@ ahead, so a later urgent job waits. This consumer takes one message for each fre
 """
 
 import logging
+import math
 import threading
 import time
 from collections import deque
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from functools import partial
 from queue import Empty, Queue
-from typing import Protocol, Self
+from typing import Protocol, Self, runtime_checkable
 
 from unijob._leases import Reaper
 from unijob._threads import Periodic
@@ -25,6 +25,8 @@ log = logging.getLogger("unijob")
 
 _REQUEUE_EVERY = 0.1
 _POLL_EVERY = 0.05
+_LOOK_EVERY = 0.9  # while idle, for what rings no bell: an expired lease, or the job of an older producer
+_HAND_OVER = 0.002
 
 
 class LeaseStorage(Protocol):
@@ -46,8 +48,21 @@ class LeaseStorage(Protocol):
         """
 
 
+@runtime_checkable
+class Bell(Protocol):
+    """A storage that tells an idle worker of new jobs, so that it need not poll."""
+
+    def expects(self, queues: Sequence[str], seconds: float) -> bool:
+        """Whether there will be something to fetch or to requeue within that time."""
+
+    def wait_for_ring(self, queues: Sequence[str]) -> str | None:
+        """Wait a few seconds for a send, and return its queue. One worker hears of each."""
+
+    def ring(self, queue: str) -> None: ...
+
+
 class LeaseConsumer(Consumer):
-    """Use it as a context manager: meanwhile, a thread renews its leases, and another requeues what is due."""
+    """Use it as a context manager: meanwhile, threads renew its leases, requeue what is due and listen for sends."""
 
     def __init__(self, storage: LeaseStorage, worker: Worker) -> None:
         self._storage = storage
@@ -56,8 +71,12 @@ class LeaseConsumer(Consumer):
         self._free = threading.Semaphore(worker.concurrency)
         # Each is for a thread that has just become free. A SimpleQueue's timed `get` can wait for ever, when another
         # thread takes the item that woke it.
-        self._fetched: Queue[Delivery] = Queue()
-        self._next_poll = 0.0  # one thread polls for all that are idle
+        self._fetched: Queue[Delivery | None] = Queue()
+        self._waiting = threading.Lock()  # one thread waits and polls for all that are idle
+        self._next_poll = self._next_look = 0.0
+        self._bell = storage if isinstance(storage, Bell) else None
+        self._quiet_from = 0.0 if self._bell else math.inf
+        self._has_room = threading.Event()
         self._held: set[Delivery] = set()
         self._unfinished: deque[Delivery] = deque()  # done, but the broker has not heard so
         self._reaper = Reaper()
@@ -70,9 +89,13 @@ class LeaseConsumer(Consumer):
     def __enter__(self) -> Self:
         for periodic in self._background:
             periodic.start()
+        self._listener = self._bell and Periodic("Listening for jobs", partial(self._listen, self._bell), 0).start()
         return self
 
     def __exit__(self, *error: object) -> None:
+        if self._listener:
+            self._listener.stop(0)
+        self._quiet_from = self._next_look = math.inf
         for periodic in self._background:
             periodic.stop()
         for delivery in list(self._held.difference(self._unfinished)):
@@ -93,7 +116,7 @@ class LeaseConsumer(Consumer):
         if following:
             self._fetched.put(following)
         else:
-            self._free.release()
+            self._release()
 
     def nack(self, delivery: Delivery) -> None:
         self._held.discard(delivery)
@@ -102,27 +125,37 @@ class LeaseConsumer(Consumer):
         except BrokerError as error:  # its lease runs out by itself
             log.warning("%s", error)
         finally:
-            self._free.release()
+            self._release()
+
+    def _release(self) -> None:
+        self._free.release()
+        self._has_room.set()
 
     def _message(self, delivery: Delivery) -> bytes:
         return self._storage.message(delivery)
 
-    def _fetch(self, deadline: float) -> Delivery | None:
-        while not self.worker.stopping.is_set():
-            if self._fetched.empty() and (delivery := self._poll()):
-                return delivery
-            try:
-                return self._fetched.get(timeout=_POLL_EVERY)
-            except Empty:
-                if time.monotonic() >= deadline:
-                    return None
-        with suppress(Empty):  # it also keeps callers from asking again at once
-            self.nack(self._fetched.get(timeout=_POLL_EVERY))
+    def _fetch(self, seconds: float) -> Delivery | None:
+        if not self.worker.stopping.is_set() and self._fetched.qsize() and (delivery := self._next_fetched(0)):
+            return delivery
+        with self._waiting:
+            deadline = time.monotonic() + seconds
+            while not self.worker.stopping.is_set():
+                delivery = None if self._fetched.qsize() else self._poll()
+                if (delivery := delivery or self._next_fetched(_POLL_EVERY)) or time.monotonic() >= deadline:
+                    return delivery
+        if delivery := self._next_fetched(_POLL_EVERY):  # it also keeps callers from asking again at once
+            self.nack(delivery)
         return None
+
+    def _next_fetched(self, seconds: float) -> Delivery | None:
+        try:
+            return self._fetched.get(timeout=seconds)
+        except Empty:
+            return None
 
     def _poll(self) -> Delivery | None:
         now, delivery = time.monotonic(), None
-        if now >= self._next_poll and self._free.acquire(blocking=False):
+        if self._next_poll <= now < self._quiet_from and self._free.acquire(blocking=False):
             self._next_poll = now + _POLL_EVERY
             try:
                 delivery = self._ack_and_fetch(None)
@@ -131,8 +164,24 @@ class LeaseConsumer(Consumer):
                 self._next_poll = time.monotonic() + timings.reconnect
             finally:
                 if not delivery:
-                    self._free.release()
+                    self._release()
         return delivery
+
+    def _listen(self, bell: Bell) -> None:
+        """Only a worker with a free thread listens. One that has none left passes the word on."""
+        self._has_room.clear()
+        if len(self._held) >= self.worker.concurrency or self.worker.stopping.is_set():
+            self._has_room.wait(1)
+        elif queue := bell.wait_for_ring(self.worker.queues):
+            self._next_poll = self._next_look = 0
+            self._stay_alert(2 * _POLL_EVERY)
+            self._fetched.put(None)
+            time.sleep(_HAND_OVER)
+            if len(self._held) >= self.worker.concurrency or self.worker.stopping.is_set():
+                bell.ring(queue)
+
+    def _stay_alert(self, seconds: float) -> None:
+        self._quiet_from = max(self._quiet_from, time.monotonic() + seconds)
 
     def _ack_and_fetch(self, done: Delivery | None) -> Delivery | None:
         queues = [] if self.worker.stopping.is_set() else self._queues
@@ -152,5 +201,11 @@ class LeaseConsumer(Consumer):
             self._storage.renew(held)
 
     def _requeue_due(self) -> None:
-        own = [delivery.token for delivery in list(self._held)]
-        self._reaper.reap(partial(self._storage.requeue_due, self.worker.queues), own)
+        if own := [delivery.token for delivery in list(self._held)]:
+            self._stay_alert(2 * _REQUEUE_EVERY)
+        if self._bell and time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + _LOOK_EVERY - _REQUEUE_EVERY / 2
+            if self._bell.expects(self.worker.queues, _LOOK_EVERY):
+                self._stay_alert(_LOOK_EVERY + 2 * _REQUEUE_EVERY)
+        if time.monotonic() < self._quiet_from:
+            self._reaper.reap(partial(self._storage.requeue_due, self.worker.queues), own)

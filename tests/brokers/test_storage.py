@@ -1,5 +1,6 @@
 import pickle
 import socket
+import time
 
 import pytest
 
@@ -163,3 +164,19 @@ def test_half_a_frame_from_rabbitmq_holds_up_no_reader_and_is_not_lost(make_site
             theirs.send(heartbeat[4:])
             link.read()
             assert link._connection.bytes_recv == before + 1  # py-amqp counts frames there
+
+
+def test_an_idle_worker_on_redis_is_quiet_and_still_finds_a_job_that_rings_no_bell(make_site, monkeypatch):
+    site = make_site("huey+redis")
+    site.start_idle("-t", "8")
+    with site.server.client() as client:
+
+        def is_quiet():
+            before, began = client.info()["total_commands_processed"], time.monotonic()
+            site.until(lambda: time.monotonic() > began + 3)
+            return client.info()["total_commands_processed"] - before - 1 <= 5 * 3
+
+        site.until(is_quiet, 15)
+        monkeypatch.setattr(site.adapter, "_ringing", lambda queue: b"PING\r\n")  # as 0.2.0 sends
+        jobs.note.enqueue("unannounced")
+    site.wait("unannounced")

@@ -87,11 +87,12 @@ class AmqpConsumer(Consumer):
                 answer(connection.channel, delivery.token.delivery_tag)
         self._free.release()
 
-    def _fetch(self, deadline: float) -> Delivery | None:
+    def _fetch(self, seconds: float) -> Delivery | None:
         stopping = self.worker.stopping
         if not self._free.acquire(timeout=_LOOK_EVERY):
             return None
         with self._waiting:
+            deadline = time.monotonic() + seconds
             while not stopping.is_set() and time.monotonic() < deadline:
                 with self._connected() as existing:
                     connection = existing or self._subscribe()

@@ -25,6 +25,8 @@ from unijob_engine.redis.format import RedisFormat
 from unijob_engine.redis.leases import RedisLeases
 from unijob_engine.redis.queues import RedisQueues
 
+_LISTEN = b"4"  # seconds, which have to be fewer than a request may take
+
 
 class RedisEngine(RedisQueues):
     def __init__(
@@ -41,6 +43,7 @@ class RedisEngine(RedisQueues):
         self._raw = RawPipeline(self.client)
         self._place, self._leases = cache(self._find_place), cache(self._leases_of)
         self._noting = lru_cache(1000)(lambda queue: pack([b"SADD", self._queues_key.encode(), queue.encode()]))
+        self._ringing = lru_cache(1000)(lambda queue: pack(self._ring(queue)))
 
     def capabilities(self, queue: str) -> Capabilities:
         return CAPABILITIES
@@ -54,6 +57,11 @@ class RedisEngine(RedisQueues):
     def push(self, pipe: Pipeline, envelope: Envelope) -> None:
         for command in self.format.pushes(self.ready_key(envelope.queue, envelope.priority), [envelope]):
             pipe.execute_command(*command)
+        pipe.execute_command(*self._ring(envelope.queue))
+
+    def hold(self, pipe: Pipeline, envelope: Envelope, due: float) -> None:
+        super().hold(pipe, envelope, due)
+        pipe.execute_command(*self._ring(envelope.queue))
 
     def forget(self, key: str, pipe: Pipeline, item: bytes) -> None:
         for command in self.format.deletes(key, item):
@@ -80,7 +88,7 @@ class RedisEngine(RedisQueues):
         for queue, members in delayed.items():
             packed += self._noting(queue), pack([b"ZADD", self.key(queue, "delayed").encode(), *members])
         if packed:
-            self._run(packed)
+            self._run([*packed, *map(self._ringing, {envelope.queue for envelope in envelopes})])
 
     def read(self, queue: str, key: str, entries: list[Entry]) -> Sequence[Waiting | None]:
         with self.talking():
@@ -96,7 +104,7 @@ class RedisEngine(RedisQueues):
         self.sweep_parked(lambda parked: True)
         with self.talking() as client:
             for queue in self.queues():
-                client.delete(self.key(queue, "delayed"))
+                client.delete(self.key(queue, "delayed"), self.key(queue, "bell"))
                 for token in client.zrange(self.key(queue, "leases"), 0, -1):
                     client.zadd(self.key(queue, "leases"), {token: 0})
                 self.requeue_due([queue], ())
@@ -139,7 +147,7 @@ class RedisEngine(RedisQueues):
             self._leases(delivery.queue).give_back(delivery.token)
 
     def requeue_due(self, queues: Sequence[str], overdue: Collection[str]) -> list[str]:
-        keys = [self.key(queue, kind) for queue in queues for kind in ("leases", "delayed", "moving")]
+        keys = self._timed_sets(queues)
         expired: list[str] = []
         for place in self._script(scripts.LOOK, [b"%f" % time.time(), b"%f" % timings.lease, *map(str.encode, keys)]):
             queue = queues[place // 3]
@@ -151,6 +159,28 @@ class RedisEngine(RedisQueues):
                 else:
                     client.eval(PUT_BACK, 1, keys[place], time.time())
         return expired
+
+    # A worker's `Bell`. A queue's is a sorted set with one member at the most.
+
+    def expects(self, queues: Sequence[str], seconds: float) -> bool:
+        ready = [key for queue in queues for key in self._ready_keys(queue)]
+        numbers = [b"%f" % (time.time() + seconds), b"%f" % timings.lease, b"%d" % len(ready)]
+        return bool(self._script(scripts.EXPECTS, [*numbers, *map(str.encode, ready + self._timed_sets(queues))]))
+
+    def wait_for_ring(self, queues: Sequence[str]) -> str | None:
+        bells = {self.key(queue, "bell").encode(): queue for queue in queues}
+        rung = self.ask([b"BZPOPMIN", *bells, _LISTEN])
+        return bells[rung[0]] if rung else None
+
+    def ring(self, queue: str) -> None:
+        with self.talking() as client:
+            client.execute_command(*self._ring(queue))
+
+    def _ring(self, queue: str) -> Command:
+        return [b"ZADD", self.key(queue, "bell").encode(), b"0", b"ring"]
+
+    def _timed_sets(self, queues: Sequence[str]) -> list[str]:
+        return [self.key(queue, kind) for queue in queues for kind in ("leases", "delayed", "moving")]
 
     def ask(self, command: Command) -> Any:
         return self._run([pack(command)])

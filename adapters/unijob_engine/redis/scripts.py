@@ -42,6 +42,26 @@ end
 return due
 """
 
+# ARGV: a time by the worker's clock, the lease, how many ready lists follow, those, and then the sets as for LOOK.
+# Returns whether a job is ready, a lease has expired, or something is due by that time.
+EXPECTS = f"""
+local function any(first, last)
+    for n = first, last, 5000 do
+        if redis.call('EXISTS', unpack(ARGV, n, math.min(n + 4999, last))) > 0 then return true end
+    end
+end
+if not any(4, #ARGV) then return 0 end
+if any(4, 3 + ARGV[3]) then return 1 end
+{NOW}
+for n = 4 + ARGV[3], #ARGV do
+    local leases = (n - ARGV[3]) % 3 == 1
+    local first = tonumber(redis.call('ZRANGE', ARGV[n], 0, 0, 'WITHSCORES')[2])
+    if first and first <= (leases and now or tonumber(ARGV[1])) then return 1 end
+    if first and leases and redis.call('ZCOUNT', ARGV[n], now + 2 * ARGV[2], '+inf') > 0 then return 1 end
+end
+return 0
+"""
+
 # KEYS: the delayed jobs. ARGV: the time, and the most jobs and bytes to give.
 DUE = """
 local due, size = {}, 0

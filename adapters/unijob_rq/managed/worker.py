@@ -102,7 +102,8 @@ class _Worker(EmbeddedWorker):
                 job, queue = found
                 self.log.info("Worker %s: %s: %s (%s)", self.name, queue.name, job.description, job.id)
                 return found
-            self.set_state(WorkerStatus.IDLE)
+            if self.get_state() != WorkerStatus.IDLE:
+                self.set_state(WorkerStatus.IDLE)
         return None
 
     def execute_job(self, job: Any, queue: Queue) -> None:
