@@ -1,15 +1,18 @@
 """Run one of the project's tasks in an environment of its own. It needs only Python and pip.
 
 python3 run.py example
+python3 run.py dashboard
 python3 run.py test [pytest's arguments]
 python3 run.py oldest [pytest's arguments]
 python3 run.py lint
+python3 run.py docs
 python3 run.py matrix
 python3 run.py chaos
 python3 run.py bench
 """
 
 import os
+import signal
 import subprocess
 import sys
 import venv
@@ -21,6 +24,8 @@ OLDEST = ROOT / ".ci" / "oldest.txt"
 PYTEST = ["pytest", "-n", "7", "--dist", "worksteal"]
 TASKS = {
     "example": ("all", [["python", str(ROOT / "examples" / "demo.py")]]),
+    "dashboard": ("all", [["python", str(ROOT / "examples" / "dashboard_demo.py")]]),
+    "docs": ("docs", [["mkdocs", "build", "--strict", "--quiet"]]),
     "test": ("test", [PYTEST]),
     "oldest": ("oldest", [[*PYTEST, "--oldest"]]),
     "matrix": ("test", [["python", str(ROOT / "matrix" / "regenerate.py")]]),
@@ -57,8 +62,11 @@ def main(task: str = "", *arguments: str) -> object:
     if task in ("matrix", "chaos", "bench"):  # they use the tests' private servers, and the matrix's hosts
         os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "matrix"), str(ROOT / "tests")])
     for program, *rest in commands:
-        if code := subprocess.call([programs / program, *rest, *arguments], cwd=ROOT):
-            return code
+        with subprocess.Popen([programs / program, *rest, *arguments], cwd=ROOT) as process:
+            interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the task too, which cleans up
+        signal.signal(signal.SIGINT, interrupt)
+        if process.returncode:
+            return process.returncode
     return 0
 
 

@@ -9,7 +9,7 @@ from support.hosted import TUNED, Hosted
 from support.released import released  # noqa: F401
 from support.sampling import sample
 from support.servers import SQS, PgBouncer, PostgreSQL, RabbitMQ, Redis
-from support.tidy import own_hooks, seen  # noqa: F401
+from support.tidy import no_thread_job_outlives_its_test, own_hooks, seen  # noqa: F401
 from unijob._timings import timings
 from unijob_contract.deployment import Deployment
 from unijob_contract.fixtures import clean_slate  # noqa: F401

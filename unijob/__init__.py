@@ -1,6 +1,7 @@
 """Write a background job once; run it on Celery, RQ, Dramatiq or Huey with the same meaning."""
 
 from unijob._admin.cancel import acancel, cancel
+from unijob._admin.pause import pause, resume
 from unijob._config.settings import configure
 from unijob._decorator import Job, job
 from unijob._enqueue.bulk import enqueue_all
@@ -12,7 +13,9 @@ from unijob._features.debounce import Debounces
 from unijob._features.expiry import Expiry
 from unijob._features.flows.building import Flow, chain, group
 from unijob._features.flows.middleware import Flows
+from unijob._features.heartbeats.middleware import Heartbeat
 from unijob._features.limits.middleware import Limits
+from unijob._features.pause.middleware import Pause
 from unijob._features.ping import Ping
 from unijob._features.rates.middleware import Rates
 from unijob._features.relay import Relay
@@ -51,7 +54,7 @@ from unijob.errors import (
 )
 
 # Around a run, a job takes its limit's slot before its rate's start, so that it wastes no start while it is blocked.
-installed().extend([Flows(), Cancel(), Expiry(), Debounces(), Limits(), Rates(), Results()])
+installed().extend([Heartbeat(), Pause(), Flows(), Cancel(), Expiry(), Debounces(), Limits(), Rates(), Results()])
 installed().extend([Schedules(), Relay(), Ping()])
 
 __all__ = [
@@ -101,8 +104,10 @@ __all__ = [
     "group",
     "job",
     "on_failure",
+    "pause",
     "register_type",
     "result",
+    "resume",
     "schedule",
     "step",
     "subscribe",

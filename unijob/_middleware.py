@@ -48,6 +48,26 @@ class Execution:
     started: bool = False
 
 
+@dataclass
+class Serving:
+    """What a worker does, as far as its adapter knows."""
+
+    queues: Sequence[str] | None = None
+    slots: int | None = None
+
+
+@dataclass(frozen=True)
+class Role:
+    """The process in whose background the features work. Without an adapter, it is only a scheduler."""
+
+    adapter: Adapter | None = None
+    serving: Serving = field(default_factory=Serving)
+    once: bool = False
+    """Whether it exits when nothing is due."""
+    stock: bool = False
+    """Whether it is a host's own worker."""
+
+
 Handler = Callable[[Envelope, Adapter], None]
 
 
@@ -94,8 +114,12 @@ class Middleware:
     def before_discard(self, parked: Parked, adapter: Adapter, *, cancelled: bool) -> None:
         """The same for one that is about to be deleted."""
 
-    def in_worker(self, *, once: bool, stock: bool) -> AbstractContextManager[object]:
-        """Stands around the life of a worker, which may be a host's `stock` one. With `once`, it is a short one."""
+    def unpaused(self, queues: Sequence[str]) -> Sequence[str]:
+        """Those that a worker may take jobs from."""
+        return queues
+
+    def in_worker(self, role: Role) -> AbstractContextManager[object]:
+        """Stands around the life of a worker."""
         return nullcontext()
 
 
@@ -131,9 +155,9 @@ def handler_for(envelope: Envelope) -> Handler | None:
     return None
 
 
-def start_in_worker(*, once: bool = False, stock: bool = False) -> ExitStack:
+def start_in_worker(role: Role) -> ExitStack:
     """Start what the features do in the background. Close the result to stop it."""
     with ExitStack() as running:
         for middleware in installed():
-            running.enter_context(middleware.in_worker(once=once, stock=stock))
+            running.enter_context(middleware.in_worker(role))
         return running.pop_all()

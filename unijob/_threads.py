@@ -18,7 +18,7 @@ class Periodic:
         self._what, self._function, self._seconds = what, function, seconds
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._repeat, name=f"unijob: {what}", daemon=True)
-        self._failing = False
+        self.failing = False
 
     def start(self, *, at_once: bool = False) -> Self:
         self._at_once = at_once
@@ -37,15 +37,15 @@ class Periodic:
     def run_once(self) -> None:
         try:
             self._function()
-            self._failing = False
+            self.failing = False
         except Exception as error:
-            if not self._failing:
+            if not self.failing:
                 unexpected = not isinstance(error, BrokerError | StoreError)
                 log.warning("%s failed, and is tried again. %s", self._what, error, exc_info=unexpected)
-            self._failing = True
+            self.failing = True
 
     def _repeat(self) -> None:
         if self._at_once:
             self.run_once()
-        while not self._stopped.wait(timings.reconnect if self._failing else self._seconds):
+        while not self._stopped.wait(timings.reconnect if self.failing else self._seconds):
             self.run_once()

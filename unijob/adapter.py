@@ -4,7 +4,7 @@ from unijob._adapter.attached import AttachedAdapter, callers_name_for, dead_let
 from unijob._adapter.base import Adapter
 from unijob._adapter.capabilities import Capabilities, TimeoutLevel
 from unijob._adapter.peeking import envelope_in
-from unijob._adapter.protocols import Consuming, Counts, FailedSet, Inspecting, Migrating, Verdict
+from unijob._adapter.protocols import Browsing, Consuming, Counts, FailedSet, Inspecting, Migrating, Verdict, offset
 from unijob._adapter.tasks import Backoff, NativeSchedule, NativeTask
 from unijob._adapter.url import BackendURL
 from unijob._adapter.versions import require_version
@@ -18,6 +18,7 @@ from unijob._execute.deliver import deliver, report_death
 from unijob._execute.inline import InlineAdapter
 from unijob._execute.native import convert, deliver_native
 from unijob._execute.rules import MAX_CRASHES
+from unijob._middleware import Serving
 from unijob._serialization.envelope import DEFAULT_PRIORITY, DEFAULT_QUEUE, JOB_ID, PRIORITIES, Envelope
 from unijob._serialization.parked import Failure, Parked
 from unijob._worker.app import load_application
@@ -38,6 +39,7 @@ __all__ = [
     "AttachedAdapter",
     "BackendURL",
     "Backoff",
+    "Browsing",
     "Capabilities",
     "Choose",
     "Consuming",
@@ -56,6 +58,7 @@ __all__ = [
     "NativeTask",
     "NotSettled",
     "Parked",
+    "Serving",
     "StoreBackedAdapter",
     "TimeoutLevel",
     "Verdict",
@@ -72,6 +75,7 @@ __all__ = [
     "known_queues",
     "load_application",
     "log_failure",
+    "offset",
     "report_death",
     "reporting",
     "require_version",

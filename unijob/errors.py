@@ -1,6 +1,7 @@
 """Everything that unijob raises."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -115,3 +116,12 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     from difflib import get_close_matches
 
     return "".join(f" Did you mean {match!r}?" for match in get_close_matches(word, list(known), n=1))
+
+
+@contextmanager
+def needs_extra(who: str, extra: str) -> Iterator[None]:
+    """Around the imports that an extra brings."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ConfigurationError(f'{who} needs {error.name}. Run: pip install "unijob[{extra}]"') from error

@@ -16,12 +16,13 @@ from unijob.adapter import (
     InlineAdapter,
     NativeSchedule,
     NativeTask,
+    Serving,
     require_version,
     start_background,
 )
 from unijob.errors import ConfigurationError
 from unijob_celery import translating
-from unijob_celery.host import hosts_queues, queue_name
+from unijob_celery.host import hosts_queues, our_name, queue_name
 from unijob_celery.publishing import Publisher
 from unijob_celery.spawning import include_the_apps_modules
 from unijob_celery.task import Tasks
@@ -64,7 +65,9 @@ class CeleryAdapter(AttachedAdapter):
             background = None
 
             def start(self, controller: Any) -> None:
-                self.background = start_background(adapter)
+                queues = [our_name(app, name) for name in app.amqp.queues.consume_from]
+                slots = 1 if controller.pool_cls.__module__.endswith(".solo") else controller.concurrency
+                self.background = start_background(adapter, Serving(queues, slots))
 
             def stop(self, controller: Any) -> None:
                 if self.background:

@@ -5,7 +5,6 @@ from bisect import bisect
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -26,6 +25,7 @@ from unijob.adapter import (
 )
 from unijob_celery import message, native
 from unijob_celery.host import capabilities_of, hosts_queues, namespace, nodes, our_name, queue_name, render_for
+from unijob_engine.cursors import due_later
 from unijob_engine.redis.client import borrow
 from unijob_engine.redis.cursor import Entry
 from unijob_engine.redis.queues import RedisQueues
@@ -78,7 +78,10 @@ class HostOnRedis(RedisQueues):
         pipe.lpush(self.ready_key(envelope.queue, priority), stored)
 
     def read(self, queue: str, key: str, entries: list[Entry]) -> list[Waiting]:
-        return [Waiting(queue, native.content_on_redis(self._app, item)) for item, _ in entries]
+        return [
+            Waiting(queue, native.content_on_redis(self._app, item), native.is_due_later(self._app, item))
+            for item, _ in entries
+        ]
 
     def queues(self) -> list[str]:
         with self.talking() as client:
@@ -95,10 +98,11 @@ class HostOnRedis(RedisQueues):
                 stored, _, key = msgspec.json.decode(entry)
                 queue, due = our_name(self._app, key), native.due(self._app, stored["headers"])
                 held[queue if queue in known else DEFAULT_QUEUE, bool(due and due.timestamp() > time.time())] += 1
-        return {
-            queue: replace(each, delayed=(each.delayed or 0) + held[queue, True], running=held[queue, False])
-            for queue, each in counts.items()
-        }
+            for queue, each in counts.items():
+                later = due_later(self.cursors(queue)) if each.ready else 0
+                ready, delayed = max((each.ready or 0) - later, 0), (each.delayed or 0) + later + held[queue, True]
+                counts[queue] = Counts(ready, delayed, held[queue, False], each.failed)
+        return counts
 
     def verdict(self, queues: Sequence[str]) -> Verdict:
         """A task that is acknowledged as it starts is known only to its worker."""

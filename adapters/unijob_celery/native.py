@@ -1,7 +1,10 @@
 """Reading Celery's messages as they wait, the host's own tasks included."""
 
+import re
+import time
 from base64 import b64decode
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -15,6 +18,7 @@ from unijob_celery.message import TASK
 
 Content = str | bytes | Callable[[], Native | str]
 
+_HAS_ETA = re.compile(rb'"eta": ?"')
 _CANVAS = ("callbacks", "errbacks", "chain", "chord")
 
 
@@ -42,6 +46,14 @@ def content_on_redis(app: Celery, stored: bytes) -> Content:
         return content_of(app, b64decode(at["body"]), at["headers"], at["content-type"], at["content-encoding"])
     except (ValueError, LookupError, TypeError, AttributeError):
         return stored
+
+
+def is_due_later(app: Celery, stored: bytes) -> bool:
+    """For a message on Redis."""
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
+        eta = _HAS_ETA.search(stored) and due(app, msgspec.json.decode(stored)["headers"])
+        return bool(eta and eta.timestamp() > time.time())
+    return False
 
 
 def _read(app: Celery, body: bytes, headers: Mapping[str, Any], kind: str, encoding: str) -> Native | str:

@@ -9,6 +9,7 @@ from unijob.adapter import (
     DEFAULT_QUEUE,
     Adapter,
     JobFailed,
+    Serving,
     deliver,
     deliver_native,
     is_known_queue,
@@ -57,7 +58,8 @@ class Middleware(dramatiq.Middleware):
         for queue in [*known_queues(), *filter(is_known_queue, worker.consumer_whitelist or ())]:
             broker.declare_queue(queue)
         self._stopping.clear()
-        self._background = start_background(self._adapter)
+        queues = sorted(worker.consumer_whitelist or broker.get_declared_queues())
+        self._background = start_background(self._adapter, Serving(queues, worker.worker_threads))
 
     def before_worker_shutdown(self, broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
         self._stopping.set()

@@ -4,7 +4,8 @@ A batch is first set aside in one step, so that no worker runs it as well, and i
 it. What a killed migration has set aside goes back at the start of the next one, or by a worker after `ASIDE` seconds.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice, takewhile
 from typing import Any, Protocol
 
 from unijob.adapter import Choose, Move, Waiting
@@ -12,12 +13,22 @@ from unijob.adapter import Choose, Move, Waiting
 ASIDE = 60.0
 BATCH = 500
 BATCH_BYTES = 4 * 1024 * 1024
+PRIORITY_LEVELS = 25  # unijob's ten, the half steps between them, and some of a host's
+SEARCHED = 10_000
+_PAGE = 100
 
 
 class MessageCursor(Protocol):
     """A way through one list, sorted set or table of messages."""
 
+    @property
+    def timed(self) -> bool:
+        """Whether it holds delayed messages, which may have come due."""
+
     def size(self) -> int: ...
+
+    def heads(self) -> Sequence[Waiting | None]:
+        """The first message of each priority."""
 
     def page(self, after: Any, most: int) -> Sequence[tuple[Any, Waiting | None]]:
         """The messages that follow `after`, each with what tells it from the others. None is one that is gone.
@@ -33,6 +44,32 @@ class MessageCursor(Protocol):
 
     def put_back(self) -> None:
         """Return all that is set aside of this queue, to the front."""
+
+
+def browse(cursors: Sequence[MessageCursor], *, delayed: bool) -> Iterator[Waiting]:
+    """See `unijob.adapter.Browsing`."""
+    for cursor in cursors:
+        messages = _messages(cursor) if cursor.timed or not delayed else iter(())
+        if cursor.timed and not delayed:
+            messages = takewhile(lambda waiting: not waiting.delayed, messages)
+        yield from (waiting for waiting in messages if waiting.delayed == delayed)
+
+
+def heads(cursors: Sequence[MessageCursor]) -> list[Waiting]:
+    return [waiting for cursor in cursors for waiting in cursor.heads() if waiting]
+
+
+def due_later(cursors: Sequence[MessageCursor]) -> int:
+    """How many of a host's own tasks wait for their time among the first ready messages, until a worker takes them."""
+    ready = (waiting for cursor in cursors if not cursor.timed for waiting in _messages(cursor))
+    return sum(waiting.delayed for waiting in islice(ready, SEARCHED))
+
+
+def _messages(cursor: MessageCursor) -> Iterator[Waiting]:
+    unseen, after = cursor.size(), None  # so that producers cannot keep this going
+    while unseen > 0 and (page := cursor.page(after, _PAGE)):
+        unseen, after = unseen - len(page), page[-1][0]
+        yield from (waiting for _, waiting in page if waiting)
 
 
 def sweep(cursors: Sequence[MessageCursor], choose: Choose, move: Move) -> None:

@@ -184,13 +184,14 @@ class LeaseConsumer(Consumer):
         self._quiet_from = max(self._quiet_from, time.monotonic() + seconds)
 
     def _ack_and_fetch(self, done: Delivery | None) -> Delivery | None:
-        queues = [] if self.worker.stopping.is_set() else self._queues
-        delivery = self._storage.ack_and_fetch(done, queues)
+        every, unpaused = self._queues, () if self.worker.stopping.is_set() else self.worker.unpaused()
+        queues = every if len(unpaused) == len(every) else [queue for queue in every if queue in unpaused]
+        delivery = self._storage.ack_and_fetch(done, queues) if done or queues else None
         self._held.discard(done)
         if delivery:
             self._held.add(delivery)
-            after = queues.index(delivery.queue) + 1
-            self._queues, self._next_poll = queues[after:] + queues[:after], 0  # the others come first next time
+            after = every.index(delivery.queue) + 1
+            self._queues, self._next_poll = every[after:] + every[:after], 0  # the others come first next time
         return delivery
 
     def _keep_leases(self) -> None:

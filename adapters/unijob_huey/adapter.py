@@ -17,6 +17,7 @@ from unijob.adapter import (
     JobFailed,
     NativeSchedule,
     NativeTask,
+    Serving,
     callers_name_for,
     deliver,
     deliver_native,
@@ -74,8 +75,13 @@ class HueyAdapter(AttachedAdapter):
             if isinstance(error, JobFailed) and isinstance(task, _Task):  # Huey would keep it for ever
                 huey.delete(task.id)
 
-        background = PerProcess(partial(start_background, self))
-        huey.on_startup(name="unijob.background")(background.get)
+        serving = PerProcess(lambda: Serving([DEFAULT_QUEUE], 0))
+        background = PerProcess(lambda: start_background(self, serving.get()))
+
+        @huey.on_startup(name="unijob.background")  # type: ignore[untyped-decorator]
+        def count_the_worker() -> None:
+            serving.get().slots = (serving.get().slots or 0) + 1
+            background.get()
 
         if adopt:
             adopt_tasks(huey, run_adopted)

@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext
 from copy import copy
 from functools import cached_property, partial
 from importlib import import_module
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +34,11 @@ from unijob.adapter import (
     TimeoutLevel,
     Verdict,
     Waiting,
+    offset,
 )
 from unijob.errors import ConfigurationError
-from unijob_engine.cursors import MessageCursor, sweep
+from unijob_engine import cursors
+from unijob_engine.cursors import MessageCursor
 from unijob_engine.parking import key_of, oldest_first
 from unijob_engine.redis.cursor import Entry, RedisCursor
 from unijob_engine.sqlite import file
@@ -43,7 +46,7 @@ from unijob_engine.sqlite.cursor import SqlCursor, aside
 from unijob_engine.timeouts import url_of
 from unijob_huey import leased
 from unijob_huey.compat import postgresql_url
-from unijob_huey.native import content_of
+from unijob_huey.native import content_of, is_due_later
 
 _FAILED = "unijob:failed:"
 _NO_STORE = (
@@ -129,9 +132,10 @@ class HostStorage(Adapter):
             return storage.put_data(_FAILED + key_of(parked), parked.dumps())  # type: ignore[no-any-return]
 
     def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
+        later = self._due_later()
         with self._storage() as storage:
             running = storage.running() if hasattr(storage, "running") else None
-            ready, delayed = storage.queue_size() + self._aside(), storage.schedule_size()
+            ready, delayed = max(storage.queue_size() - later, 0) + self._aside(), storage.schedule_size() + later
         held: Any = self.holding.counts(DEFAULT_QUEUE) if self.holding else Counts(0, 0, 0, 0)
         running = held.running or None if running is None else running  # the host's own tasks leave no record
         ours = Counts(ready + held.ready, delayed + held.delayed, running, sum(1 for _ in self._failed()) + held.failed)
@@ -148,6 +152,17 @@ class HostStorage(Adapter):
         if self.holding:
             self.holding.find_parked(id, visit)
 
+    def parked_page(self, after: str, most: int) -> tuple[list[Parked], str]:
+        """Those among Huey's results come first."""
+        keys = sorted(self._failed()) if not after or after.isdecimal() else []
+        found, end = list[Parked](), offset(after) + most
+        for key in keys[offset(after) : end]:
+            self._visit(key, lambda parked: bool(found.append(parked)))  # type: ignore[func-returns-value]
+        if len(keys) > end or not self.holding:
+            return found, str(end) * (len(keys) > end)
+        held, following = self.holding.parked_page("" if after.isdecimal() else after, most)
+        return found + held, following
+
     def _visit(self, key: str, visit: Callable[[Parked], bool]) -> None:
         with self._storage() as storage:
             record = storage.peek_data(key)
@@ -157,9 +172,24 @@ class HostStorage(Adapter):
 
     def sweep_waiting(self, queues: Sequence[str], choose: Choose, move: Move) -> None:
         if DEFAULT_QUEUE in queues:
-            sweep(self._cursors(), choose, move)
+            cursors.sweep(self._cursors(), choose, move)
             if self.holding:
                 self.holding.sweep_delayed([DEFAULT_QUEUE], choose, move)
+
+    def browse(self, queue: str, *, delayed: bool) -> Iterator[Waiting]:
+        if queue == DEFAULT_QUEUE:
+            yield from cursors.browse(self._cursors(), delayed=delayed)
+            yield from self.holding.browse(queue, delayed=delayed) if self.holding else ()
+
+    def heads(self, queue: str) -> list[Waiting]:
+        due = islice(self.holding.browse(queue, delayed=False), 1) if self.holding else ()
+        return [*cursors.heads(self._cursors()), *due]
+
+    def _due_later(self) -> int:
+        if isinstance(self._huey.storage, RedisStorage | SqliteStorage):
+            return cursors.due_later(self._cursors())
+        with self._storage() as storage:
+            return sum(is_due_later(self._huey, data) for data in storage.enqueued_items(cursors.SEARCHED))
 
     def verdict(self, queues: Sequence[str]) -> Verdict:
         if hasattr(self._huey.storage, "running"):
@@ -207,7 +237,7 @@ class HostStorage(Adapter):
         storage = self._huey.storage
 
         def read(delayed: bool, data: bytes, rank: float) -> Waiting:
-            return Waiting(DEFAULT_QUEUE, content_of(self._huey, data), delayed)
+            return Waiting(DEFAULT_QUEUE, content_of(self._huey, data), delayed or is_due_later(self._huey, data))
 
         def read_all(delayed: bool, skip: int, entries: list[Entry]) -> list[Waiting]:
             return [read(delayed, item[skip:], score) for item, score in entries]
@@ -219,12 +249,14 @@ class HostStorage(Adapter):
             ]
         if not isinstance(storage, RedisStorage):
             raise ConfigurationError(
-                f"Jobs cannot be moved out of a {type(storage).__name__}; let its consumer drain it."
+                f"The waiting jobs of a {type(storage).__name__} cannot be listed or moved; let its consumer drain it."
             )
         ready = partial(read_all, False, _STAMP if storage.priority else 0)
         return [
             RedisCursor(self._connection, storage.queue_key, "Z" if storage.priority else "R", self._stem, ready),
-            RedisCursor(self._connection, storage.schedule_key, "Z", self._stem, partial(read_all, True, 0)),
+            RedisCursor(
+                self._connection, storage.schedule_key, "Z", self._stem, partial(read_all, True, 0), timed=True
+            ),
         ]
 
     def _aside(self) -> int:

@@ -1,11 +1,14 @@
 """A host's Huey messages: those that carry a job, and its tasks' own."""
 
 import gzip
+import pickletools
+import time
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import UTC
+from datetime import UTC, datetime
 from functools import cache, partial
+from itertools import islice
 from typing import Any
 
 from huey import Huey
@@ -18,11 +21,31 @@ TASK = "unijob.run"
 
 
 def content_of(huey: Huey, data: bytes) -> str | Callable[[], Native | str]:
-    plain = data
+    return envelope_in(_decompressed(huey, data), TASK) or partial(_read, huey, data)
+
+
+def is_due_later(huey: Huey, data: bytes) -> bool:
+    """Read from the pickle's instructions, without running them. Its class, id and name come before its `eta`."""
+    if b"datetime" not in (plain := _decompressed(huey, data)):
+        return False
+    with suppress(ValueError, TypeError):
+        values = (
+            value
+            for code, value, _ in pickletools.genops(plain)
+            if isinstance(value, str | bytes) or code.name == "NONE"
+        )
+        *_, kind, eta = islice(values, 7)
+        if kind == "datetime" and isinstance(eta, bytes):
+            due = datetime(eta)  # type: ignore[call-arg, arg-type]  # noqa: DTZ001 (the way in which a pickle makes one)
+            return (due.replace(tzinfo=UTC) if huey.utc else due).timestamp() > time.time()
+    return False
+
+
+def _decompressed(huey: Huey, data: bytes) -> bytes:
     if getattr(huey.serializer, "comp", False):
         with suppress(OSError, EOFError, zlib.error):
-            plain = (zlib if huey.serializer.use_zlib else gzip).decompress(data)
-    return envelope_in(plain, TASK) or partial(_read, huey, data)
+            return bytes((zlib if huey.serializer.use_zlib else gzip).decompress(data))
+    return data
 
 
 def call_in(name: str, message: Any, *, ties: str | None = None, **more: Any) -> Native:

@@ -15,6 +15,7 @@ from unijob.adapter import (
     MAX_CRASHES,
     Capabilities,
     Envelope,
+    Serving,
     TimeoutLevel,
     deliver,
     load_application,
@@ -56,7 +57,7 @@ class RQAdapter(HostQueues):
             fixes={"priority": _FIX},
             supplied=frozenset({"priority", "delay", "timeout", "retry"}),
         )
-        around_work(lambda worker: start_background(self))
+        around_work(lambda worker: start_background(self, Serving(self.our_names(worker.queue_names()), 1)))
         if adopt:
             adopt_functions(self)
 

@@ -78,7 +78,10 @@ class HostQueues(RedisQueues):
     def queues(self) -> list[str]:
         with self.talking() as client:
             names = [each.name for each in Queue.all(client) if not each.name.startswith("unijob.rq")]  # from a URL
-        return [*super().queues(), *(re.sub(r"\.p\d\Z", "", name) if self._priorities else name for name in names)]
+        return [*super().queues(), *self.our_names(names)]
+
+    def our_names(self, names: Sequence[str]) -> list[str]:
+        return list(dict.fromkeys(re.sub(r"\.p\d\Z", "", name) if self._priorities else name for name in names))
 
     def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
         counts = super().counts(queues)

@@ -8,8 +8,8 @@ import psycopg
 import pytest
 
 from support import smtp
+from support.examples import EXAMPLES
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 MANAGE = [sys.executable, EXAMPLES / "django_shop/manage.py"]
 
 

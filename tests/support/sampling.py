@@ -53,6 +53,8 @@ def sample(items):
         params = getattr(item, "callspec", None) and item.callspec.params
         name = next((params[each] for each in FIXTURES if params and each in params), None)
         test = item.originalname
+        if test in ONCE and not name:  # the example adapter has the whole contract suite
+            continue
         alike[(test, _kind(test, name)) if name and test not in EVERYWHERE else item.nodeid].append(item)
     chosen = {each[crc32(repr(key).encode()) % len(each)] for key, each in alike.items()}
     return [item for item in items if item in chosen]

@@ -51,7 +51,7 @@ def test_status_counts_running_and_delayed_jobs_where_it_can(remote):
     jobs.note.using(wait=600).enqueue("distant")
     remote.start()
     remote.wait("held")
-    counted = {"ready": 0, "delayed": 1, "running": 1, "failed": 0}
+    counted = {"ready": 0, "delayed": 1, "running": 1, "failed": 0, "paused": False, "latency": 0}
     uncounted = [] if remote.counts_all else [counted | {"delayed": None, "running": None}]
     assert remote.report("status")["queues"]["default"] in [counted, *uncounted]
 

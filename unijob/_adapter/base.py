@@ -27,6 +27,9 @@ class Adapter(ABC):
     shares_callers_state = False
     """Whether its jobs run on a thread whose connections belong to somebody else."""
 
+    skips_paused_queues = False
+    """Whether its `work` takes messages only from `Worker.unpaused()`. Otherwise a paused job waits in the store."""
+
     batch_size = 500
     """The most envelopes that `send` gets at once."""
 

@@ -1,12 +1,12 @@
 """What an adapter may do besides sending. It has a protocol when it has that protocol's method."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any, Protocol, TypeGuard, TypeVar
 
 from unijob._adapter.base import Adapter
 from unijob._adapter.tasks import NativeSchedule, NativeTask
-from unijob._adapter.waiting import Choose, Move
+from unijob._adapter.waiting import Choose, Move, Waiting
 from unijob._serialization.parked import Parked
 from unijob.errors import ConfigurationError
 
@@ -44,8 +44,18 @@ class Inspecting(Protocol):
     def counts(self, queues: Sequence[str]) -> dict[str, Counts]: ...
 
 
+class Browsing(Protocol):
+    """It reads waiting messages without taking them."""
+
+    def browse(self, queue: str, *, delayed: bool) -> Iterator[Waiting]:
+        """The ready ones or the delayed ones, in the order in which they would run. It reads as far as it is asked."""
+
+    def heads(self, queue: str) -> Iterable[Waiting]:
+        """A few messages, among which is the ready one that has waited longest."""
+
+
 class FailedSet(Protocol):
-    """It may also have `find_parked(id, visit)`, for the records of one job."""
+    """It may also have `find_parked(id, visit)`, for the records of one job, and one like `parked_page` below."""
 
     def sweep_parked(self, visit: Visit) -> None:
         """Call `visit` with each record that is in the failed set now, and remove it if that returns True."""
@@ -77,6 +87,7 @@ class Destroying(Protocol):
 _METHODS: dict[type, tuple[str, str]] = {
     Consuming: ("work", "has no worker to start"),
     Inspecting: ("counts", "cannot count jobs from another process"),
+    Browsing: ("browse", "cannot show waiting jobs without taking them"),
     FailedSet: ("sweep_parked", "has no failed set that another process can read"),
     Migrating: ("sweep_waiting", "cannot hand over its waiting jobs"),
     Translating: ("native_tasks", "has no registered tasks"),
@@ -111,6 +122,37 @@ def busy(adapter: Adapter, queues: Sequence[str]) -> bool:
     if hasattr(adapter, "busy"):
         return bool(adapter.busy(queues))
     return any(each.ready or each.running for each in require(adapter, Inspecting).counts(queues).values())
+
+
+class _PageIsFull(Exception):
+    pass
+
+
+def parked_page(adapter: Adapter, after: str, most: int) -> tuple[list[Parked], str]:
+    """About so many records, in any order, and the `after` for the next page. That is empty for the first and last."""
+    if hasattr(adapter, "parked_page"):
+        return adapter.parked_page(after, most)  # type: ignore[no-any-return]
+    found: list[Parked] = []
+    skip, seen = offset(after), 0
+
+    def note(parked: Parked) -> bool:
+        nonlocal seen
+        if len(found) == most:
+            raise _PageIsFull
+        if (seen := seen + 1) > skip:
+            found.append(parked)
+        return False
+
+    try:
+        require(adapter, FailedSet).sweep_parked(note)
+    except _PageIsFull:
+        return found, str(seen)
+    return found, ""
+
+
+def offset(after: str) -> int:
+    """A page's `after` as a number. It comes from a link, so it may be anything."""
+    return int(after) if after.isascii() and after.isdecimal() and len(after) < 19 else 0
 
 
 def verdict(adapter: Adapter, queues: Sequence[str]) -> Verdict:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from unijob._adapter.base import Adapter
-from unijob._adapter.protocols import FailedSet, Visit, require
+from unijob._adapter.protocols import FailedSet, Visit, parked_page, require
 from unijob._admin.lock import exclusively
 from unijob._config.settings import settings
 from unijob._enqueue.routing import send_again
@@ -18,6 +19,10 @@ from unijob._middleware import installed
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Parked
 from unijob.errors import MissingKey, UnreadableMessage
+
+PAGE = 200
+UNREADABLE = "?"
+"""Stands for the name of a message that holds no job."""
 
 _LOOKED_UP = 50  # for more ids than that, reading every record once is faster on Redis
 
@@ -44,47 +49,64 @@ class Removal:
     missing: Collection[str] = ()
 
 
-class _PageIsFull(Exception):
-    pass
+@dataclass(frozen=True)
+class Selection:
+    """Which parked jobs are meant. With nothing given, all are."""
+
+    ids: Collection[str] = ()
+    pattern: str | None = None
+    queue: str | None = None
+    error: str | None = None
+    """The name of the error's class."""
+    until: datetime | None = None
+
+    def covers(self, parked: Parked) -> bool:
+        return (
+            (not self.ids or parked.id in self.ids)
+            and (not self.pattern or fnmatchcase(parked.job or UNREADABLE, self.pattern))
+            and self.queue in (None, parked.queue)
+            and self.error in (None, parked.error.type)
+            and (not self.until or parked.failed_at <= self.until)
+        )
 
 
-def page(adapter: Adapter, pattern: str | None = None, *, skip: int = 0, most: int | None = None) -> list[Summary]:
-    """Parked jobs, oldest first. It reads no further than the end of the page."""
+def every(adapter: Adapter, selection: Selection) -> list[Summary]:
+    """Oldest first."""
     found: list[Summary] = []
-
-    def note(parked: Parked) -> bool:
-        nonlocal skip
-        if (skip := skip - 1) < 0:
-            found.append(Summary.of(parked))
-        if len(found) == most:
-            raise _PageIsFull
-        return False
-
-    with suppress(_PageIsFull):
-        _sweep(adapter, (), pattern, note)
+    _sweep(adapter, selection, _noting(lambda parked: found.append(Summary.of(parked))))
     return sorted(found, key=lambda each: each.failed_at)
 
 
-def get(adapter: Adapter, id: str) -> tuple[Parked, Envelope | None] | None:
+def page(adapter: Adapter, selection: Selection, after: str = "") -> tuple[list[Parked], str]:
+    """The selected ones among about `PAGE` records, newest first, and the `after` of the next page if there is one."""
+    read, following = parked_page(adapter, after, PAGE)
+    return sorted(filter(selection.covers, read), key=lambda each: each.failed_at, reverse=True), following
+
+
+def get(adapter: Adapter, id: str, *, thorough: bool = True) -> tuple[Parked, Envelope | None] | None:
     """A job's latest record and its envelope, decrypted where the keys allow. An unreadable message has no envelope."""
     found: list[Parked] = []
+    _sweep(adapter, Selection([id]), _noting(found.append), thorough=thorough)
+    return _opened(max(found, key=lambda each: each.failed_at)) if found else None
 
-    def note(parked: Parked) -> bool:
-        found.append(parked)
-        return False
 
-    _sweep(adapter, [id], None, note)
-    if not found:
-        return None
-    parked, envelope, keys = max(found, key=lambda each: each.failed_at), None, settings().keys
+def look_up(adapter: Adapter, id: str, after: str) -> tuple[Parked, Envelope | None] | None:
+    """`get`, without reading every record: it looks on that page, and then asks a broker that can find one."""
+    if on_the_page := page(adapter, Selection([id]), after)[0]:
+        return _opened(on_the_page[0])
+    return get(adapter, id, thorough=False) if adapter.has("find_parked") else None
+
+
+def _opened(parked: Parked) -> tuple[Parked, Envelope | None]:
+    envelope, keys = None, settings().keys
     with suppress(UnreadableMessage, MissingKey):
         envelope = Envelope.loads(parked.payload)
         envelope = keys.open(envelope)
     return msgspec.structs.replace(parked, error=keys.error_of(parked)), envelope
 
 
-def retry(adapter: Adapter, ids: Collection[str], pattern: str | None, removal: Removal) -> None:
-    """Send the selected jobs again, with their counts reset. With no ids and no pattern, that is all of them."""
+def retry(adapter: Adapter, selection: Selection, removal: Removal) -> None:
+    """Send the selected jobs again, with their counts reset."""
 
     def send(parked: Parked) -> bool:
         try:
@@ -97,29 +119,32 @@ def retry(adapter: Adapter, ids: Collection[str], pattern: str | None, removal: 
         send_again(adapter, envelope)
         return True
 
-    _remove(adapter, ids, pattern, send, removal)
+    _remove(adapter, selection, send, removal)
 
 
-def discard(adapter: Adapter, ids: Collection[str], pattern: str | None, removal: Removal) -> None:
-    _remove(adapter, ids, pattern, partial(_discard, adapter, False), removal)
+def discard(adapter: Adapter, selection: Selection, removal: Removal) -> None:
+    _remove(adapter, selection, partial(_discard, adapter, False), removal)
 
 
 def cancel(adapter: Adapter, ids: Collection[str], pattern: str | None) -> None:
     """Discard those of the cancelled jobs that are parked. Most often none is, and then it waits for no lock."""
-    found: list[str] = []
+    found: set[str] = set()
+    selection = Selection(set(ids), pattern)
+    if adapter.has("sweep_parked"):
+        _sweep(adapter, selection, _noting(lambda parked: found.add(parked.id)), thorough=False)
+    if found:
+        _remove(adapter, Selection(found), partial(_discard, adapter, True), Removal())
+    for parked in list(filter(selection.covers, in_memory := getattr(adapter, "parked", []))):  # thread://, job_queue
+        _discard(adapter, True, parked)
+        in_memory.remove(parked)
 
-    def note(parked: Parked) -> bool:
-        found.append(parked.id)
+
+def _noting(note: Callable[[Parked], object]) -> Visit:
+    def visit(parked: Parked) -> bool:
+        note(parked)
         return False
 
-    if adapter.has("sweep_parked"):
-        _sweep(adapter, ids, pattern, note, thorough=False)
-    if found:
-        _remove(adapter, found, None, partial(_discard, adapter, True), Removal())
-    for parked in list(in_memory := getattr(adapter, "parked", [])):  # of thread:// and a test's queue
-        if parked.id in ids or (pattern and fnmatchcase(parked.job or "", pattern)):
-            _discard(adapter, True, parked)
-            in_memory.remove(parked)
+    return visit
 
 
 def _discard(adapter: Adapter, cancelled: bool, parked: Parked) -> bool:
@@ -128,9 +153,7 @@ def _discard(adapter: Adapter, cancelled: bool, parked: Parked) -> bool:
     return True
 
 
-def _remove(
-    adapter: Adapter, ids: Collection[str], pattern: str | None, act: Callable[[Parked], bool], removal: Removal
-) -> None:
+def _remove(adapter: Adapter, selection: Selection, act: Visit, removal: Removal) -> None:
     def visit(parked: Parked) -> bool:
         check_lock()
         if removed := act(parked):
@@ -138,17 +161,16 @@ def _remove(
         return removed
 
     with exclusively(adapter) as check_lock:
-        removal.missing = _sweep(adapter, ids, pattern, visit)
+        removal.missing = _sweep(adapter, selection, visit)
 
 
-def _sweep(
-    adapter: Adapter, ids: Collection[str], pattern: str | None, visit: Visit, *, thorough: bool = True
-) -> set[str]:
+def _sweep(adapter: Adapter, selection: Selection, visit: Visit, *, thorough: bool = True) -> set[str]:
     """Visit the selected records, and return the ids that were not found."""
+    ids = selection.ids
     wanted, missing = set(ids), set(ids)
 
     def select(parked: Parked) -> bool:
-        if (ids and parked.id not in wanted) or (pattern and not fnmatchcase(parked.job or "", pattern)):
+        if (ids and parked.id not in wanted) or not selection.covers(parked):
             return False
         missing.discard(parked.id)
         return visit(parked)

@@ -7,8 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import astuple
 
 from unijob._adapter.base import Adapter
-from unijob._adapter.protocols import Inspecting, supports
-from unijob._admin.status import every_queue
+from unijob._admin.status import counts_of
 from unijob._config.settings import settings
 from unijob._threads import Periodic
 from unijob._timings import timings
@@ -45,5 +44,4 @@ def exclusively(adapter: Adapter) -> Iterator[Callable[[], None]]:
 
 
 def _is_empty(adapter: Adapter) -> bool:
-    queues = every_queue(adapter)
-    return supports(adapter, Inspecting) and not any(any(astuple(each)) for each in adapter.counts(queues).values())
+    return adapter.has("counts") and not any(any(astuple(each)) for each in counts_of(adapter).values())

@@ -3,24 +3,36 @@
 import time
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 
+from unijob import _clock
 from unijob._adapter import protocols
 from unijob._adapter.base import Adapter
-from unijob._adapter.protocols import Counts, Inspecting
+from unijob._adapter.protocols import Browsing, Counts, Inspecting
+from unijob._adapter.waiting import Waiting
+from unijob._admin.waitlists import envelope_of, heads_of, pause_state, set_aside
 from unijob._config import registry
 from unijob._config.adapters import open_url
 from unijob._config.settings import settings
 from unijob._enqueue.outbox import outboxes
 from unijob._job.options import DEFAULT_BACKEND
-from unijob.errors import BrokerError, StoreError
+from unijob.errors import BrokerError, ConfigurationError, StoreError
 
 _BETWEEN_LOOKS = 0.3
 
 
 @dataclass(frozen=True)
+class QueueStatus(Counts):
+    paused: bool | None = False
+    """None while the store is down."""
+    latency: float | None = None
+    """The seconds since its oldest ready job fell due."""
+
+
+@dataclass(frozen=True)
 class Standing:
-    queues: dict[str, Counts]
+    queues: dict[str, QueueStatus]
     drained: bool | None
     """None where the broker cannot tell."""
     note: str | None = None
@@ -29,8 +41,8 @@ class Standing:
     """The rows that wait to be sent to it; None where the database cannot tell."""
 
 
-def status(adapters: Mapping[str, Adapter], *, prefix_known: bool = True) -> dict[str, Standing]:
-    """Among several backends, one that cannot be counted hides no other."""
+def status(adapters: Mapping[str, Adapter], *, prefix_known: bool = True, raising: bool = True) -> dict[str, Standing]:
+    """A backend that cannot be counted hides no other. If it is the only one, its error is raised, or else noted."""
     rows, trouble = Counter[str](), None
     try:
         for outbox in outboxes():  # first, since their jobs go on to the broker
@@ -39,7 +51,7 @@ def status(adapters: Mapping[str, Adapter], *, prefix_known: bool = True) -> dic
         trouble = str(error)
     for name in [name for name in rows if name not in settings().names]:
         rows[DEFAULT_BACKEND] += rows.pop(name)
-    found = _standings(adapters, prefix_known)
+    found = _standings(adapters, prefix_known, raising)
     for name, each in found.items():
         if rows[name]:
             note = f"Jobs in the outbox, for a worker to send: {rows[name]:,}."
@@ -49,8 +61,8 @@ def status(adapters: Mapping[str, Adapter], *, prefix_known: bool = True) -> dic
     return found
 
 
-def _standings(adapters: Mapping[str, Adapter], prefix_known: bool) -> dict[str, Standing]:
-    if len(adapters) == 1:
+def _standings(adapters: Mapping[str, Adapter], prefix_known: bool, raising: bool) -> dict[str, Standing]:
+    if len(adapters) == 1 and raising:
         return {name: standing(adapter, prefix_known=prefix_known) for name, adapter in adapters.items()}
     found = dict.fromkeys(adapters, Standing({}, None, "It cannot be counted from another process."))
     for name, adapter in adapters.items():
@@ -72,6 +84,10 @@ def blocked() -> int | None:
 
 def every_queue(adapter: Adapter) -> list[str]:
     return sorted({*registry.known_queues(), *protocols.queues(adapter)})
+
+
+def counts_of(adapter: Adapter) -> dict[str, Counts]:
+    return protocols.require(adapter, Inspecting).counts(every_queue(adapter))
 
 
 def standing(adapter: Adapter, *, prefix_known: bool = True) -> Standing:
@@ -98,8 +114,41 @@ def under_prefixes(adapter: Adapter, url: object = None) -> str | None:
 
 
 def _look(adapter: Adapter) -> Standing:
-    queues = every_queue(adapter)
-    counts = protocols.require(adapter, Inspecting).counts(queues)
-    if any(any(astuple(each)) for each in counts.values()):
-        return Standing(counts, False)
-    return Standing(counts, *astuple(protocols.verdict(adapter, queues)))
+    queues = queues_of(adapter)
+    if any(each.ready or each.delayed or each.running or each.failed for each in queues.values()):
+        return Standing(queues, False)
+    verdict = protocols.verdict(adapter, list(queues))
+    if verdict.drained and any(each.paused is None for each in queues.values()):
+        return Standing(queues, None, "The store does not answer, and paused jobs may wait there.")
+    return Standing(queues, *astuple(verdict))
+
+
+def queues_of(adapter: Adapter) -> dict[str, QueueStatus]:
+    """The jobs that a stock worker has set aside for a pause count as ready."""
+    state, aside = None, dict[str, tuple[int, list[Waiting]]]()
+    with suppress(StoreError):  # first, since those jobs go on to the broker
+        state = pause_state()
+        for queue, waitlist in set_aside(adapter, state).items():
+            store = settings().require_store("Pausing")
+            aside[queue] = store.count_waiters(waitlist), heads_of(store, waitlist, queue)
+    found = {}
+    for queue, counts in protocols.require(adapter, Inspecting).counts(sorted({*every_queue(adapter), *aside})).items():
+        held, heads = aside.get(queue, (0, []))
+        ready = None if counts.ready is None else counts.ready + held
+        paused = state.is_paused(queue) if state else None
+        latency = _latency(adapter, queue, counts.ready, heads)
+        found[queue] = QueueStatus(ready, counts.delayed, counts.running, counts.failed, paused, latency)
+    return found
+
+
+def _latency(adapter: Adapter, queue: str, ready: int | None, heads: list[Waiting]) -> float | None:
+    """A host's own task does not tell when it fell due, and a queue on RabbitMQ cannot be read."""
+    try:
+        if ready != 0:
+            heads = [*heads, *protocols.require(adapter, Browsing).heads(queue)]
+    except ConfigurationError:
+        return None
+    oldest = [envelope_of(head) for head in heads if not head.delayed]
+    if None in oldest or (ready and not oldest and heads):
+        return None
+    return round(max([0, *((_clock.now() - each.due_at).total_seconds() for each in oldest if each)]), 3)

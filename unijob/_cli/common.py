@@ -6,6 +6,7 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from datetime import datetime
 from typing import Any
 
 import click
@@ -14,6 +15,7 @@ from unijob._config.settings import settings
 from unijob._hooks.events import printable
 from unijob._runtime import runtime
 from unijob._worker.app import App, Framework, modules_in_environment
+from unijob.errors import ConfigurationError
 
 _WRAPPED_ROWS = 1000  # rich needs kilobytes for each
 
@@ -44,8 +46,21 @@ def with_app(command: Callable[..., None], loading: Callable[[], Any] = nullcont
     return load
 
 
+@contextmanager
+def require_a_shared_store(app: App) -> Iterator[None]:
+    """Around a command that tells workers something through the store."""
+    adapter = next(iter(app.adapters.values()))
+    if adapter.in_process and not settings().backends:
+        raise ConfigurationError(f"The jobs of {adapter.name} live in their own process, which a command cannot reach.")
+    yield
+    if not app.modules:
+        click.echo(
+            "If the application has a queue_prefix or a store=, give -A, or its workers will not hear.", err=True
+        )
+
+
 def print_json(value: object) -> None:
-    json.dump(value, sys.stdout, indent=2)
+    json.dump(value, sys.stdout, indent=2, default=datetime.isoformat)
     click.echo()
 
 

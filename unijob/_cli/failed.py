@@ -4,14 +4,19 @@ from collections.abc import Callable, Collection, Sequence
 
 import click
 
+from unijob._adapter.base import Adapter
 from unijob._admin import failed as admin
+from unijob._admin.failed import Selection
 from unijob._admin.status import under_prefixes
 from unijob._cli.common import json_option, print_json, print_table, with_app
 from unijob._hooks.events import printable
+from unijob._serialization.envelope import Envelope
+from unijob._serialization.parked import Parked
 from unijob._worker.app import App
+from unijob.errors import BrokerError
 
 _job_option = click.option("--job", "pattern", metavar="GLOB", help="Select the jobs whose name matches.")
-_all_option = click.option("--all", "everything", is_flag=True, help="Select every parked job.")
+_all_option = click.option("--all", "everything", is_flag=True, help="Select every parked job of one backend.")
 _ids_argument = click.argument("ids", nargs=-1, metavar="[ID]...")
 
 
@@ -26,15 +31,23 @@ def failed() -> None:
 @json_option
 @with_app
 def list_(app: App, pattern: str | None, everything: bool, as_json: bool) -> None:
-    """List parked jobs, oldest first."""
-    found = admin.page(app.adapter, pattern)
+    """List the parked jobs of every backend, oldest first."""
+    found: list[tuple[str, admin.Summary]] = []
+    failure = _on_each(app, lambda name, at: found.extend((name, it) for it in admin.every(at, Selection((), pattern))))
+    found.sort(key=lambda each: each[1].failed_at)
     if as_json:
-        print_json([each._asdict() for each in found])
+        print_json([each._asdict() | {"backend": name} for name, each in found])
     elif found:
-        rows = ([id, job or "?", queue, at[:19].replace("T", " "), error] for id, job, queue, at, error in found)
-        print_table(["ID", "Job", "Queue", "Failed at (UTC)", "Error"], rows)
-    else:
+        several = len(app.adapters) > 1
+        rows = (
+            [id, *[name][:several], job or admin.UNREADABLE, queue, at[:19].replace("T", " "), error]
+            for name, (id, job, queue, at, error) in found
+        )
+        print_table(["ID", *["Backend"][:several], "Job", "Queue", "Failed at (UTC)", "Error"], rows)
+    elif not failure:
         click.echo("No parked jobs.")
+    if failure:
+        raise failure
     if not (found or app.modules) and (note := under_prefixes(app.adapter)):
         click.echo(note, err=True)
 
@@ -45,9 +58,11 @@ def list_(app: App, pattern: str | None, everything: bool, as_json: bool) -> Non
 @with_app
 def show(app: App, id: str, as_json: bool) -> None:
     """Show one parked job, with its arguments and traceback."""
-    if not (found := admin.get(app.adapter, id)):
-        raise _not_found([id])
-    parked, envelope = found
+    found: list[tuple[Parked, Envelope | None]] = []
+    failure = _on_each(app, lambda name, adapter: found.extend(filter(None, [admin.get(adapter, id)])))
+    if not found:
+        raise failure or _not_found([id])
+    parked, envelope = max(found, key=lambda each: each[0].failed_at)
     details: dict[str, object] = admin.Summary.of(parked)._asdict()
     if envelope is None:
         details["message"] = parked.payload.decode(errors="backslashreplace")
@@ -94,9 +109,18 @@ def _remove(
 ) -> None:
     if not (ids or pattern or all) or (ids and all):
         raise click.UsageError("Say which jobs: give their IDs, --job GLOB or --all.")
-    removal = admin.Removal()
+    removal, failure = admin.Removal(missing=ids), None
+
+    def remove(name: str, adapter: Adapter) -> None:
+        """A job that is on two backends, as a killed migration leaves it, is retried once."""
+        if removal.missing:
+            act(adapter, Selection(set(removal.missing), pattern), removal)
+
     try:
-        act(app.adapter, ids, pattern, removal)
+        if ids:
+            failure = _on_each(app, remove)
+        else:
+            act(app.adapter, Selection((), pattern), removal)
     finally:
         if as_json:
             print_json({verb: removal.done})
@@ -105,12 +129,24 @@ def _remove(
     if not (removal.done or app.modules) and (note := under_prefixes(app.adapter)):
         click.echo(note, err=True)
     if removal.missing:
-        raise _not_found(removal.missing)
+        raise failure or _not_found(removal.missing)
     if removal.unreadable:
         raise click.ClickException(
             f"These messages cannot be read, and stay parked: {', '.join(removal.unreadable)}. "
             "See `unijob failed show`, then discard them or retry them with a newer unijob."
         )
+
+
+def _on_each(app: App, function: Callable[[str, Adapter], object]) -> BrokerError | None:
+    """A backend that is down hides no other. Returns its error."""
+    adapters, failure = app.adapters, None
+    for name, adapter in adapters.items():
+        try:
+            if adapter.has("sweep_parked") or len(adapters) == 1:
+                function(name, adapter)
+        except BrokerError as error:
+            failure = error
+    return failure
 
 
 def _not_found(ids: Collection[str]) -> click.ClickException:

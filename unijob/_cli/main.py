@@ -7,9 +7,12 @@ import click
 
 from unijob._cli.cancel import cancel
 from unijob._cli.check import check
+from unijob._cli.dashboard import dashboard
 from unijob._cli.failed import failed
+from unijob._cli.jobs import jobs, workers
 from unijob._cli.matrix import matrix, probe
 from unijob._cli.migrate import migrate
+from unijob._cli.pause import pause, resume
 from unijob._cli.schedules import scheduler, schedules
 from unijob._cli.status import status
 from unijob._cli.translate import translate
@@ -30,7 +33,10 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[worker, scheduler, schedules, status, failed, cancel, check, translate, migrate, matrix, probe],
+    commands=[
+        *(worker, scheduler, status, jobs, workers, schedules, dashboard),
+        *(failed, cancel, pause, resume, check, translate, migrate, matrix, probe),
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="unijob")

@@ -3,16 +3,15 @@
 import logging
 import signal
 import threading
-from datetime import UTC, datetime
 
 import click
 
-from unijob import _clock
+from unijob._admin import schedules as admin
 from unijob._cli.common import json_option, print_json, print_table, with_app
 from unijob._enqueue.outbox import outboxes
 from unijob._features.schedules.declaring import declared
 from unijob._features.schedules.scheduler import last_tick
-from unijob._middleware import start_in_worker
+from unijob._middleware import Role, start_in_worker
 from unijob._worker.app import App, set_up_logging
 from unijob.errors import ConfigurationError
 
@@ -33,7 +32,7 @@ def scheduler(app: App, verbose: bool) -> None:
         signal.signal(number, lambda number, frame: threading.Thread(target=stop.set).start())
     for each in declared().values():
         last_tick(each)  # a wrong address or password ends here, with one message
-    with start_in_worker():
+    with start_in_worker(Role()):
         log.info("Scheduler ready on %s; schedules: %d.", backend, len(declared()))
         stop.wait()
 
@@ -44,14 +43,8 @@ def scheduler(app: App, verbose: bool) -> None:
 def schedules(app: App, as_json: bool) -> None:
     """List each schedule's next and last run."""
     found = [
-        {
-            "name": each.name,
-            "job": each.prepared.job.name,
-            "when": str(each.timetable),
-            "next": _moment(each.timetable.after(_clock.now().timestamp())),
-            "last": _moment(last_tick(each)),
-        }
-        for each in declared().values()
+        each._asdict() | {"next": each.next.isoformat(), "last": each.last and each.last.isoformat()}
+        for each in admin.schedules()
     ]
     if as_json:
         print_json(found)
@@ -61,7 +54,3 @@ def schedules(app: App, as_json: bool) -> None:
         )
     else:
         click.echo("No schedules are loaded. Name the module that declares them with -A or UNIJOB_APP.")
-
-
-def _moment(seconds: float | None) -> str | None:
-    return None if seconds is None else datetime.fromtimestamp(seconds, UTC).isoformat()

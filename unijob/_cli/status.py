@@ -5,10 +5,14 @@ from dataclasses import asdict, astuple
 import click
 
 from unijob._admin import status as admin
+from unijob._admin.showing import UNKNOWN, span
 from unijob._admin.status import Standing
+from unijob._admin.workers import workers
 from unijob._cli.common import json_option, print_json, print_table, with_app
 from unijob._worker.app import App
+from unijob.errors import ConfigurationError, StoreError
 
+_PAUSED = {True: "yes", False: "no", None: UNKNOWN}
 _VERDICTS = {True: "Drained.", False: "Not drained.", None: "Cannot tell whether it is drained."}
 
 
@@ -19,9 +23,17 @@ def status(app: App, as_json: bool) -> None:
     """Count the jobs in each queue of each backend, and say whether it is drained."""
     adapters = app.adapters
     found, blocked = admin.status(adapters, prefix_known=bool(app.modules)), admin.blocked()
+    alive = _count_workers()
     if as_json:
         backends = {name: {"backend": adapters[name].name, **asdict(each)} for name, each in found.items()}
-        print_json({"queues": next(iter(backends.values()))["queues"], "backends": backends, "blocked": blocked})
+        print_json(
+            {
+                "queues": next(iter(backends.values()))["queues"],
+                "backends": backends,
+                "blocked": blocked,
+                "workers": alive,
+            }
+        )
     else:
         for name, each in found.items():
             if len(found) > 1:
@@ -29,14 +41,31 @@ def status(app: App, as_json: bool) -> None:
             _print(each)
         if blocked != 0:
             click.echo(f"Waiting for a limit or a rate, in the store: {'?' if blocked is None else blocked}.")
+        if alive == 0 and not all(each.drained for each in found.values()):
+            click.echo("No worker is running.")
     if failures := [name for name, each in found.items() if not each.answered]:
         raise click.ClickException(f"These backends did not answer: {', '.join(failures)}.")
 
 
+def _count_workers() -> int | None:
+    try:
+        return len(workers())
+    except (ConfigurationError, StoreError):
+        return None
+
+
 def _print(found: Standing) -> None:
-    rows = [[queue, *("?" if n is None else str(n) for n in astuple(each))] for queue, each in found.queues.items()]
+    rows = [
+        [
+            queue,
+            *(UNKNOWN if n is None else str(n) for n in astuple(each)[:4]),
+            span(each.latency),
+            _PAUSED[each.paused],
+        ]
+        for queue, each in found.queues.items()
+    ]
     if rows:
-        print_table(["Queue", "Ready", "Delayed", "Running", "Failed"], rows)
-    if any("?" in row for row in rows):
+        print_table(["Queue", "Ready", "Delayed", "Running", "Failed", "Latency", "Paused"], rows)
+    if any(UNKNOWN in row for row in rows):
         click.echo("? means that the broker cannot tell.")
     click.echo(" ".join(filter(None, [_VERDICTS[found.drained], found.note])))

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial, wraps
 from typing import Any
 
@@ -14,12 +15,13 @@ from unijob._adapter.protocols import Consuming, busy, require
 from unijob._cli.common import split, with_app
 from unijob._config import registry
 from unijob._job import checks
-from unijob._middleware import start_in_worker
+from unijob._middleware import Role, Serving, start_in_worker
 from unijob._worker.app import App, set_up_logging, stock_command
 from unijob._worker.green import unpatched
+from unijob._worker.health import Health
 from unijob._worker.messages import Start
 from unijob._worker.reload import is_watched, run_and_watch
-from unijob.errors import ConfigurationError
+from unijob.errors import ConfigurationError, needs_extra
 
 log = logging.getLogger("unijob")
 
@@ -32,6 +34,15 @@ def _size(context: click.Context, option: click.Parameter, text: str | None) -> 
     if not (found := re.fullmatch(r"(\d+\.?\d*) ?([kmg])(i?)b?", text.strip().lower())) or not float(found[1]):
         raise click.BadParameter("Give a size with its unit, such as 500MB, 512Mi or 1.5GB.")
     return int(float(found[1]) * (1024 if found[3] else 1000) ** _UNITS[found[2]])
+
+
+def _address(context: click.Context, option: click.Parameter, text: str | None) -> tuple[str, int] | None:
+    if text is None:
+        return None
+    host, colon, port = text.strip().removeprefix("http://").rstrip("/").rpartition(":")
+    if not (port.isdecimal() and 0 < int(port) < 2**16):
+        raise click.BadParameter("Give HOST:PORT, such as 127.0.0.1:8000, or 0.0.0.0:8000 for other machines.")
+    return host.strip("[]") if colon else "127.0.0.1", int(port)
 
 
 def _reloading(command: Callable[..., None]) -> Callable[..., None]:
@@ -59,11 +70,19 @@ def _reloading(command: Callable[..., None]) -> Callable[..., None]:
 )
 @click.option("--max-jobs", type=click.IntRange(min=1), metavar="N", help="Replace a job process after N jobs.")
 @click.option("--max-memory", callback=_size, metavar="SIZE", help="Replace one that has grown past SIZE, as in 500MB.")
+@click.option("--http", callback=_address, metavar="HOST:PORT", help="Serve /live, /ready and /metrics.")
 @click.option("-v", "--verbose", is_flag=True, help="Log every job, not only those that fail.")
 @_reloading
 @partial(with_app, loading=unpatched)
 def worker(
-    app: App, given: Sequence[str], concurrency: int, threads: int, burst: bool, verbose: bool, **retirement: Any
+    app: App,
+    given: Sequence[str],
+    concurrency: int,
+    threads: int,
+    burst: bool,
+    http: tuple[str, int] | None,
+    verbose: bool,
+    **retirement: Any,
 ) -> None:
     """Run the jobs of a backend that is configured by a URL."""
     if os.name != "posix":
@@ -88,5 +107,13 @@ def worker(
         log.warning("%s", idle)
     if adapter.has("counts") or burst:
         busy(adapter, queues)  # a wrong address or password ends here, with one message
-    with start_in_worker(once=burst):
-        serve(Start(app, sys.path, verbose, threads), queues, concurrency, Retirement(**retirement), burst=burst)
+    slots, health = concurrency * threads, Health()
+    with ExitStack() as running:
+        if http:
+            with needs_extra("--http", "metrics"):
+                from unijob._worker.probes import serving_http
+            running.enter_context(serving_http(http, adapter, queues, slots, health))
+        running.enter_context(start_in_worker(Role(adapter, Serving(queues, slots), once=burst)))
+        serve(
+            Start(app, sys.path, verbose, threads), queues, concurrency, Retirement(**retirement), health, burst=burst
+        )

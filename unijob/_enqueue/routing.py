@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
+from unijob import _clock
 from unijob._adapter.base import Adapter
 from unijob._config import registry
 from unijob._config.registry import Declaration
@@ -52,6 +53,8 @@ def backends_of(options: Options) -> list[str]:
 def send_again(here: Adapter, envelope: Envelope, *, front: bool = False) -> None:
     """Send on a job that was accepted earlier. If the backend on its route does not take it, it stays `here`."""
     current = settings()
+    if not (envelope.run_at or envelope.returned):
+        envelope = envelope.replace(resent_at=_clock.now())
     if current.backends and not handler_for(envelope):
         try:
             routed = route(envelope, registry.options_of(envelope.job))

@@ -30,7 +30,7 @@ class Interrupt:
     """Any thread may request it. It rings once, so that the job can clean up undisturbed."""
 
     def __init__(self, envelope: Envelope) -> None:
-        self.envelope = envelope
+        self.envelope, self.began = envelope, time.time()
         self.requested = self.rung = self._raised = False
         self.on_request: list[Callable[[], object]] = []
         self._inside: list[int] = []

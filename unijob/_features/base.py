@@ -16,6 +16,7 @@ from unijob._config import registry
 from unijob._config.registry import Declaration
 from unijob._config.settings import settings
 from unijob._execute import rules
+from unijob._job.options import DEFAULT_BACKEND
 from unijob._job.outcome import Outcome
 from unijob._middleware import Batch, Execution, Middleware
 from unijob._serialization.envelope import DEFAULT_PRIORITY, VERSION, Envelope, new_id
@@ -142,6 +143,11 @@ def control_message(name: str, adapter: Adapter, queue: str, wait: float, conten
         run_at=now + timedelta(seconds=wait) if wait else None,
         arguments=msgspec.Raw(msgspec.json.encode(content)),
     )
+
+
+def backend_name(adapter: Adapter) -> str:
+    """Its name in `configure`."""
+    return next((name for name in settings().backends if settings().named(name) is adapter), DEFAULT_BACKEND)
 
 
 def worker_name() -> str:

@@ -13,7 +13,7 @@ from unijob._enqueue.bulk import batches
 from unijob._enqueue.enqueue import try_to_send
 from unijob._enqueue.outbox import Outbox, Row, outboxes
 from unijob._enqueue.routing import route
-from unijob._middleware import Middleware
+from unijob._middleware import Middleware, Role
 from unijob._serialization.envelope import DEFAULT_QUEUE, Envelope
 from unijob._serialization.parked import Parked
 from unijob._threads import Periodic
@@ -27,10 +27,10 @@ _FAILURES_OF_AN_OUTAGE = 3  # fewer in a row may be the rows' own fault
 
 class Relay(Middleware):
     @contextmanager
-    def in_worker(self, *, once: bool, stock: bool) -> Iterator[None]:
+    def in_worker(self, role: Role) -> Iterator[None]:
         with ExitStack() as running:
             for outbox in outboxes():
-                if once:
+                if role.once:
                     _empty(outbox)
                 else:
                     relaying = Periodic("Relaying the outbox", partial(relay, outbox), timings.renew).start()

@@ -8,7 +8,7 @@ from msgspec import Raw
 
 from unijob._serialization.envelope import ABSENT, Envelope
 from unijob._serialization.parked import Failure, Parked
-from unijob.errors import ConfigurationError, MissingKey
+from unijob.errors import ConfigurationError, MissingKey, needs_extra
 
 T = TypeVar("T")
 
@@ -30,10 +30,8 @@ class Keys:
         if not keys:
             return
         self._first = keys[0]
-        try:
+        with needs_extra("keys=", "encryption"):
             from cryptography.fernet import Fernet, MultiFernet
-        except ModuleNotFoundError as error:
-            raise ConfigurationError('keys= needs cryptography. Run: pip install "unijob[encryption]"') from error
         try:
             self._fernet = MultiFernet([Fernet(key.strip()) for key in keys])
         except (ValueError, TypeError, AttributeError):

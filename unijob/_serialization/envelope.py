@@ -43,12 +43,16 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     priority: Annotated[int, Meta(ge=0, le=9)]
     enqueued_at: Instant
     run_at: Instant | None = None
+    resent_at: Instant | None = None
+    """When it was last sent again without a wait."""
     timeout: timedelta | None = None
     attempt: Annotated[int, Meta(ge=1)] = 1
     failures: tuple[Count, ...] = ()
     crashes: Count = 0
     alone: bool = False
     """Whether its next run is to have a process to itself."""
+    returned: bool = False
+    """Whether it comes back from the store, where it waited out a pause."""
     unknown_since: Instant | None = None
     resumptions: Count = 0
     limit_key: str | None = None
@@ -80,6 +84,11 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def __rich_repr__(self) -> list[tuple[str, object]]:
         return [(name, getattr(self, name)) for name in ("id", "job", "queue", "priority", "run_at")]
+
+    @property
+    def due_at(self) -> datetime:
+        """When it could first have started its next run."""
+        return max(filter(None, [self.enqueued_at, self.run_at, self.resent_at]))
 
     def replace(self, **changes: object) -> Envelope:
         return msgspec.structs.replace(self, **changes)

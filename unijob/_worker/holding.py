@@ -99,6 +99,23 @@ class Holding:
             for entry, record in self._entries(self._list("failed", queue), until=newest):
                 self._visit(queue, entry, record, visit)
 
+    def parked_page(self, after: str, most: int) -> tuple[list[Parked], str]:
+        (last, _, first), found = after.partition(" "), list[Parked]()
+        for queue in sorted(queue for queue in self.queues() if queue >= first):
+            with _as_a_broker():
+                page = self.store.first_waiters(self._list("failed", queue), most - len(found), last * (queue == first))
+            found += [Parked.loads(record, queue) for _, record in page]
+            if len(found) >= most:
+                return found, f"{page[-1][0]} {queue}"
+        return found, ""
+
+    def browse(self, queue: str, *, delayed: bool) -> Iterator[Waiting]:
+        with _as_a_broker():
+            self.store.vet()
+            name = self._list("delayed", queue)
+            entries = self.store.waiters(name, self._now(), page=_PAGE) if delayed else self._due(queue)
+            yield from (Waiting(queue, payload, delayed) for _, payload in entries)
+
     def find_parked(self, id: str, visit: Visit) -> None:
         with _as_a_broker():
             self.store.vet()

@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from unijob.errors import ConfigurationError
+from unijob.errors import needs_extra
 
 _WATCHED = "UNIJOB_RELOADING"
 
@@ -17,10 +17,8 @@ def is_watched() -> bool:
 
 def run_and_watch(grace: float) -> None:
     """Run this very command until a signal comes, and restart it when a Python file below this folder changes."""
-    try:
+    with needs_extra("--reload", "reload"):
         import watchfiles
-    except ModuleNotFoundError:
-        raise ConfigurationError('--reload needs watchfiles. Run: pip install "unijob[reload]"') from None
 
     os.environ[_WATCHED] = "1"
     watchfiles.run_process(

@@ -1,6 +1,7 @@
 """The life of `unijob worker`: start, wait for a signal or an empty queue, stop."""
 
 import logging
+import math
 import os
 import signal
 import sys
@@ -13,6 +14,7 @@ from types import FrameType
 
 from unijob._adapter.base import Adapter
 from unijob._adapter.protocols import Consuming, busy, require
+from unijob._worker.health import Health
 from unijob._worker.messages import Start
 from unijob._worker.pool import Pool
 from unijob._worker.supervisor import Retirement
@@ -30,7 +32,9 @@ _ECHO = 0.2
 _FAREWELL = 4.0
 
 
-def serve(start: Start, queues: Sequence[str], processes: int, retirement: Retirement, *, burst: bool) -> None:
+def serve(
+    start: Start, queues: Sequence[str], processes: int, retirement: Retirement, health: Health, *, burst: bool
+) -> None:
     adapter, concurrency, grace = start.app.adapter, processes * start.threads, retirement.grace
     signals: list[float] = []
     stopping = threading.Event()
@@ -44,9 +48,12 @@ def serve(start: Start, queues: Sequence[str], processes: int, retirement: Retir
         log.info("Worker ready on %s; queues: %s; concurrency: %d.", adapter.name, ", ".join(queues), concurrency)
         backend = _in_background(adapter, worker)
         drained = _Drained(adapter, worker)
+        health.phase = "working"
         while not (backend.done() or signals or pool.broken or (burst and drained())):
+            health.turned_at = time.monotonic()
             wait([backend], _TICK)
 
+        health.phase, health.turned_at = "stopping", math.inf
         pool.stop()
         if signals:
             log.info("Stopping. Running jobs have %g s to finish, and then go back to their queues.", grace)
@@ -100,7 +107,7 @@ class _Drained:
 
     def __call__(self) -> bool:
         try:
-            if self._worker.idle_since() is None or busy(self._adapter, self._worker.queues):
+            if self._worker.idle_since() is None or busy(self._adapter, self._worker.unpaused()):
                 self._last_busy = time.monotonic()
         except BrokerError:  # the backend's worker logs it, and reconnects
             self._last_busy = time.monotonic()

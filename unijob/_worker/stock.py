@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from unijob._adapter.base import Adapter
 from unijob._config.settings import settings
-from unijob._middleware import start_in_worker
+from unijob._middleware import Role, Serving, start_in_worker
 from unijob._threads import Periodic
 
 log = logging.getLogger("unijob")
@@ -13,12 +13,12 @@ log = logging.getLogger("unijob")
 _POLL_EVERY = 0.25
 
 
-def start_background(adapter: Adapter) -> ExitStack:
-    """Start the threads that relay the outbox and move due jobs. Close the result to stop them."""
+def start_background(adapter: Adapter, serving: Serving | None = None) -> ExitStack:
+    """Start the threads that relay the outbox, move due jobs and send heartbeats. Close the result to stop them."""
     running = ExitStack()
     try:
         if any(settings().named(name) is adapter for name in settings().names):
-            running.enter_context(start_in_worker(stock=True))
+            running.enter_context(start_in_worker(Role(adapter, serving or Serving(), stock=True)))
         if promote_due := getattr(adapter, "promote_due", None):
             running.callback(Periodic("Moving due jobs", promote_due, _POLL_EVERY).start(at_once=True).stop, 1)
     except Exception:

@@ -47,5 +47,8 @@ class StoreBackedAdapter(Adapter):
     def find_parked(self, id: str, visit: Visit) -> None:
         self.holding.find_parked(id, visit)
 
+    def parked_page(self, after: str, most: int) -> tuple[list[Parked], str]:
+        return self.holding.parked_page(after, most)
+
     def promote_due(self) -> None:
         self.holding.promote_due()

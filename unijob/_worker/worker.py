@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from unijob._adapter.base import Adapter
 from unijob._execute.answer import Answer, NotSettled
 from unijob._execute.execute import Runner, execute, park_unreadable
+from unijob._middleware import Middleware, installed
 
 log = logging.getLogger("unijob")
 
@@ -33,9 +34,17 @@ class Worker:
         """For the backend's loggers. It is never DEBUG, where backends log whole messages."""
         self._adapter = adapter
         self._runner = runner
+        self._pausing = [each for each in installed() if type(each).unpaused is not Middleware.unpaused]
         self._lock = threading.Lock()
         self._active = 0
         self._last_active = time.monotonic()
+
+    def unpaused(self) -> Sequence[str]:
+        """The queues to take messages from just now. It asks the store once a second at the most."""
+        queues = self.queues
+        for middleware in self._pausing:
+            queues = middleware.unpaused(queues)
+        return queues
 
     def deliver(self, payload: str | bytes, queue: str, *, crashes: int = 0) -> None:
         """Run one message in a job process, and see to whatever follows from it.

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 FORMAT = 1
 HELD = "held:"
-"""Starts the waitlists that hold no blocked jobs: a host's delayed, running and parked ones, flows and cancels."""
+"""Starts the waitlists that hold no blocked jobs: a host's delayed, running and parked ones, flows and the like."""
 
 _COMPARE_EVERY = 30.0
 _CLOSE_ENOUGH = 1.0
@@ -73,8 +73,16 @@ class Store(ABC):
         """Without a name, those of all waitlists but the ones that start with `HELD`."""
 
     @abstractmethod
+    def waitlists(self) -> list[str]:
+        """The names of those that do not start with `HELD`."""
+
+    @abstractmethod
     def destroy(self) -> None:
         """Delete all that is under this store's prefix."""
+
+    def exists(self) -> bool:
+        """False where merely looking would make a file."""
+        return True
 
     def unsynced(self) -> AbstractContextManager[object]:
         """Inside it, this thread's writes need not outlast a power cut."""

@@ -62,9 +62,11 @@ class MemoryStore(Store):
             self._waitlists.pop(waitlist, None)
 
     def count_waiters(self, waitlist: str | None = None) -> int:
+        return sum(len(self._waitlists.get(name, ())) for name in ([waitlist] if waitlist else self.waitlists()))
+
+    def waitlists(self) -> list[str]:
         with self._lock.get():
-            names = [waitlist] if waitlist else [name for name in self._waitlists if not name.startswith(HELD)]
-            return sum(len(self._waitlists.get(name, ())) for name in names)
+            return sorted(name for name in self._waitlists if not name.startswith(HELD))
 
     def destroy(self) -> None:
         self._records.clear()

@@ -85,10 +85,13 @@ class RedisStore(Store):
 
     def count_waiters(self, waitlist: str | None = None) -> int:
         with self._talking() as client:
-            if waitlist:
-                return int(client.zcard(self._waitlist(waitlist)))
+            return sum(client.zcard(self._waitlist(name)) for name in ([waitlist] if waitlist else self.waitlists()))
+
+    def waitlists(self) -> list[str]:
+        with self._talking() as client:
             keys = set(client.scan_iter(self._waitlist("*"), count=10_000))
-            return sum(client.zcard(key) for key in keys if not key.startswith(self._waitlist(HELD).encode()))
+        names = (key.decode().removeprefix(self._waitlist("")) for key in keys)
+        return sorted(name for name in names if not name.startswith(HELD))
 
     def destroy(self) -> None:
         with self._talking() as client:

@@ -112,6 +112,12 @@ class SqlStore(Store):
         which = name == self._start + waitlist if waitlist else self._ours(_waitlists) & ~name.contains(f":{HELD}")
         return int(self._scalar(sql.select(sql.func.count()).where(which)) or 0)
 
+    def waitlists(self) -> list[str]:
+        self.vet()
+        name = _waitlists.c.name
+        query = sql.select(name).distinct().where(self._ours(_waitlists), ~name.contains(f":{HELD}")).order_by(name)
+        return [each.removeprefix(self._start) for each in self._database.run(lambda db: db.scalars(query).all())]
+
     def destroy(self) -> None:
         self.vet()
         for table in (_records, _waitlists):

@@ -83,6 +83,14 @@ class SqliteStore(Store):
         which = "name = ?1" if waitlist else f"{_OURS} and name not like '%:{HELD}%'"
         return int(self._run(f"select count(*) from unijob_lines where {which}", self._start + (waitlist or ""))[0][0])
 
+    def waitlists(self) -> list[str]:
+        self.vet()
+        query = f"select distinct name from unijob_lines where {_OURS} and name not like '%:{HELD}%' order by name"
+        return [name.removeprefix(self._start) for (name,) in self._run(query, self._start)]
+
+    def exists(self) -> bool:
+        return self._path.exists()
+
     def destroy(self) -> None:
         self.vet()
         for table in ("unijob_store", "unijob_lines"):

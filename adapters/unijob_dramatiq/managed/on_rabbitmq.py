@@ -1,7 +1,6 @@
 """`dramatiq+amqp://`."""
 
 from unijob.adapter import BackendURL, Envelope, Worker
-from unijob_dramatiq.managed.worker import work
 from unijob_dramatiq.message import render
 from unijob_engine.rabbitmq.consumer import AmqpConsumer
 from unijob_engine.rabbitmq.engine import RabbitMQEngine, Rendered
@@ -16,5 +15,7 @@ def _format(envelope: Envelope, queue: str) -> Rendered:
 
 
 def _work(engine: RabbitMQEngine, worker: Worker) -> None:
+    from unijob_dramatiq.managed.worker import work
+
     with AmqpConsumer(engine, worker) as consumer:
         work(consumer, lambda delivery: delivery.item)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from unijob._raw_pipeline import Command
 from unijob.adapter import BackendURL, Envelope, Worker, envelope_in
-from unijob_dramatiq.managed.worker import work
 from unijob_dramatiq.message import BODY_SIZE, bodies, pushes, render
 from unijob_engine.consumer import Delivery
 from unijob_engine.lease_consumer import LeaseConsumer
@@ -38,6 +37,8 @@ class DramatiqFormat(RedisFormat):
 
 
 def _work(engine: RedisEngine, worker: Worker) -> None:
+    from unijob_dramatiq.managed.worker import work
+
     def body_of(delivery: Delivery) -> bytes | None:
         """There is none if its lease ran out, and then its first worker finished it."""
         key = f"{engine.ready_key(delivery.queue, delivery.priority)}.msgs"

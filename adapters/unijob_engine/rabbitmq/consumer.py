@@ -9,7 +9,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
@@ -42,7 +42,9 @@ class AmqpConsumer(Consumer):
         self._waiting = threading.Lock()  # one thread waits on the socket for all that are free
         self._talking = threading.RLock()
         self._connection: Connection | None = None
-        self._consumers: list[str] = []
+        self._consumers: dict[str, str] = {}
+        """Each queue's consumer tag."""
+        self._shows_holding = False
         self._arrived: deque[Delivery] = deque()
         self._closed = threading.Event()
         self._keep_alive_thread = threading.Thread(target=self._keep_alive, name="unijob-heartbeat", daemon=True)
@@ -57,7 +59,7 @@ class AmqpConsumer(Consumer):
         self._keep_alive_thread.join()
         with self._connected() as connection:
             if connection:
-                self._stop_consuming(connection)
+                self._consume(connection, ())
                 connection.close(patience=1)
         self._redeliveries.stop()
 
@@ -83,7 +85,7 @@ class AmqpConsumer(Consumer):
                 delivery
             ):  # on a new one, its tag would mean another message
                 if self.worker.stopping.is_set():
-                    self._stop_consuming(connection)
+                    self._consume(connection, ())
                 answer(connection.channel, delivery.token.delivery_tag)
         self._free.release()
 
@@ -116,12 +118,8 @@ class AmqpConsumer(Consumer):
         # One limit for all queues. It is slower than one for each, and RabbitMQ 4 is retiring it.
         shared = len(self.worker.queues) > 1 and connection.server_version < (4,)
         connection.channel.basic_qos(0, self.worker.concurrency, shared)
-        self._consumers = [
-            connection.channel.basic_consume(
-                self._engine.topology.ready(queue), callback=partial(self._on_message, queue)
-            )
-            for queue in self.worker.queues
-        ]
+        self._consumers, self._shows_holding = {}, False
+        self._consume(connection, self.worker.unpaused())
         return connection
 
     def _on_message(self, queue: str, message: Any) -> None:
@@ -132,21 +130,26 @@ class AmqpConsumer(Consumer):
 
     def _keep_alive(self) -> None:
         while not self._closed.wait(_LOOK_EVERY):
+            unpaused = self.worker.unpaused()
             with self._connected() as connection:
                 if connection:
                     connection.beat()
                     if not self._waiting.locked():
                         connection.read()
-                    if self.worker.stopping.is_set():
-                        self._stop_consuming(connection)
+                    self._consume(connection, () if self.worker.stopping.is_set() else unpaused)
 
-    def _stop_consuming(self, connection: Connection) -> None:
-        if self._consumers:
-            show_holding(connection.channel, self._engine.topology)
-        while self._consumers:
-            connection.channel.basic_cancel(self._consumers.pop())
-        while self._arrived:
-            delivery = self._arrived.popleft()
+    def _consume(self, connection: Connection, queues: Sequence[str]) -> None:
+        """Consume these queues and no others."""
+        for queue in self._consumers.keys() - queues:
+            if not self._shows_holding:
+                show_holding(connection.channel, self._engine.topology)
+                self._shows_holding = True
+            connection.channel.basic_cancel(self._consumers.pop(queue))
+        for queue in [queue for queue in queues if queue not in self._consumers]:
+            name, callback = self._engine.topology.ready(queue), partial(self._on_message, queue)
+            self._consumers[queue] = connection.channel.basic_consume(name, callback=callback)
+        for delivery in [each for each in self._arrived if each.queue not in queues]:
+            self._arrived.remove(delivery)
             message = delivery.token
             if message.delivery_info["redelivered"]:
                 connection.channel.basic_reject(message.delivery_tag, requeue=True)

@@ -17,6 +17,8 @@ Rendered = tuple[bytes, dict[str, Any], dict[str, Any]]
 
 
 class RabbitMQEngine(RabbitMQQueues):
+    skips_paused_queues = True
+
     def __init__(
         self,
         url: BackendURL,

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import count, islice
 from typing import Any
 
 import amqp
@@ -21,6 +22,7 @@ from unijob.adapter import (
     Parked,
     Verdict,
     envelope_in,
+    offset,
 )
 from unijob.errors import BrokerError, UnreadableMessage
 from unijob_engine.rabbitmq.address import Address
@@ -147,7 +149,7 @@ class RabbitMQQueues(Adapter):
             on_the_ladder = any(sizes(connection, topology.rungs(names)).values())
             held = sizes(connection, [topology.holders], "consumer_count")[topology.holders]
 
-            def count(queue: str) -> Counts:
+            def counts_of(queue: str) -> Counts:
                 declared, own = topology.failed(queue) in names, self.own_delays(queue)
                 waiting = [topology.ready(queue), *own] if declared or topology.borrowed else []
                 consumed = held or any(sizes(connection, waiting, "consumer_count").values())
@@ -159,7 +161,7 @@ class RabbitMQQueues(Adapter):
                     failed=size.get(topology.failed(queue)) or 0,
                 )
 
-            return {queue: count(queue) for queue in queues}
+            return {queue: counts_of(queue) for queue in queues}
 
     def verdict(self, queues: Sequence[str]) -> Verdict:
         counts = self.counts(queues).values()
@@ -202,6 +204,21 @@ class RabbitMQQueues(Adapter):
         with self._alone() as connection:
             for queue in self._queues(connection):
                 _browse(connection, self.topology.failed(queue), partial(read, queue))
+
+    def parked_page(self, after: str, most: int) -> tuple[list[Parked], str]:
+        """A queue can be read only from its start."""
+        skip, found = offset(after), list[Parked]()
+        with self._alone() as connection:
+            for queue in self._queues(connection):
+                name, records = self.topology.failed(queue), list[bytes]()
+                size = sizes(connection, [name])[name] or 0
+                if skip < size:
+                    _browse(connection, name, partial(_note, records, count(-skip)), skip + most - len(found))
+                    found += [Parked.loads(record, queue) for record in records]
+                if len(found) >= most:
+                    return found, str(offset(after) + most)
+                skip = max(skip - size, 0)
+        return found, ""
 
     def _addressed(self, connection: Connection, envelope: Envelope, *, front: bool = False) -> tuple[str, Any]:
         # RabbitMQ runs the largest first, and takes one above a queue's maximum as that.
@@ -254,13 +271,19 @@ def _at(queue: str, delayed: bool, message: Any) -> tuple[str, bool]:
     return queue, delayed
 
 
-def _browse(connection: Connection, queue: str, visit: Callable[[bytes], bool]) -> None:
+def _note(records: list[bytes], places: Iterator[int], record: bytes) -> bool:
+    if next(places) >= 0:
+        records.append(record)
+    return False
+
+
+def _browse(connection: Connection, queue: str, visit: Callable[[bytes], bool], most: int | None = None) -> None:
     """Show `visit` the messages that are in a queue now, and remove those for which it returns True."""
     if not sizes(connection, [queue])[queue]:
         return
     with connection.side_channel() as channel:
         channel.auto_decode = False
-        for message in present_messages(channel, queue):
+        for message in islice(present_messages(channel, queue), most):
             if visit(body_of(message)):
                 channel.basic_ack(message.delivery_tag)
         give_back(channel, queue)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from unijob._lua import EVEN_WHEN_FULL
 from unijob.adapter import Waiting
-from unijob_engine.cursors import ASIDE, BATCH, BATCH_BYTES
+from unijob_engine.cursors import ASIDE, BATCH, BATCH_BYTES, PRIORITY_LEVELS
 
 Entry = tuple[bytes, float]
 """An item, and in a sorted set its score."""
@@ -93,11 +93,24 @@ class RedisCursor:
     forget: Callable[[Any, bytes], None] = lambda pipe, item: None
     """Adds the commands that delete what the backend stores of an item elsewhere."""
     body_size: str = "0"
+    timed: bool = False
     _abandoned_at = 0.0
 
     def size(self) -> int:
         with self.talking() as client:
             return int(client.zcard(self.key) if self.kind == "Z" else client.llen(self.key))
+
+    def heads(self) -> Sequence[Waiting | None]:
+        if self.kind != "Z" or self.timed:
+            return [waiting for _, waiting in self.page(None, 1)] if self.size() else []
+        entries: list[Entry] = []
+        with self.talking() as client:
+            for _ in range(PRIORITY_LEVELS):
+                beyond = f"({entries[-1][1]!r}" if entries else "-inf"
+                if not (first := client.zrangebyscore(self.key, beyond, "+inf", 0, 1, withscores=True)):
+                    break
+                entries.append((first[0][0], float(first[0][1])))
+        return self.read(entries)
 
     def page(self, after: bytes | None, most: int) -> list[tuple[bytes, Waiting | None]]:
         size = f"function(item) return #item + {self.body_size} end"

@@ -29,6 +29,8 @@ _LISTEN = b"4"  # seconds, which have to be fewer than a request may take
 
 
 class RedisEngine(RedisQueues):
+    skips_paused_queues = True
+
     def __init__(
         self,
         url: BackendURL,

@@ -15,9 +15,22 @@ from redis import Redis, RedisError, ResponseError
 from redis.client import Pipeline
 
 from unijob._redis import DrainingRedis, flatten
-from unijob.adapter import JOB_ID, PRIORITIES, Adapter, BackendURL, Choose, Counts, Envelope, Move, Parked, Waiting
+from unijob.adapter import (
+    JOB_ID,
+    PRIORITIES,
+    Adapter,
+    BackendURL,
+    Choose,
+    Counts,
+    Envelope,
+    Move,
+    Parked,
+    Waiting,
+    offset,
+)
 from unijob.errors import ConfigurationError, UnreadableMessage
-from unijob_engine.cursors import BATCH_BYTES, sweep
+from unijob_engine import cursors
+from unijob_engine.cursors import BATCH_BYTES
 from unijob_engine.parking import key_of, oldest_first
 from unijob_engine.redis import scripts
 from unijob_engine.redis.client import durability_risks, fields_of, place_of
@@ -60,7 +73,9 @@ class RedisQueues(Adapter):
         def read_delayed(entries: list[Entry]) -> list[Waiting]:
             return [Waiting(queue, payload, delayed=due > time.time()) for payload, due in entries]
 
-        delayed = RedisCursor(self.talking, self.key(queue, "delayed"), "Z", self.key(queue, ""), read_delayed)
+        delayed = RedisCursor(
+            self.talking, self.key(queue, "delayed"), "Z", self.key(queue, ""), read_delayed, timed=True
+        )
         return [*(self.cursor(queue, key, self.front) for key in self._ready_keys(queue)), delayed]
 
     def hold(self, pipe: Pipeline, envelope: Envelope, due: float) -> None:
@@ -132,11 +147,26 @@ class RedisQueues(Adapter):
 
     def sweep_waiting(self, queues: Sequence[str], choose: Choose, move: Move) -> None:
         for queue in queues:
-            sweep(self.cursors(queue), choose, move)
+            cursors.sweep(self.cursors(queue), choose, move)
+
+    def browse(self, queue: str, *, delayed: bool) -> Iterator[Waiting]:
+        return cursors.browse(self.cursors(queue), delayed=delayed)
+
+    def heads(self, queue: str) -> list[Waiting]:
+        return cursors.heads(self.cursors(queue))
 
     def cursor(self, queue: str, key: str, kind: Literal["L", "R", "Z"]) -> RedisCursor:
         read, forget = partial(self.read, queue, key), partial(self.forget, key)
-        return RedisCursor(self.talking, key, kind, self.key(queue, ""), read, forget, self.body_size)
+        return RedisCursor(
+            self.talking,
+            key,
+            kind,
+            self.key(queue, ""),
+            read,
+            forget,
+            self.body_size,
+            key not in self._ready_keys(queue),
+        )
 
     def sweep_parked(self, visit: Callable[[Parked], bool]) -> None:
         def scan() -> Iterator[tuple[str, str]]:
@@ -146,6 +176,21 @@ class RedisQueues(Adapter):
 
         for field, queue in oldest_first(scan):
             self.visit_parked(queue, field, visit)
+
+    def parked_page(self, after: str, most: int) -> tuple[list[Parked], str]:
+        """`after` is HSCAN's cursor, and the queue that it is in."""
+        (position, _, first), found = after.partition(" "), list[Parked]()
+        for queue in sorted(queue for queue in self._sent_to() if queue >= first):
+            at = offset(position) if queue == first else 0
+            while len(found) < most:
+                with self.talking() as client:
+                    at, records = client.hscan(self.key(queue, "failed"), at, count=most - len(found))
+                found += [Parked.loads(record, queue) for record in records.values()]
+                if not at:
+                    break
+            else:
+                return found, f"{at} {queue}"
+        return found, ""
 
     def find_parked(self, id: str, visit: Callable[[Parked], bool]) -> None:
         for queue in self._sent_to() if JOB_ID.match(id) else ():

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from unijob.adapter import Waiting
-from unijob_engine.cursors import ASIDE, BATCH_BYTES
+from unijob_engine.cursors import ASIDE, BATCH_BYTES, PRIORITY_LEVELS
 
 MOVING = (
     "create table if not exists unijob_moving (id integer primary key, queue text not null, expiry real not null,"
@@ -22,6 +22,8 @@ _TABLES = {
     "unijob_delayed": ("envelope", "due", "asc"),
 }
 
+_LAST_ID = 2**63 - 1
+
 Row = tuple[float, int, bytes]
 
 
@@ -33,6 +35,18 @@ class SqlCursor:
     """As the table has it."""
     read: Callable[[bytes, float], Waiting]
     _abandoned_at = 0.0
+
+    @property
+    def timed(self) -> bool:
+        return self.table != "task"
+
+    def heads(self) -> list[Waiting]:
+        found: list[tuple[Row, Waiting]] = []
+        for _ in range(1 if self.timed else PRIORITY_LEVELS):
+            if not (first := self.page((found[-1][0][0], _LAST_ID, b"") if found else None, 1)):
+                break
+            found += first
+        return [waiting for _, waiting in found]
 
     def size(self) -> int:
         with self.writing() as db:

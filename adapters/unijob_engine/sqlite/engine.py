@@ -6,8 +6,9 @@ move between them is one transaction: Huey's own storage deletes a task as it ha
 
 import sqlite3
 import time
-from collections.abc import Callable, Collection, Hashable, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 from unijob._leases import digest
 from unijob.adapter import (
@@ -23,10 +24,11 @@ from unijob.adapter import (
     Waiting,
     Worker,
     envelope_in,
+    offset,
 )
 from unijob.errors import UnreadableMessage
+from unijob_engine import cursors
 from unijob_engine.consumer import Delivery
-from unijob_engine.cursors import sweep
 from unijob_engine.managed import CAPABILITIES, namespace_of
 from unijob_engine.sqlite import task_table
 from unijob_engine.sqlite.cursor import SqlCursor, put_back, up_to_bytes
@@ -46,12 +48,20 @@ _ANY_DUE = f"""select 1 from unijob_leases where {EXPIRED}
     union all select 1 from unijob_moving where queue = :name and expiry <= :now
     union all select 1 from unijob_delayed where queue = :name and due <= :now limit 1"""
 _NEXT_PARKED = "select id, queue, cast(record as blob) from unijob_failed where id > ? and id <= ? order by id limit 1"
+_PARKED_BEFORE = """select id, queue, cast(record as blob) from unijob_failed
+    where id < ?1 and substr(queue, 1, length(?2)) = ?2 order by id desc limit ?3"""
 _PARKED_BY_START = "select id, queue, record from unijob_failed where substr(record, 1, 45) between ? and ? order by id"
 _TABLES = ("task", "unijob_delayed", "unijob_leases", "unijob_crashes", "unijob_failed", "unijob_moving")
-_QUEUES = " union ".join(f"select queue from {table}" for table in _TABLES)
+# From one name in the index to the next, since `distinct` reads every row.
+_NAMES = """select * from (with recursive names(name) as (select min(queue) from {0}
+    union all select (select min(queue) from {0} where queue > name) from names where name is not null)
+    select name from names where name is not null)"""
+_QUEUES = " union ".join(map(_NAMES.format, _TABLES))
 
 
 class SqliteEngine(Adapter):
+    skips_paused_queues = True
+
     def __init__(
         self,
         url: BackendURL,
@@ -115,6 +125,12 @@ class SqliteEngine(Adapter):
             id = row[0]
             self._visit(row, visit)
 
+    def parked_page(self, after: str, most: int) -> tuple[list[Parked], str]:
+        with self._file.looking() as db:
+            rows = db.execute(_PARKED_BEFORE, (offset(after) or 2**63 - 1, f"{self.namespace}:", most + 1)).fetchall()
+        found = [Parked.loads(record, name.partition(":")[2]) for _, name, record in rows[:most]]
+        return found, str(rows[most - 1][0]) if len(rows) > most else ""
+
     def find_parked(self, id: str, visit: Callable[[Parked], bool]) -> None:
         start = f'{{"v":1,"id":"{id}"'.encode()[:45]
         with self._file.looking() as db:
@@ -129,19 +145,24 @@ class SqliteEngine(Adapter):
                 db.execute("delete from unijob_failed where id = ?", (id,))
 
     def sweep_waiting(self, queues: Sequence[str], choose: Choose, move: Move) -> None:
-        def ready(queue: str, data: bytes, priority: float) -> Waiting:
+        for queue in queues if self._file.path.exists() else ():
+            cursors.sweep(self._cursors(queue, self._file.writing), choose, move)
+
+    def browse(self, queue: str, *, delayed: bool) -> Iterator[Waiting]:
+        return cursors.browse(self._cursors(queue, self._file.looking), delayed=delayed)
+
+    def heads(self, queue: str) -> list[Waiting]:
+        return cursors.heads(self._cursors(queue, self._file.looking))
+
+    def _cursors(self, queue: str, transaction: Callable[[], AbstractContextManager[Any]]) -> list[SqlCursor]:
+        def ready(data: bytes, priority: float) -> Waiting:
             return Waiting(queue, envelope_in(data) or data)
 
-        def delayed(queue: str, payload: bytes, due: float) -> Waiting:
+        def delayed(payload: bytes, due: float) -> Waiting:
             return Waiting(queue, payload, delayed=due > time.time())
 
-        for queue in queues if self._file.path.exists() else ():
-            tables = {"task": partial(ready, queue), "unijob_delayed": partial(delayed, queue)}
-            sweep(
-                [SqlCursor(self._file.writing, name, self._name(queue), read) for name, read in tables.items()],
-                choose,
-                move,
-            )
+        tables = {"task": ready, "unijob_delayed": delayed}
+        return [SqlCursor(transaction, name, self._name(queue), read) for name, read in tables.items()]
 
     def verdict(self, queues: Sequence[str]) -> Verdict:
         path = self._file.path

@@ -29,6 +29,7 @@ _SCHEMA = [
     "create table if not exists unijob_failed (id integer primary key autoincrement, queue text not null,"
     " record blob not null)",
     "create index if not exists unijob_failed_job on unijob_failed (substr(record, 1, 45))",  # up to the id
+    "create index if not exists unijob_failed_queue on unijob_failed (queue)",
     MOVING,
 ]
 

@@ -6,8 +6,7 @@ from unijob._raw_pipeline import Command
 from unijob.adapter import BackendURL, Envelope
 from unijob_engine.redis.engine import RedisEngine
 from unijob_engine.redis.format import RedisFormat
-from unijob_huey.managed import message
-from unijob_huey.managed.worker import work
+from unijob_huey.managed import message, work
 
 
 def from_url(url: BackendURL, prefix: str | None) -> RedisEngine:

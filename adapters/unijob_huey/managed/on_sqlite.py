@@ -2,8 +2,7 @@
 
 from unijob.adapter import BackendURL
 from unijob_engine.sqlite.engine import SqliteEngine
-from unijob_huey.managed import message
-from unijob_huey.managed.worker import work
+from unijob_huey.managed import message, work
 
 
 def from_url(url: BackendURL, prefix: str | None) -> SqliteEngine:

@@ -3,15 +3,13 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 
-from unijob._config.settings import settings
 from unijob._execute.interrupt import runs
 from unijob._features.base import best_effort
 from unijob._features.cancel.requests import Requests
 from unijob._fork import PerProcess
 from unijob._job.outcome import Outcome
-from unijob._middleware import Execution, Middleware
+from unijob._middleware import Execution, Middleware, Role
 from unijob._threads import Periodic
-from unijob.errors import ConfigurationError
 
 _EVERY = 0.25
 
@@ -20,7 +18,7 @@ class Cancel(Middleware):
     envelope_field = "id"  # any job can be cancelled
 
     def around_run(self, execution: Execution, proceed: Callable[[], Outcome]) -> Outcome:
-        if requests := _requests():
+        if requests := Requests.current():
             requests.look()
             if requests.cover(execution.envelope):
                 return Outcome("cancelled", execution.envelope)
@@ -30,7 +28,7 @@ class Cancel(Middleware):
 
     def amend(self, execution: Execution, outcome: Outcome) -> Outcome:
         """Any end of a cancelled job but success is `cancelled`, a kill included."""
-        if outcome.kind == "blocked" or outcome.unsettled or outcome.repeated or not (requests := _requests()):
+        if outcome.kind == "blocked" or outcome.unsettled or outcome.repeated or not (requests := Requests.current()):
             return outcome
         if outcome.kind != "succeeded":
             requests.look()
@@ -40,28 +38,19 @@ class Cancel(Middleware):
             requests.met(execution.envelope)
         return outcome if outcome.kind == "succeeded" else Outcome("cancelled", execution.envelope)
 
-    def in_worker(self, *, once: bool, stock: bool) -> AbstractContextManager[object]:
-        """A worker that forks for each job hands its view down, so that no job has to ask."""
+    def in_worker(self, role: Role) -> AbstractContextManager[object]:
         running = ExitStack()
-        if stock and (requests := _requests()):
-            running.callback(Periodic("Reading cancels", requests.look, _EVERY).start(at_once=True).stop, 1)
+        if role.stock and (requests := Requests.current()):
+            running.callback(requests.keep_looking().stop, 1)
         return running
 
 
 def stop_cancelled_runs() -> None:
-    if runs() and (requests := _requests()):
+    if runs() and (requests := Requests.current()):
         requests.look()
         for run in runs():
             if requests.cover(run.envelope):
                 run.request()
-
-
-def _requests() -> Requests | None:
-    try:
-        store = settings().opened_store
-    except ConfigurationError:  # then nobody can have cancelled anything
-        return None
-    return Requests.of(store) if store else None
 
 
 _watcher = PerProcess(lambda: Periodic("Stopping cancelled jobs", stop_cancelled_runs, _EVERY).start())

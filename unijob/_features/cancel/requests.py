@@ -3,28 +3,20 @@
 They stand in one list, by time. A record changes with each new one, so a worker usually reads only that.
 """
 
-import logging
 import math
 import os
-import threading
 import time
 from fnmatch import fnmatchcase
 
 import msgspec
 
 from unijob._features.base import digest
-from unijob._fork import PerProcess
-from unijob._runtime import runtime
+from unijob._features.view import View
 from unijob._serialization.envelope import Envelope, made_at
-from unijob.errors import StoreError
 from unijob.store.base import HELD, Store
-from unijob.store.memory import MemoryStore
-
-log = logging.getLogger("unijob")
 
 _KEPT = 365 * 86_400.0
 _KEPT_ONCE_MET = 86_400.0  # a copy of the job may still come, if its worker is killed just then
-_LOOK_EVERY = 1.0
 _READ_ALL_EVERY = 3600.0
 _LATE = 30.0  # how long after its time a request may reach the list
 
@@ -37,34 +29,23 @@ class Request(msgspec.Struct):
     until: float
 
 
-class Requests:
+class Requests(View):
     def __init__(self, store: Store) -> None:
-        self._store = store
+        super().__init__(store)
         self._name = f"cancels:{digest(store.scoped(''))[:8]}"
         self._by_id: dict[str, tuple[str, Request]] = {}
         self._globs: dict[str, Request] = {}
         self._version: bytes | None = None
-        self._read_at = self._next_look = -math.inf
-        self._read_all_at = -math.inf
-        self._lock = PerProcess(threading.Lock)
-        self.shared = not isinstance(store, MemoryStore)
-        """Whether other processes make requests too."""
-
-    @staticmethod
-    def of(store: Store) -> "Requests":
-        latest = runtime[_Latest]
-        if not (view := latest.view) or view._store is not store:
-            view = latest.view = Requests(store)
-        return view
+        self._read_at = self._read_all_at = -math.inf
 
     def add(self, targets: list[str], *, is_glob: bool = False) -> None:
-        self._store.vet()
-        now = self._store.now()
-        self._store.add_waiters(
+        self.store.vet()
+        now = self.store.now()
+        self.store.add_waiters(
             HELD + self._name, dict(_entry(Request(target, is_glob, now, now + _KEPT)) for target in targets)
         )
-        self._store.change(self._name, lambda old: (os.urandom(8).hex().encode(), _KEPT, None))
-        self._next_look = -math.inf
+        self.store.change(self._name, lambda old: (os.urandom(8).hex().encode(), _KEPT, None))
+        self.expire()
 
     def cover(self, envelope: Envelope) -> bool:
         """By the last look."""
@@ -78,46 +59,27 @@ class Requests:
         return self._cover(id, job, made_at(id))
 
     def _cover(self, id: str, job: str, enqueued: float) -> bool:
-        so_far = (each for each in list(self._globs.values()) if enqueued + self._store.skew <= each.at)
+        so_far = (each for each in list(self._globs.values()) if enqueued + self.store.skew <= each.at)
         return id in self._by_id or any(fnmatchcase(job, each.target) for each in so_far)
-
-    def fresh(self) -> "Requests":
-        self._next_look = -math.inf
-        self.look()
-        return self
 
     def met(self, envelope: Envelope) -> None:
         entry, request = self._by_id.get(envelope.id, ("", None))
-        if request and request.until > (until := self._store.now() + _KEPT_ONCE_MET):
+        if request and request.until > (until := self.store.now() + _KEPT_ONCE_MET):
             request.until = until
-            self._store.add_waiters(HELD + self._name, dict([_entry(request)]))
-            self._store.remove_waiter(HELD + self._name, entry)
-
-    def look(self) -> None:
-        """Ask the store, unless that was done within the last second. While it is down, the last view stays."""
-        if time.monotonic() < self._next_look:
-            return
-        with self._lock.get():
-            if (began := time.monotonic()) < self._next_look:
-                return
-            try:
-                self._read()
-                self._next_look = began + _LOOK_EVERY * self.shared
-            except StoreError as error:  # also while nothing has made its tables
-                log.debug("No requests to cancel can be read. %s", error)
-                self._next_look = began + max(_LOOK_EVERY, 10 * (time.monotonic() - began))
+            self.store.add_waiters(HELD + self._name, dict([_entry(request)]))
+            self.store.remove_waiter(HELD + self._name, entry)
 
     def _read(self) -> None:
-        version = self._store.peek(self._name)
+        version = self.store.peek(self._name)
         in_full = time.monotonic() > self._read_all_at + _READ_ALL_EVERY
         if version is None or (version == self._version and not in_full):
             return
-        self._store.read(self._name)  # which compares the clocks
-        now = self._store.now()
+        self.store.read(self._name)  # which compares the clocks
+        now = self.store.now()
         by_id, globs = ({}, {}) if in_full else (self._by_id, self._globs)
-        for entry, data in self._store.waiters(HELD + self._name, "" if in_full else _stamp(self._read_at - _LATE)):
+        for entry, data in self.store.waiters(HELD + self._name, "" if in_full else _stamp(self._read_at - _LATE)):
             if (request := msgspec.json.decode(data, type=Request)).until < now:
-                self._store.remove_waiter(HELD + self._name, entry)
+                self.store.remove_waiter(HELD + self._name, entry)
             elif request.is_glob:
                 globs[request.target] = request
             else:
@@ -125,10 +87,6 @@ class Requests:
         self._by_id, self._globs, self._version, self._read_at = by_id, globs, version, now
         if in_full:
             self._read_all_at = time.monotonic()
-
-
-class _Latest:
-    view: Requests | None = None
 
 
 def _entry(request: Request) -> tuple[str, bytes]:

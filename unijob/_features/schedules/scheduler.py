@@ -14,7 +14,8 @@ from unijob._enqueue.prepared import prepare
 from unijob._features.base import digest
 from unijob._features.schedules.declaring import Schedule, declared
 from unijob._hooks.events import printable
-from unijob._middleware import Middleware
+from unijob._middleware import Middleware, Role
+from unijob._serialization.envelope import Envelope
 from unijob.errors import BrokerError, StoreError
 from unijob.store.base import Store
 
@@ -89,7 +90,7 @@ class Scheduler:
             if tick is None:
                 return again
             try:
-                _send(schedule, tick)
+                send_tick(schedule, tick)
             except Exception:
                 with suppress(StoreError):  # so that it is the latest tick that is sent, once that works again
                     self._change(schedule, lambda ticks: setattr(ticks, "claimed", None))
@@ -131,18 +132,20 @@ def _unscoped(store: Store, schedule: Schedule) -> bytes | None:
     return store.read(f"schedule:{digest(schedule.name)}") if store.scope else None
 
 
-def _send(schedule: Schedule, tick: float) -> None:
+def send_tick(schedule: Schedule, tick: float) -> Envelope | None:
     """Under today's options, which may be from after the declaration. A tick that is sent twice has one id."""
     given = schedule.prepared
     id = digest(f"{schedule.name} {tick!r}")
-    enqueue(prepare(given.job, given.using, *given.call, given.context).replace(id=id, arguments=given.arguments))
+    return enqueue(
+        prepare(given.job, given.using, *given.call, given.context).replace(id=id, arguments=given.arguments)
+    )
 
 
 class Schedules(Middleware):
     @contextmanager
-    def in_worker(self, *, once: bool, stock: bool) -> Iterator[None]:
-        if not declared() or once or stock:
-            if declared() and once:
+    def in_worker(self, role: Role) -> Iterator[None]:
+        if not declared() or role.once or role.stock:
+            if declared() and role.once:
                 Scheduler().look()
             yield
             return

@@ -16,3 +16,13 @@ class OutboxRow(models.Model):
     class Meta:
         db_table = TABLE
         default_permissions = ()
+
+
+class Dashboard(models.Model):
+    """It has no table, and is here for its permissions."""
+
+    id = models.AutoField(primary_key=True)
+
+    class Meta:
+        managed = False
+        default_permissions = ("view", "change")

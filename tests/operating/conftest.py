@@ -1,0 +1,1 @@
+from features.conftest import featured  # noqa: F401

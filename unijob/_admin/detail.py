@@ -1,0 +1,112 @@
+"""All that can be found of one job."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+
+from unijob._adapter.base import Adapter
+from unijob._admin import failed, jobs
+from unijob._config.settings import settings
+from unijob._execute.progress import Saved
+from unijob._features.cancel.requests import Requests
+from unijob._features.flows.plan import FLOW, Gone, Plan
+from unijob._features.results import records
+from unijob._serialization.envelope import Envelope
+from unijob._serialization.parked import Parked
+from unijob.errors import MissingKey, UnijobError
+
+_SEARCHED = 2000
+_MEMBERS = 100
+
+
+class Member(NamedTuple):
+    kind: str
+    depth: int
+    job: str | None
+    id: str | None
+    state: str
+
+
+@dataclass
+class Detail:
+    id: str
+    state: str = "unknown"
+    job: str | None = None
+    backend: str | None = None
+    envelope: Envelope | None = None
+    parked: Parked | None = None
+    listed: jobs.Listed | None = None
+    record: records.Record | None = None
+    cancelled: bool = False
+    """Whether a request to cancel it stands."""
+    flow: str | None = None
+    members: list[Member] = field(default_factory=list)
+    more_members: int = 0
+    trouble: list[str] = field(default_factory=list)
+
+    @property
+    def steps(self) -> list[Saved]:
+        with suppress(msgspec.DecodeError):
+            return msgspec.json.decode((self.envelope and self.envelope.progress) or b"[]", type=list[Saved])
+        return []
+
+
+def detail(adapters: Mapping[str, Adapter], id: str, failed_page: str = "") -> Detail:
+    """A waiting job is found only near the front of its state. `failed_page` is where a parked one was seen."""
+    found = Detail(id)
+
+    @contextmanager
+    def trying() -> Iterator[None]:
+        try:
+            yield
+        except UnijobError as error:
+            found.trouble.append(str(error))
+
+    for name, adapter in adapters.items():
+        with trying():
+            if not found.parked and adapter.has("sweep_parked") and (it := failed.look_up(adapter, id, failed_page)):
+                found.parked, found.envelope = it
+                found.state, found.job, found.backend = "failed", it[0].job, name
+    for state in () if found.parked else ("running", "ready", "delayed", "blocked"):
+        listed = jobs.page(adapters, state, most=_SEARCHED, searched=_SEARCHED).jobs
+        if match := next((each for each in listed if each.id == id), None):
+            found.listed, found.state, found.job, found.backend = match, state, match.job, match.backend
+            found.envelope = match.envelope
+            with suppress(MissingKey):
+                found.envelope = match.envelope and settings().keys.open(match.envelope)
+            break
+    with trying():
+        _add_from_the_store(found)
+    return found
+
+
+def _add_from_the_store(found: Detail) -> None:
+    if not ((store := settings().opened_store) and store.exists()):
+        return
+    found.record, place = records.read(store, found.id), found.listed or found.envelope
+    if found.record and found.state == "unknown":
+        found.state, found.job = "cancelled" if found.record.cancelled else found.record.state, found.record.job
+    found.cancelled = Requests.of(store).fresh().cover_id(found.id, found.job or "")
+    found.flow = found.id if found.job == FLOW else ((place and place.flow) or "").partition(":")[0] or None
+    with suppress(Gone):  # it has ended
+        if found.flow:
+            found.members, found.more_members = _members(Plan(store, found.flow))
+
+
+def _members(plan: Plan) -> tuple[list[Member], int]:
+    shown = min(size := plan.node(0).end, _MEMBERS)
+    sent, parked, members = plan.sent(0, shown), set(plan.parked_jobs()), list[Member]()
+    for at, node in sorted(plan.nodes(0, shown).items()):
+        job, ending = Envelope.loads(node.envelope) if node.envelope else None, plan.ending(at)
+        state = (
+            ending.state if ending else "failed" if job and job.id in parked else "sent" if at in sent else "waiting"
+        )
+        depth = 0 if node.parent is None else members[node.parent].depth + 1
+        if job:
+            members.append(Member(node.kind, depth, job.job, job.id, state))
+        else:
+            members.append(Member(node.kind, depth, None, None, state if ending else ""))
+    return members, size - shown

@@ -1,0 +1,144 @@
+"""The jobs that wait or run."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from unijob._adapter.base import Adapter
+from unijob._adapter.protocols import Browsing, require
+from unijob._adapter.waiting import Waiting
+from unijob._admin.status import every_queue
+from unijob._admin.waitlists import envelope_of, pause_state, set_aside, waiting_in
+from unijob._admin.workers import workers
+from unijob._config.settings import settings
+from unijob._middleware import handler_for
+from unijob._serialization.envelope import Envelope
+from unijob.errors import BrokerError, ConfigurationError, StoreError
+
+State = Literal["ready", "delayed", "running", "blocked"]
+STATES: tuple[State, ...] = ("ready", "delayed", "running", "blocked")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listed:
+    id: str
+    job: str
+    queue: str
+    state: State
+    backend: str | None
+    """None for a blocked job, which is in the store."""
+    attempt: int
+    enqueued_at: datetime | None = None
+    due_at: datetime | None = None
+    started_at: datetime | None = None
+    worker: str | None = None
+    flow: str | None = None
+    envelope: Envelope | None = None
+
+
+@dataclass
+class Page:
+    jobs: list[Listed] = field(default_factory=list)
+    next: int | None = None
+    """The `skip` of the next page."""
+    unknown: list[str] = field(default_factory=list)
+    """For each place that could not be read, why."""
+
+
+def page(
+    adapters: Mapping[str, Adapter],
+    state: State,
+    *,
+    pattern: str | None = None,
+    queue: str | None = None,
+    skip: int = 0,
+    most: int = 100,
+    searched: int | None = None,
+) -> Page:
+    """The jobs after the first `skip` that match, in their order. With `searched`, it reads no more than that many."""
+    found, matches = Page(), 0
+    for read, each in enumerate(_in_state(adapters, state, queue, found.unknown)):
+        if read == searched:
+            found.unknown.append(f"Only the first {searched:,} messages were searched. `unijob jobs` searches all.")
+            break
+        if each and (not pattern or fnmatchcase(each.job, pattern)) and queue in (None, each.queue):
+            if len(found.jobs) == most:
+                found.next = skip + most
+                break
+            if (matches := matches + 1) > skip:
+                found.jobs.append(each)
+    return found
+
+
+def _in_state(
+    adapters: Mapping[str, Adapter], state: State, queue: str | None, unknown: list[str]
+) -> Iterator[Listed | None]:
+    """None stands for a message that is no job: a host's own task, or one of unijob's to its workers."""
+    if state == "running":
+        sources = {"": _running(adapters)}
+    elif state == "blocked":
+        sources = {"": (_listed(each, state, None) for each in _blocked())}
+    else:
+        sources = {name: _on_backend(name, adapter, state, queue) for name, adapter in adapters.items()}
+    for name, source in sources.items():
+        try:
+            yield from source
+        except (BrokerError, StoreError, ConfigurationError) as error:
+            unknown.append(f"{name}: {error}" if len(sources) > 1 else str(error))
+
+
+def _on_backend(name: str, adapter: Adapter, state: State, only: str | None) -> Iterator[Listed | None]:
+    for queue, waitlist in set_aside(adapter, pause_state()).items() if state == "ready" else ():
+        if only in (None, queue):
+            yield from (
+                _listed(each, state, name) for each in waiting_in(settings().require_store("Pausing"), waitlist)
+            )
+    if not adapter.has("browse"):
+        raise ConfigurationError(
+            f"{adapter.name} cannot show waiting jobs without taking them. `unijob status` counts them."
+        )
+    for queue in [each for each in every_queue(adapter) if only in (None, each)]:
+        waiting = require(adapter, Browsing).browse(queue, delayed=state == "delayed")
+        yield from (_listed(each, state, name) for each in waiting)
+
+
+def _blocked() -> Iterator[Waiting]:
+    store = settings().opened_store
+    for waitlist in store.waitlists() if store and store.exists() else ():
+        assert store
+        yield from waiting_in(store, waitlist)
+
+
+def _running(adapters: Mapping[str, Adapter]) -> Iterator[Listed | None]:
+    runs = [(run, worker) for worker in workers() if worker.backend in adapters for run in worker.runs]
+    for run, worker in sorted(runs, key=lambda pair: pair[0].began):
+        yield Listed(
+            id=run.id,
+            job=run.job,
+            queue=run.queue,
+            state="running",
+            backend=worker.backend,
+            attempt=run.attempt,
+            started_at=datetime.fromtimestamp(run.began, UTC),
+            worker=f"{worker.host}:{worker.pid}",
+            flow=run.flow,
+        )
+
+
+def _listed(waiting: Waiting, state: State, backend: str | None) -> Listed | None:
+    if not (it := envelope_of(waiting)) or handler_for(it):
+        return None
+    return Listed(
+        id=it.id,
+        job=it.job,
+        queue=it.queue,
+        state=state,
+        backend=backend,
+        attempt=it.attempt,
+        enqueued_at=it.enqueued_at,
+        due_at=it.due_at,
+        flow=it.flow,
+        envelope=it,
+    )

@@ -1,0 +1,85 @@
+"""`unijob jobs` and `unijob workers`."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+import click
+import msgspec
+
+from unijob import _clock
+from unijob._admin import jobs as admin
+from unijob._admin.showing import UNKNOWN, span
+from unijob._admin.workers import workers as alive
+from unijob._cli.common import json_option, print_json, print_table, with_app
+from unijob._worker.app import App
+
+
+@click.command()
+@click.option("--state", type=click.Choice(admin.STATES), default="ready", help="Which jobs to list (ready).")
+@click.option("--job", "pattern", metavar="GLOB", help="List only the jobs whose name matches.")
+@click.option("-q", "--queue", metavar="QUEUE", help="List only this queue's.")
+@click.option("--limit", type=click.IntRange(min=1), default=100, metavar="N", help="List N jobs a page (100).")
+@click.option("--page", type=click.IntRange(min=1), default=1, metavar="N", help="List page N.")
+@json_option
+@with_app
+def jobs(
+    app: App, state: admin.State, pattern: str | None, queue: str | None, limit: int, page: int, as_json: bool
+) -> None:
+    """List the jobs that wait or run. A run shows once it is 3 s old."""
+    found = admin.page(app.adapters, state, pattern=pattern, queue=queue, skip=(page - 1) * limit, most=limit)
+    if found.unknown and not found.jobs:
+        raise click.ClickException(" ".join(found.unknown))
+    if as_json:
+        print_json([{key: value for key, value in vars(each).items() if key != "envelope"} for each in found.jobs])
+    elif found.jobs:
+        rows = (
+            [each.id, each.job, each.queue, str(each.attempt), f"{each.started_at or each.due_at:%Y-%m-%d %H:%M:%S}"]
+            for each in found.jobs
+        )
+        print_table(["ID", "Job", "Queue", "Attempt", f"{'Started' if state == 'running' else 'Due'} at (UTC)"], rows)
+    else:
+        click.echo(f"No {state} jobs.")
+    for note in [*found.unknown, *([f"There are more; see --page {page + 1}."] if found.next else [])]:
+        click.echo(note, err=True)
+
+
+@click.command()
+@json_option
+@with_app
+def workers(app: App, as_json: bool) -> None:
+    """List the workers that are alive, a host's stock ones too."""
+    names, now = app.adapters, _clock.now().timestamp()
+    found = [each for each in alive() if each.backend in names or not app.backend]
+    if as_json:
+        print_json(
+            [
+                {name: getattr(each, name) for name in ("host", "pid", "backend", "stock", "queues", "slots")}
+                | {"started_at": _moment(each.started), "last_heard": _moment(each.heard)}
+                | {"runs": [_with_its_start(msgspec.structs.asdict(run)) for run in each.runs]}
+                for each in found
+            ]
+        )
+    elif found:
+        rows = (
+            [
+                each.host,
+                str(each.pid),
+                each.backend,
+                UNKNOWN if each.queues is None else ", ".join(each.queues),
+                str(each.slots or UNKNOWN),
+                str(len(each.runs)),
+                f"{span(now - each.heard)} ago",
+            ]
+            for each in found
+        )
+        print_table(["Host", "PID", "Backend", "Queues", "Slots", "Long runs", "Last heard"], rows)
+    else:
+        click.echo("No worker is running.")
+
+
+def _moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+def _with_its_start(run: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in run.items() if key != "began"} | {"started_at": _moment(run["began"])}

@@ -1,0 +1,1 @@
+"""The web dashboard. It only shows what `_admin` gives."""

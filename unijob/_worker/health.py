@@ -1,0 +1,12 @@
+"""What the worker's main loop tells its probes."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass
+class Health:
+    phase: Literal["starting", "working", "stopping"] = "starting"
+    turned_at: float = math.inf
+    """When its loop last turned, by `time.monotonic`. Starting and stopping have limits of their own."""
