@@ -1,5 +1,6 @@
 """Attaching to a host's Huey. Jobs go through its own queue, whichever storage that is."""
 
+import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -25,11 +26,14 @@ from unijob.adapter import (
     require_version,
     start_background,
 )
-from unijob.errors import ConfigurationError
+from unijob.errors import ConfigurationError, JobCrashed
 from unijob_huey import translating
 from unijob_huey.compat import GRACEFUL_AT_SIGTERM, receipt_of, stop_flag_of
 from unijob_huey.host import HostStorage
 from unijob_huey.native import adopt_tasks, call_in
+
+# After a signal to all processes, the consumer sends its workers another. A task that one is just taking would be lost.
+_SECOND_SIGNAL = 2.0
 
 
 class HueyAdapter(AttachedAdapter):
@@ -56,8 +60,16 @@ class HueyAdapter(AttachedAdapter):
 
         def run(name: str, payload: str, task: Any) -> None:
             holding = None if receipt_of(task) else self._stored.holding  # a leased class has its own record
+            until = 0.0
             with holding.running(payload, DEFAULT_QUEUE) if holding else nullcontext(), reporting("huey"):
-                deliver(self, payload, DEFAULT_QUEUE, **circumstances(task))
+                try:
+                    deliver(self, payload, DEFAULT_QUEUE, **circumstances(task))
+                except JobFailed as failed:
+                    if type(failed).__name__ == JobCrashed.__name__:
+                        until = time.monotonic() + _SECOND_SIGNAL
+                    raise
+            while time.monotonic() < until and not stopping():
+                time.sleep(0.02)
 
         def run_adopted(name: str, task: Any) -> object:
             task.retries = 0  # the job has rules of its own

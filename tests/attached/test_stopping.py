@@ -23,6 +23,27 @@ def test_a_job_in_a_pools_child_outlives_a_signal_to_every_process(make_site, na
 
 
 @pytest.mark.newest
+def test_a_huey_worker_that_a_signal_cuts_off_takes_no_job_on_its_way_out(make_site):
+    site = make_site("attached-huey+sqlite", tuning={"flags": ["-k", "process"]})
+    jobs.held.enqueue("held")
+    worker = site.start()
+    for pid in (site.wait("held")[0].pid, worker.process.pid):
+        os.kill(pid, signal.SIGTERM)
+    worker.wait()
+
+    assert site.marks() == ["held"]
+    assert site.counts().ready or site.counts().running
+
+
+def test_hueys_copy_of_a_running_job_stays_if_a_signal_cuts_off_the_storing_of_its_outcome(make_site):
+    site = make_site("attached-huey+sqlite")
+    payload = jobs.note.prepare("kept").envelope().dumps()
+    with pytest.raises(KeyboardInterrupt), site.adapter.behind.holding.running(payload, "default"):
+        raise KeyboardInterrupt
+    assert site.counts().running == 1
+
+
+@pytest.mark.newest
 @pytest.mark.parametrize(("broker", "leased"), LEASED)
 def test_check_names_a_leased_huey_and_that_survives_a_kill(hasty, make_site, broker, leased):
     def risks(site):

@@ -12,6 +12,7 @@ from unijob._adapter.base import Adapter
 from unijob._adapter.protocols import Counts, Visit
 from unijob._adapter.waiting import Choose, Move, Waiting
 from unijob._config.settings import settings
+from unijob._execute.answer import JobFailed
 from unijob._fork import PerProcess
 from unijob._leases import Reaper
 from unijob._serialization.envelope import Envelope
@@ -76,10 +77,13 @@ class Holding:
             if queue not in self._noted:
                 self._note(queue)
             self.store.add_waiter(self._list("running", queue), entry, payload.encode())
+        # After any other error the outcome may not be stored, as when a second signal cuts that short.
         try:
             yield
-        finally:
+        except JobFailed:
             process.finish(self._list("running", queue), entry)
+            raise
+        process.finish(self._list("running", queue), entry)
 
     def queues(self) -> list[str]:
         with _as_a_broker():
