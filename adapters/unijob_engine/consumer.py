@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from unijob.adapter import Answer, NotSettled, Worker, reporting
+from unijob.adapter import Answer, JobFailed, NotSettled, Worker, log_failure
 from unijob.errors import BrokerError
 
 log = logging.getLogger("unijob")
@@ -85,11 +85,19 @@ class Handle:
     def __init__(self, consumer: Consumer, delivery: Delivery, payload: str) -> None:
         self._consumer, self._delivery, self._payload = consumer, delivery, payload
         self._answer: Answer | None = None
+        self.error: JobFailed | NotSettled | None = None
+        """What a backend that counts failures is to count. It has been logged."""
 
     def run(self) -> None:
         self._answer = self._consumer.execute(self._payload, self._delivery)
-        with reporting("unijob"):  # a failure is raised, for the backend's log and monitors
+        try:
             self._answer.result()
+        except JobFailed as failed:
+            log_failure(failed)
+            self.error = failed if failed.parked else None
+        except NotSettled as reason:
+            log.warning("%s", reason)
+            self.error = reason
 
     def finish(self) -> None:
         if self._answer and not self._answer.unsettled:

@@ -25,6 +25,14 @@ class EmbeddedWorker(SimpleWorker):
     def _set_connection(self, connection: Redis) -> Redis:
         return connection  # RQ would stretch its timeout to minutes
 
+    # A host's `rq suspend` or shutdown commands are not meant for it.
+
+    def subscribe(self) -> None:
+        pass
+
+    def check_for_suspension(self, burst: bool) -> None:
+        pass
+
 
 def look_up_functions_with(find: Callable[[Job], Any]) -> None:
     """RQ imports a job's function by its name, and its only hook there is a job class on the command line."""

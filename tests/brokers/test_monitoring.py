@@ -116,3 +116,17 @@ signals.task_prerun.connect(lambda task, **more: journal.write_outside(task.requ
         signals.before_task_publish.disconnect(add_a_header)
     site.drain(UNIJOB_APP=f"{site.environment()['UNIJOB_APP']},tracing")
     assert site.marks() == ["traced", "job"]
+
+
+@pytest.mark.parametrize("name", ["celery+redis", "rq+redis", "dramatiq+redis", "huey+sqlite"])
+def test_a_parked_job_is_one_error_in_the_log_and_one_that_a_stop_gives_back_is_none(make_site, name):
+    site = make_site(name)
+    bad, held = jobs.fails.enqueue("bad"), jobs.held.enqueue("held")
+    worker = site.start("--grace", "0")
+    site.wait("held")
+    worker.stop()
+
+    [error] = [line for line in worker.log.splitlines() if " ERROR " in line]
+    assert f"unijob: unijob_contract.jobs.fails[{bad.id}] failed on attempt 1 (parked)" in error
+    assert f"WARNING unijob: unijob_contract.jobs.held[{held.id}] was cut off" in worker.log
+    assert "\nTraceback" not in worker.log

@@ -56,14 +56,13 @@ def test_status_counts_running_and_delayed_jobs_where_it_can(remote):
     assert remote.report("status")["queues"]["default"] in [counted, *uncounted]
 
 
-def test_the_backends_log_has_real_names_and_failures_but_no_arguments(remote):
+def test_the_log_has_real_names_and_failures_but_no_arguments(remote):
     good = jobs.note.enqueue("good", secret="hunter2")
     bad = jobs.fails.enqueue("bad", secret="hunter2")
     log = remote.drain("-v").log
-    backend = [line for line in log.splitlines() if f" {remote.url.partition('+')[0]}" in line[:45]]
 
     assert any(good.id in line and "unijob_contract.jobs.note" in line for line in log.splitlines()), log
-    errors = [line for line in backend if " ERROR " in line]
+    errors = [line for line in log.splitlines() if " ERROR " in line]
     assert errors, log
     assert all(bad.id in line or "unijob_contract.jobs.fails" in line for line in errors), log
     assert f"unijob_contract.jobs.fails[{bad.id}] failed on attempt 1 (parked): ValueError: run 1 went wrong" in log

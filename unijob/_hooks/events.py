@@ -90,7 +90,7 @@ def emit(name: Name, envelope: Envelope, error: Failure | None = None, duration:
             log.exception("The listener %s failed on the event %s.", getattr(listener, "__qualname__", "?"), name)
 
 
-# A run's failure is logged by the backend, and a send's is raised.
+# A run's failure is logged with its answer, and a send's is raised.
 _LOUD = {"dropped": "was dropped, since its transaction rolled back"}
 
 

@@ -24,6 +24,7 @@ class App(Celery):
             accept_content=["json"],
             task_acks_late=True,
             task_ignore_result=True,
+            result_backend_thread_safe=True,
             worker_prefetch_multiplier=1,
             worker_disable_rate_limits=True,
             worker_enable_prefetch_count_reduction=False,
@@ -37,6 +38,7 @@ class App(Celery):
             broker_connection_retry_on_startup=True,
             broker_channel_error_retry=True,
         )
+        self.backend  # noqa: B018 (or each thread would search the installed packages for it)
 
     def connection_for_read(self, url: str | None = None, **options: Any) -> Any:
         return self._for_tasks()

@@ -1,5 +1,6 @@
 """Celery's worker, with one task that hands every message to the core."""
 
+import logging
 import os
 import socket
 import warnings
@@ -14,6 +15,7 @@ from celery.worker import WorkController, state
 from celery.worker.consumer import Consumer as CeleryConsumer
 from kombu import Exchange, Queue
 
+from unijob.adapter import JobFailed
 from unijob_celery import message
 from unijob_celery.answer import answering
 from unijob_celery.compat import drop_unsent_events
@@ -25,17 +27,23 @@ _WATCH_EVERY = 0.1
 _EVENTS_AT_ONCE = 300
 
 
+def _is_no_rejection(record: logging.LogRecord) -> bool:
+    """Celery would log a traceback for each job that a stop gives back."""
+    return bool(getattr(record, "data", {}).get("description") != "rejected")
+
+
 def work(name: str, consumer: Consumer, read: Read, connect: Callable[[], Any]) -> None:
     """`connect` gives a kombu connection to the broker, for Celery's events."""
     core, app = consumer.worker, App(name, partial(connection_to, consumer, read), connect)
     set_log_level(core.log_level, "celery", "kombu", "amqp")
+    logging.getLogger("celery.app.trace").addFilter(_is_no_rejection)
     # It advises cancelling running jobs when the connection drops, which threads cannot do.
     warnings.filterwarnings("ignore", category=CPendingDeprecationWarning, module="celery")
     app.conf.task_queues, app.conf.task_default_queue = [Queue(name, Exchange(""), name, no_declare=True)], name
 
-    @app.task(name=message.TASK, bind=True, shared=False)  # type: ignore[untyped-decorator]
+    @app.task(name=message.TASK, bind=True, shared=False, throws=(JobFailed,))  # type: ignore[untyped-decorator]
     def run(task: Any, payload: str) -> None:
-        with answering():
+        with answering(celery_logs=False):
             consumer.execute(payload, task.request.unijob_delivery).result()
 
     class Guarded(CeleryConsumer):

@@ -38,7 +38,7 @@ def work(engine: RedisEngine, core: Worker) -> None:
     def keep_working(slot: int) -> None:
         while not core.stopping.is_set():
             try:
-                current[slot] = _Worker(engine, consumer, core)
+                current[slot] = _Worker(engine, consumer, core, tidies=slot == 0)
                 current[slot].work()  # RQ's worker quits at any error from Redis
             except RedisError as error:
                 log.warning("RQ's worker lost Redis, and starts again: %s", engine.url.scrub(str(error)))
@@ -64,6 +64,8 @@ class DeliveredJob(Job):
 
     def perform(self) -> None:
         self.handle.run()
+        if self.handle.error:
+            raise self.handle.error
 
 
 class _NoDeathPenalty(BaseDeathPenalty):
@@ -80,11 +82,11 @@ class _Worker(EmbeddedWorker):
     death_penalty_class = _NoDeathPenalty
     log_result_lifespan = False
 
-    def __init__(self, engine: RedisEngine, consumer: LeaseConsumer, core: Worker) -> None:
+    def __init__(self, engine: RedisEngine, consumer: LeaseConsumer, core: Worker, *, tidies: bool) -> None:
         assert isinstance(engine.format, RQFormat)
         self._format = engine.format
         queues = [self._format.rq_queue(queue, priority) for queue in core.queues for priority in PRIORITIES]
-        # With no default handler, RQ counts and logs a failure but keeps no job for it: the core has parked it.
+        # With no default handler, RQ counts a failure but keeps no job for it: the core has parked it.
         super().__init__(
             queues,
             connection=engine.draining,
@@ -95,6 +97,7 @@ class _Worker(EmbeddedWorker):
         self._engine = engine
         self._consumer = consumer
         self._core = core
+        self._tidies = tidies
 
     def dequeue_job_and_maintain_ttl(self, timeout: int | None, max_idle_time: int | None = None) -> Any:
         while not self._core.stopping.is_set():
@@ -108,14 +111,33 @@ class _Worker(EmbeddedWorker):
 
     def execute_job(self, job: Any, queue: Queue) -> None:
         try:
-            super().execute_job(job, queue)
+            self.perform_job(job, queue, self.prepare_execution(job))
         finally:
             job.handle.finish()
+
+    def handle_execution_ended(self, job: Job, queue: Queue, heartbeat_ttl: int) -> None:
+        job.ended_at = datetime.now(UTC)
+
+    def handle_job_success(self, job: Any, queue: Queue, started_job_registry: Any, execution: Any) -> None:
+        """RQ's own takes eight round trips. Our jobs have no result or dependents, and the engine deletes them."""
+        with self.connection.pipeline() as pipe:
+            self.increment_successful_job_count(pipe)
+            self.increment_total_working_time(job.ended_at - job.started_at, pipe)
+            self.cleanup_execution(job, pipe, execution)
+            self.set_state(WorkerStatus.IDLE, pipe)
+            pipe.execute()
+
+    def handle_exception(self, job: Any, *exc_info: Any) -> None:
+        if exc_info[1] is not job.handle.error:
+            super().handle_exception(job, *exc_info)
+
+    def heartbeat(self, timeout: int | None = None, pipeline: Any = None) -> None:
+        """RQ sends two for each job, where `show_alive` is enough."""
 
     def show_alive(self) -> None:
         """Keep RQ's monitoring from taking an idle worker or a long job for a dead one."""
         with suppress(RedisError):
-            self.heartbeat()
+            super().heartbeat()
             for execution in list(self.executions.values()):
                 with self.connection.pipeline() as pipe:
                     execution.heartbeat(execution.job.started_job_registry, self.worker_ttl, pipe)
@@ -124,7 +146,7 @@ class _Worker(EmbeddedWorker):
     def run_maintenance_tasks(self) -> None:
         """Forget dead workers and their runs. RQ's own would fail those jobs, and tidy the host's keys too."""
         self.last_cleaned_at = datetime.now(UTC)  # type: ignore[assignment]
-        for queue in self.queues:
+        for queue in self.queues if self._tidies else ():  # it reads every worker's record, so one thread does it
             clean_worker_registry(queue)
             self.connection.zremrangebyscore(queue.started_job_registry.key, 0, time.time())
 
@@ -152,11 +174,3 @@ class _Worker(EmbeddedWorker):
             send_again(self._engine, parked.revived())
             return True
         return False
-
-    # A host's `rq suspend` or shutdown commands are not meant for it.
-
-    def subscribe(self) -> None:
-        pass
-
-    def check_for_suspension(self, burst: bool) -> None:
-        pass
