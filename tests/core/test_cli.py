@@ -61,4 +61,4 @@ def test_url_beats_configure_in_the_worker_and_in_its_jobs(site):
 def test_tables_show_errors_as_text(site):
     site.adapter.park(Parked.of(jobs.note.prepare(1).envelope(), Failure("ValueError", "[bold]x[/no] \x1b[2J")))
     assert r"ValueError: [bold]x[/no] \x1b[2J" in site.command("failed", "list").stdout
-    assert site.command("status").stdout.splitlines()[1].split() == ["default", "0", "0", "0", "1"]
+    assert site.command("status").stdout.splitlines()[1].split()[:5] == ["default", "0", "0", "0", "1"]

@@ -1,6 +1,7 @@
 """`unijob worker -t`, and retiring job processes. They are the same behind every backend, so most tests use one."""
 
 import sys
+from collections import Counter
 from itertools import accumulate
 
 import psutil
@@ -122,8 +123,7 @@ def test_processes_retire_after_max_jobs_wait_for_their_jobs_and_are_bounded(sit
     for n in range(4):
         crowd.neighbour.enqueue(n)
         site.wait(n)
-        jobs.note.enqueue("retires")
-        site.until(lambda n=n: worker.log.count("--max-jobs") > n)
+    assert worker.log.count("--max-jobs") == 4
     jobs.note.enqueue("waits")
     site.until(lambda: site.counts().running == 5)
     assert len(psutil.Process(worker.process.pid).children()) == len({site.entries(n)[0].pid for n in range(4)}) == 4
@@ -132,6 +132,12 @@ def test_processes_retire_after_max_jobs_wait_for_their_jobs_and_are_bounded(sit
     site.wait("waits")
     site.until(lambda: len(psutil.Process(worker.process.pid).children()) == 1)
     assert [len(site.entries(n)) for n in range(4)] == [1] * 4
+
+
+def test_no_process_runs_more_than_max_jobs(site):
+    unijob.enqueue_all(map(jobs.note.prepare, range(5)))
+    site.drain("-t", "20", "--max-jobs", "2")
+    assert sorted(Counter(each.pid for each in site.entries()).values()) == [1, 2, 2]
 
 
 def test_a_process_is_replaced_once_it_is_above_max_memory(site):

@@ -117,7 +117,8 @@ def test_the_command_takes_ids_and_a_glob_and_discards_parked_jobs(featured):
     site.drain()
     waiting = jobs.brief.enqueue("by id", 0)
     note.enqueue("so far")
-    site.command("cancel", parked.id, waiting.id, "--job", "*.note")
+    said = site.command("cancel", parked.id, waiting.id, waiting.id[:8], "--job", "*.note").stdout.splitlines()
+    assert ["if a job has that id" in line for line in said] == [False, False, True, False]
     assert (unijob.result(waiting.id).state, site.parked()) == ("cancelled", [])
     note.enqueue("afterwards")
     site.drain()

@@ -37,7 +37,7 @@ def test_somebody_on_call_resumes_retries_discards_cancels_and_runs_a_schedule(m
         expect(page.get_by_role("button", name="Pause mail")).to_be_focused()
 
         page.get_by_role("link", name="Failed", exact=True).click()
-        press("Discard all shop.send_receipt", "deletes them for good")
+        press("Discard all shop.send_receipt", "deletes for good")
         press("Discard", "Discarded 6 jobs.")
         page.get_by_role("link", name="shop.charge").click()
         page.locator("a.id").click()

@@ -54,6 +54,7 @@ def test_a_hosts_own_tasks_go_on_and_jobs_that_are_set_aside_are_listed(featured
         "Paused default.",
         "Paused mial. No queue has that name yet. Did you mean 'mail'?",
     ]
+    assert "Also paused, though no queue has that name: mial." in site.command("status").stdout
     sent = jobs.note.enqueue("paused")
     site.host.tasks["default"]("note", "the host's own")
     site.start()

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
+from fnmatch import fnmatchcase
 
 from unijob import _clock
 from unijob._adapter import protocols
@@ -80,6 +81,16 @@ def blocked() -> int | None:
         return store.count_waiters() if store else 0
     except StoreError:
         return None
+
+
+def idle_pauses(found: Mapping[str, Standing]) -> list[str]:
+    """The paused names and globs that match none of those queues. They may be mistyped."""
+    queues = [queue for each in found.values() for queue in each.queues]
+    with suppress(StoreError):
+        return [
+            glob for glob, pauses in pause_state().rules if pauses and not any(fnmatchcase(q, glob) for q in queues)
+        ]
+    return []
 
 
 def every_queue(adapter: Adapter) -> list[str]:

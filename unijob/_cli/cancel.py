@@ -7,6 +7,7 @@ import click
 from unijob._admin.cancel import cancel_all
 from unijob._cli.common import require_a_shared_store, with_app
 from unijob._hooks.events import printable
+from unijob._serialization.envelope import is_own_id
 from unijob._worker.app import App
 
 
@@ -20,5 +21,8 @@ def cancel(app: App, ids: Sequence[str], pattern: str | None) -> None:
         raise click.UsageError("Say which jobs: give their IDs, or --job GLOB.")
     with require_a_shared_store(app):
         cancel_all(ids, pattern)
-    for target in filter(None, [*ids, pattern]):
-        click.echo(f"Cancelled {printable(target)}.")
+    for id in ids:
+        doubt = "" if is_own_id(id) else ", if a job has that id. An id that unijob gives has 32 hex digits"
+        click.echo(f"Cancelled {id}{doubt}.")
+    if pattern:
+        click.echo(f"Cancelled {printable(pattern)}.")

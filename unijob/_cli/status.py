@@ -39,6 +39,8 @@ def status(app: App, as_json: bool) -> None:
             if len(found) > 1:
                 click.secho(f"\n{name}: {adapters[name].name}", bold=True)
             _print(each)
+        if unused := admin.idle_pauses(found):
+            click.echo(f"Also paused, though no queue has that name: {', '.join(unused)}.")
         if blocked != 0:
             click.echo(f"Waiting for a limit or a rate, in the store: {'?' if blocked is None else blocked}.")
         if alive == 0 and not all(each.drained for each in found.values()):

@@ -128,7 +128,8 @@ def after_kill(job: Declaration, envelope: Envelope, adapter: Adapter) -> Outcom
 def after_crash(envelope: Envelope, how: str) -> Outcome:
     """The job's process died, perhaps through no fault of the job's, so this uses no attempt."""
     envelope = envelope.replace(crashes=envelope.crashes + 1)
-    again = Outcome.of("retried", envelope.replace(run_at=None), JobCrashed(f"its process {how}"))
+    crash = JobCrashed(f"its process {how}; that is crash {envelope.crashes} of {MAX_CRASHES}")
+    again = Outcome.of("retried", envelope.replace(run_at=None), crash)
     return too_many_crashes(envelope, f"; the last time its process {how}") or again
 
 

@@ -131,9 +131,13 @@ def new_id() -> str:
     return f"{time.time_ns():016x}{os.urandom(8).hex()}"
 
 
+def is_own_id(id: str) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{32}", id))
+
+
 def made_at(id: str) -> float:
     """The time in one of unijob's own ids. Any other counts as not yet made."""
-    return int(id[:16], 16) / 1e9 if re.fullmatch("[0-9a-f]{32}", id) else float("inf")
+    return int(id[:16], 16) / 1e9 if is_own_id(id) else float("inf")
 
 
 _FIELDS = frozenset(Envelope.__struct_fields__) - {"unknown_fields"}

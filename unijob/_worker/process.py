@@ -52,6 +52,7 @@ class JobProcess:
         self.unfinished: dict[int, float] = {}
         """By slot, when each run began that is going on or has overrun."""
         self.runs_at_end: int | None = None
+        self.has_stuck_job = False
         self._ending = threading.RLock()
         with contextlib.suppress(OSError):  # a dead process is found out when its answer is awaited
             self.channels[0].send(msgspec.json.encode(self.start))
@@ -86,6 +87,8 @@ class JobProcess:
     @property
     def how_it_ended(self) -> str:
         code = self._process.returncode
+        if self.has_stuck_job and code == -signal.SIGKILL:
+            return "was killed, since a job in it did not stop"
         return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
 
     def signal(self, number: int) -> None:

@@ -1,5 +1,6 @@
 """`unijob worker --reload`. The whole worker starts anew, since its main process holds the jobs' options too."""
 
+import logging
 import os
 import shlex
 import sys
@@ -21,6 +22,7 @@ def run_and_watch(grace: float) -> None:
         import watchfiles
 
     os.environ[_WATCHED] = "1"
+    logging.getLogger("watchfiles").setLevel(logging.ERROR)  # it warns of every Ctrl-C
     watchfiles.run_process(
         os.getcwd(),
         target=shlex.join([sys.executable, *sys.orig_argv[1:]]),

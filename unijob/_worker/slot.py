@@ -31,6 +31,11 @@ class Slot:
         """Whether the run goes on past the time that it had to clean up."""
 
     @property
+    def job(self) -> str:
+        """The name and the id of the last run's."""
+        return f"{self._envelope.job}[{self._envelope.id}]"
+
+    @property
     def overran(self) -> bool:
         """Whether the last run reached its timeout, or was cancelled."""
         return self.timed_out or self._cancel_kill < math.inf
@@ -44,6 +49,7 @@ class Slot:
         """Hand over a job and wait for its outcome. Raises Died."""
         self._timeout_kill = self._cancel_kill = math.inf
         self.timed_out = self.stuck = False
+        self._envelope = interrupt.envelope
         self.process.unfinished[self._number] = time.time()
 
         def look() -> None:

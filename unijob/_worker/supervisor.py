@@ -74,7 +74,7 @@ class Supervisor:
         if (most := self._retirement.max_memory) and (size := self._serving[0].process.memory) > most:
             log.warning(
                 "A job process takes %.0f MB before its first job, which is above --max-memory. So each is replaced "
-                "after one job, and that is slow. Raise the limit.",
+                "as soon as one of its jobs ends, and that is slow. Raise the limit.",
                 size / 1e6,
             )
 
@@ -87,7 +87,7 @@ class Supervisor:
                 self.release(slot, ran=False)
                 continue
             self._failed_starts = 0
-            if not self._stopping.is_set():
+            if not self._stopping.is_set() and self._count_job(slot):
                 return slot
             self.release(slot, ran=False)
         return None
@@ -97,9 +97,8 @@ class Supervisor:
         too_large = ran and limits.max_memory and slot.process.memory > limits.max_memory
         with self._changed:
             child.free.append(slot)
-            child.jobs += ran
-            if too_large or child.jobs == limits.max_jobs:
-                self._retire(child, "is above --max-memory" if too_large else "has run --max-jobs jobs", logging.INFO)
+            if too_large:
+                self._retire(child, "is above --max-memory")
             elif slot.process.runs_at_end is not None or (self._spare and not self._waiting):
                 self._retire(child)
             if child.idle and child not in self._serving:
@@ -112,7 +111,9 @@ class Supervisor:
         child = self._children[slot.process]
         with self._changed:
             child.kill_at = min(child.kill_at, time.monotonic() + self._retirement.grace)
-            self._retire(child, "has a job that does not stop" if len(child.slots) > 1 else None, logging.WARNING)
+            why = f"has a job that does not stop, {slot.job}" if len(child.slots) > 1 else None
+            self._retire(child, why, logging.WARNING)
+            slot.process.has_stuck_job = True
             alone = sum(each.stuck for each in child.slots) + len(child.free) >= len(child.slots)
         if alone or time.monotonic() >= child.kill_at:
             slot.process.end()
@@ -130,6 +131,17 @@ class Supervisor:
         deadline = time.monotonic() + _EXIT_TIME
         for process in processes:
             process.close(max(deadline - time.monotonic(), 0))
+
+    def _count_job(self, slot: Slot) -> bool:
+        """Returns whether its process may still take one."""
+        if not (most := self._retirement.max_jobs):
+            return True
+        with self._changed:
+            child = self._children[slot.process]
+            child.jobs += 1
+            if child.jobs == most:
+                self._retire(child, "has taken --max-jobs jobs")
+            return child.jobs <= most
 
     def _next(self) -> Slot | None:
         with self._changed:
