@@ -25,6 +25,7 @@ import ceilings
 import outbox
 import regenerate
 import report
+from pools import POOLS
 from set_ups import SET_UPS
 from support.servers import RabbitMQ, Redis
 from unijob._cli.common import progress
@@ -129,16 +130,40 @@ def import_times():
     return {name: statistics.median(each[name] for each in rounds) for name in IMPORTS}
 
 
-def throughput(lab, set_ups, rounds, ours="ours", **more):
-    rows = {each.title: {"broker": each.broker, "ours": [], "direct": []} for each in set_ups}
-    with progress("Throughput", 2 * rounds * len(set_ups)) as advance:
-        for number, set_up in itertools.product(range(rounds), set_ups):
-            singles = lab.trial(set_up, ours, "singles")
-            for side, module in [("ours", ours), ("direct", "direct")][:: 1 if number % 2 else -1]:
-                figures = lab.trial(set_up, module, "throughput", **more)
-                rows[set_up.title][side].append(figures | {"single": singles[module]})
+def fastest(lab, set_up, side, measure):
+    pools = POOLS[measure]["unijob" if side == "ours" else set_up.host]
+    return max(pools, key=lambda pool: pools[1:] and lab.trial(set_up, side, "throughput", pool=pool)["drain"])
+
+
+def throughput(lab, set_ups, rounds, attached_to=None):
+    """`attached_to` is an earlier result, whose stock pools both sides then use."""
+    ours, rows = "attaching" if attached_to else "ours", {}
+    with progress("Throughput", rounds * len(set_ups)) as advance:
+        for set_up in set_ups:
+            if attached_to:
+                pools = dict.fromkeys(["ours", "direct"], attached_to[set_up.title]["pools"]["direct"])
+            else:
+                pools = {
+                    side: {each: fastest(lab, set_up, side, each) for each in POOLS} for side in ("ours", "direct")
+                }
+            row = rows[set_up.title] = {"broker": set_up.broker, "pools": pools, "ours": [], "direct": []}
+            for number in range(rounds):
+                singles = lab.trial(set_up, ours, "singles")
+                for side, module in [("ours", ours), ("direct", "direct")][:: 1 if number % 2 else -1]:
+                    one, many = (lab.trial(set_up, module, "throughput", pool=pool) for pool in pools[side].values())
+                    row[side].append(one | {"single": singles[module], "drain_16": many["drain"]})
                 advance()
     return rows
+
+
+def waiting(lab, rounds):
+    dramatiq = next(each for each in SET_UPS if (each.host, each.broker) == ("dramatiq", "redis"))
+    workers = {"direct": (dramatiq, "direct", "--processes 1 --threads 200")}
+    workers |= {each.title: (each, "ours", "-t 200") for each in SET_UPS}
+    found = {title: [] for title in workers}
+    for _, (title, (set_up, side, pool)) in itertools.product(range(rounds), workers.items()):
+        found[title].append(lab.trial(set_up, side, "waiting", pool=pool, waits=0.2))
+    return found
 
 
 def main():
@@ -146,7 +171,7 @@ def main():
     parser.add_argument(
         "only", nargs="*", metavar="SET-UP", help="such as huey+redis; then only throughput is measured"
     )
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scale", action="store_true", help="measure the growth with size instead, in ten minutes")
     parser.add_argument("--attached", action="store_true", help="measure attaching and the outbox instead")
     parser.add_argument("--features", action="store_true", help="measure rates and flows instead")
@@ -158,7 +183,7 @@ def main():
     data = json.loads(RESULTS.read_text())
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         lab = None if given.render else Lab(Path(folder), stack)
-        way = {"ours": "attaching", "bulk": 3000} if given.attached else {}
+        way = {"attached_to": data["rows"]} if given.attached else {}
         if given.only:
             rows = throughput(lab, [names[name] for name in given.only], given.rounds, **way)
             return print(report.throughput(data | {"rows": rows}))
@@ -175,6 +200,7 @@ def main():
                 "machine": f"{platform.system()} ({platform.machine()}, {os.cpu_count()} cores)",
                 "python": platform.python_version(),
                 "rows": throughput(lab, SET_UPS, given.rounds),
+                "waiting": waiting(lab, given.rounds),
                 "idle": {each.title: lab.trial(each, "ours", "idle") for each in SET_UPS},
                 "ceilings": lab.ceilings(),
                 "imports": import_times(),

@@ -25,14 +25,14 @@ if backend == "celery":
     def send_chord(count):
         chord(send.__self__.s(1, 1) for _ in range(count))(last.s())
 
-    command = [BIN / "celery", "-A", "direct", "worker", "-c", "1", "--without-mingle"]
+    command = [BIN / "celery", "-A", "direct", "worker", "--without-mingle", *(work.POOL or ["-c", "1"])]
 elif backend == "rq":
     from redis import Redis
     from rq import Queue
 
     REDIS_URL = url
     send = partial(Queue(name, Redis.from_url(url)).enqueue, work.small, result_ttl=0)
-    command = [BIN / "rq", "worker", "--config", "direct", "--quiet", name]
+    command = [BIN / "rq", *(work.POOL or ["worker"]), "--config", "direct", "--quiet", name]
 elif backend == "dramatiq":
     import dramatiq
     from dramatiq.brokers.rabbitmq import RabbitmqBroker
@@ -42,7 +42,7 @@ elif backend == "dramatiq":
         RedisBroker(url=url) if url.startswith("redis") else RabbitmqBroker(url=url, confirm_delivery=True)
     )
     send = dramatiq.actor(work.small, queue_name=name).send
-    command = [BIN / "dramatiq", "direct", "--processes", "1", "--threads", "1"]
+    command = [BIN / "dramatiq", "direct", *(work.POOL or ["--processes", "1", "--threads", "1"])]
 else:
     from huey import RedisHuey, SqliteHuey
 
@@ -51,7 +51,7 @@ else:
         RedisHuey(name, url=url, results=False) if url == file else SqliteHuey(name, filename=f"{file}2", results=False)
     )
     send = huey.task()(work.small)
-    command = [BIN / "huey_consumer", "direct.huey", "--workers", "1", "--quiet"]
+    command = [BIN / "huey_consumer", "direct.huey", "--quiet", *work.POOL]
 
 
 def send_all(count):

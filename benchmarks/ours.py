@@ -11,7 +11,7 @@ unijob.configure(
 
 small = unijob.job(work.small, **work.options())
 send = small.enqueue
-command = [sys.executable, "-m", "unijob", "worker", "-A", "ours"]
+command = [sys.executable, "-m", "unijob", "worker", "-A", "ours", *work.POOL]
 
 
 @unijob.job

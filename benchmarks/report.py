@@ -1,13 +1,13 @@
 """The benchmark's results as the tables of docs/performance.md, each between two comments that name it."""
 
-import re
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import median
 
+from pages import filled
 from unijob._matrix.speed import MEASURES, rate, ratios
 from unijob._matrix.tables import markdown_table
 
-PAGE = Path(__file__).resolve().parents[1] / "docs/performance.md"
+PAGES = [Path(__file__).resolve().parents[1] / name for name in ("docs/performance.md", "README.md")]
 
 
 def throughput(data):
@@ -17,10 +17,45 @@ def throughput(data):
         return f"**{median(each):.2f}** ({min(each):.2f} to {max(each):.2f}); {rates}"
 
     rows = data["rows"]
-    means = [geometric_mean(median(ratios(row, measure)) for row in rows.values()) for measure in MEASURES]
     lines = [[title, *(cell(row, measure) for measure in MEASURES)] for title, row in rows.items()]
+    return markdown_table([["Set-up", *MEASURES.values()], *lines, ["Median set-up, and range", *_spreads(rows)]])
+
+
+def _spreads(rows):
+    medians = ([median(ratios(row, measure)) for row in rows.values()] for measure in MEASURES)
+    return [f"**{median(each):.2f}** ({min(each):.2f} to {max(each):.2f})" for each in medians]
+
+
+def headline(data):
+    """For the README."""
+    lines = [["Attached", *_spreads(data["attached"])], ["From a URL", *_spreads(data["rows"])]]
+    return markdown_table([["", *MEASURES.values()], *lines])
+
+
+def pools(data):
+    lines = [
+        [title, *(f"`{pool}`" for pool in [*row["pools"]["direct"].values(), row["pools"]["ours"]["drain_16"]])]
+        for title, row in data["rows"].items()
+    ]
+    return markdown_table([["Set-up", "Stock, 1 at once", "Stock, 16 at once", "unijob, 16 at once"], *lines])
+
+
+def waiting(data):
+    def line(title, rounds):
+        mine, theirs = (
+            {key: median(each[key] for each in side) for key in side[0]} for side in (rounds, data["waiting"]["direct"])
+        )
+        took, memory = (f"{mine[key] / theirs[key]:.2f}" for key in ("took", "mib"))
+        name = "Stock Dramatiq, Redis" if title == "direct" else title
+        return [
+            name,
+            f"{mine['start']:.1f} s",
+            f"{mine['took']:.2f} s (**{took}**)",
+            f"{mine['mib']:.0f} MiB (**{memory}**)",
+        ]
+
     return markdown_table(
-        [["Set-up", *MEASURES.values()], *lines, ["Geometric mean", *(f"**{n:.2f}**" for n in means)]]
+        [["Set-up", "Start", "2,000 jobs", "Memory"], *(line(*each) for each in data["waiting"].items())]
     )
 
 
@@ -31,10 +66,17 @@ def attached(data):
 def bulk_and_idle(data):
     def line(title, row):
         ceiling, idle = data["ceilings"][row["broker"]], data["idle"][title]
+        commands = f"{idle['commands']:.1f}" if idle["commands"] else ""
         share = f"{rate(row, 'ours', 'bulk') / ceiling:.0%} of {ceiling:,.0f}"
-        return [title, share, f"{idle['start_ms']:.0f} ms", f"{idle['idle_cpu']:.1f}%"]
+        return [title, share, f"{idle['start_ms']:.1f} ms", f"{idle['idle_cpu']:.1f}%", commands]
 
-    headings = ["Set-up", "Bulk, against a bare client", "An idle worker starts a job in", "And uses of a core"]
+    headings = [
+        "Set-up",
+        "Bulk, against a bare client",
+        "An idle worker starts a job in",
+        "And uses of a core",
+        "Redis commands a second",
+    ]
     return markdown_table([headings, *(line(*each) for each in data["rows"].items())])
 
 
@@ -102,14 +144,10 @@ def machine(data):
     )
 
 
-def rendered(data):
-    return re.sub(
-        r"(<!-- (\w+) -->\n).*?(<!-- end -->)",
-        lambda found: f"{found[1]}{globals()[found[2]](data)}\n{found[3]}",
-        PAGE.read_text(),
-        flags=re.DOTALL,
-    )
+def rendered(data, page):
+    return filled(page, globals(), data)
 
 
 def rewrite(data):
-    PAGE.write_text(rendered(data))
+    for page in PAGES:
+        page.write_text(rendered(data, page))

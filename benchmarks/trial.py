@@ -19,8 +19,8 @@ import work
 from unijob_contract.waiting import wait_for
 
 SLICES, SLICE_SECONDS = 12, 0.1
-BULK = work.SPEC.get("bulk", 10_000)
-DRAIN_SECONDS = 2.5
+BULK = 5000
+DRAIN_SECONDS = 1.5
 
 side = import_module(work.SPEC["side"])
 journal = Path(work.SPEC["journal"])
@@ -46,10 +46,10 @@ def worker():
 def drain_rate(count):
     """From the first job's start, so the worker's own start is left out."""
     wait_for(noted, 120, journal.with_suffix(".log").read_text)
-    while noted()[-1][0] < count - work.STRIDE and time.time() < noted()[0][1] + DRAIN_SECONDS:
+    while len(noted()) < count / work.STRIDE and time.time() < noted()[0][1] + DRAIN_SECONDS:
         time.sleep(0.25)
-    (first, began), *_, (last, ended) = noted()
-    return (last - first) / (ended - began)
+    times = [at for _, at in noted()]
+    return (len(times) - 1) * work.STRIDE / (max(times) - min(times))
 
 
 def throughput():
@@ -60,6 +60,19 @@ def throughput():
     with worker():
         figures["drain"] = drain_rate(BULK)
     return figures
+
+
+def waiting():
+    """2,000 jobs that each wait: the seconds until the first starts and from then on, and the peak PSS in MiB."""
+    side.send_all(2000)
+    launched, peak = time.time(), 0
+    with worker() as process:
+        wait_for(noted, 120, journal.with_suffix(".log").read_text)
+        while not peak or len(noted()) < 2000:
+            time.sleep(0.5)
+            peak = max(peak, sum(each.memory_full_info().pss for each in family(process)))
+    began = min(at for _, at in noted()) - work.SPEC["waits"]
+    return {"start": began - launched, "took": max(at for _, at in noted()) - began, "mib": peak / 2**20}
 
 
 def singles():
@@ -109,16 +122,25 @@ def idle():
         side.send(0, 1)
         wait_for(noted, 120)
         time.sleep(1)
-        before = sum(sum(each.cpu_times()[:2]) for each in family(process))
+        before, commands = sum(sum(each.cpu_times()[:2]) for each in family(process)), redis_commands()
         time.sleep(10)
         used = sum(sum(each.cpu_times()[:2]) for each in family(process)) - before
+        commands = commands and (redis_commands() - commands - 1) / 10
         waits = []
         for n in range(2, 23):
             time.sleep(0.1 + n * 0.0071)  # out of step with any polling
             sent = time.time()
             side.send(0, 1)
             waits.append(wait_for(lambda n=n: noted()[n - 1 :])[0][1] - sent)
-    return {"idle_cpu": used * 10, "start_ms": statistics.median(waits) * 1000}
+    return {"idle_cpu": used * 10, "start_ms": statistics.median(waits) * 1000, "commands": commands}
+
+
+def redis_commands():
+    """As Redis counts them, which includes those inside scripts."""
+    from unijob._config.settings import settings
+
+    client = getattr(settings().adapter, "client", None)
+    return client and client.info()["total_commands_processed"]
 
 
 def scale():
@@ -166,6 +188,8 @@ def million():
 if __name__ == "__main__":
     print(
         json.dumps(
-            {each.__name__: each for each in (throughput, singles, paced, chord, idle, scale, million)}[sys.argv[1]]()
+            {each.__name__: each for each in (throughput, waiting, singles, paced, chord, idle, scale, million)}[
+                sys.argv[1]
+            ]()
         )
     )

@@ -5,6 +5,7 @@ import os
 import time
 
 SPEC = json.loads(os.environ.get("BENCHMARK", "{}"))
+POOL = SPEC.get("pool", "").split()
 STRIDE = 20
 
 
@@ -16,7 +17,9 @@ def options():
 
 
 def small(a, b):
-    """Notes the time for one job in twenty, so that noting it costs next to nothing."""
-    if a % STRIDE == 0:
+    """Notes the time for one job in twenty, so that noting it costs next to nothing. One that waits always does."""
+    if "waits" in SPEC:
+        time.sleep(SPEC["waits"])
+    if a % STRIDE == 0 or "waits" in SPEC:
         with open(SPEC["journal"], "a") as journal:
             journal.write(f"{a} {time.time()}\n")

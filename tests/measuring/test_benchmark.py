@@ -10,7 +10,8 @@ from unijob._matrix import tables
 
 
 def test_the_page_is_what_the_data_renders():
-    assert report.PAGE.read_text() == report.rendered(tables.shipped()["speed"])
+    for page in report.PAGES:
+        assert page.read_text() == report.rendered(tables.shipped()["speed"], page)
 
 
 def test_both_sides_run(tmp_path, monkeypatch):

@@ -3,7 +3,12 @@
 from statistics import median
 from typing import Any
 
-MEASURES = {"single": "Single enqueue", "bulk": "Bulk enqueue", "drain": "Draining"}
+MEASURES = {
+    "single": "Single enqueue",
+    "bulk": "Bulk enqueue",
+    "drain": "Draining, 1 at once",
+    "drain_16": "Draining, 16 at once",
+}
 
 
 def rate(row: dict[str, Any], side: str, measure: str) -> float:
