@@ -15,7 +15,7 @@ import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from importlib import import_module
@@ -35,6 +35,8 @@ from unijob._matrix.harness import ProbeHarness
 from unijob._matrix.subject import ThroughUnijob
 
 WORKERS = 2
+THREADED = "URL, -t 8"
+VIEWS = ["alone", "attached", "URL", THREADED]
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Plan:
     faults: bool = True
     """Whether the broker is also full and read-only for a while, and a worker is paused."""
     fault_length: float = 25
+    threads: int = 1
+    """For `unijob worker -t`."""
 
 
 def measure(name, view, plan):
@@ -86,10 +90,16 @@ class Run:
             if self.commits and step % 2:
                 self.replace_the_producer()
         if self.producer:
+            self.await_a_commit()
             self.producer.kill()
+
+    def await_a_commit(self):
+        """On a busy machine, a producer takes seconds to start."""
+        self.watch(30, until=lambda: self.query(f"select 1 from orders where mark like 'order-{self.producer.pid}-%'"))
 
     def replace_the_producer(self):
         if self.producer:  # it is killed while a row waits in its outbox, if one shows soon
+            self.await_a_commit()
             give_up = time.monotonic() + 2
             while not self.query("select 1 from unijob_outbox") and time.monotonic() < give_up:
                 pass
@@ -243,7 +253,7 @@ def run_one(name, view, plan):
         stack.callback(bench.close)
         if view == "URL":  # so that the workers relay its outbox
             command = bench.subject.command
-            bench.subject.command = lambda queues: [*command(queues), "-A", "committing"]
+            bench.subject.command = lambda queues: [*command(queues), "-A", "committing", "-t", str(plan.threads)]
         run = Run(bench, server, plan, commits=view == "URL")
         stack.callback(lambda: run.producer and run.producer.kill())
         run.storm()
@@ -258,27 +268,35 @@ def run_one(name, view, plan):
 @click.option("--kills", default=Plan.kills)
 @click.option("--restarts", default=Plan.restarts)
 @click.option("--seed", default=Plan.seed)
+@click.option("--view", "views", multiple=True, type=click.Choice(VIEWS), help="Measure only this view again.")
 @click.option("--one", hidden=True)
-def main(one, **options):
+def main(one, views, **options):
     if one:
         name, view, plan = json.loads(one)
         print(json.dumps(run_one(name, view, Plan(**plan))))
         return
-    plan = Plan(**options)
-    pairs = [(set_up, view) for set_up in SET_UPS for view in ("alone", "attached", "URL")]
+    plan, file = Plan(**options), RESULTS.with_name("chaos.json")
+    pairs = [(set_up, view) for set_up in SET_UPS for view in VIEWS]
 
     def row(pair):
         set_up, view = pair
-        result = measure(f"{set_up.host}+{set_up.broker}", view, plan)
+        if views and view not in views:
+            return next(
+                each
+                for each in json.loads(file.read_text())["rows"]
+                if (each["set_up"], each["view"]) == (set_up.title, view)
+            )
+        how = ("URL", replace(plan, threads=8)) if view == THREADED else (view, plan)
+        result = measure(f"{set_up.host}+{set_up.broker}", *how)
         advance()
         return {"set_up": set_up.title, "view": view, **result}
 
-    with progress("Chaos", len(pairs)) as advance, ThreadPoolExecutor(7) as threads:
+    with progress("Chaos", len(SET_UPS) * len(views or VIEWS)) as advance, ThreadPoolExecutor(7) as threads:
         rows = list(threads.map(row, pairs))
     data = asdict(plan) | {"date": f"{datetime.now(UTC):%Y-%m-%d}", "rows": rows}
-    RESULTS.with_name("chaos.json").write_text(json.dumps(data, indent=1) + "\n")
+    file.write_text(json.dumps(data, indent=1) + "\n")
     render()
-    if any(each["lost"] or each["stranded"] or each["rolled_back_but_run"] for each in rows if each["view"] == "URL"):
+    if any(each["lost"] or each["stranded"] or each["rolled_back_but_run"] for each in rows if "URL" in each["view"]):
         sys.exit("unijob lost or stranded a job; see compat_matrix.md.")
 
 

@@ -1,37 +1,73 @@
-"""A host as the subject of a probe: alone, or with unijob attached."""
+"""The subjects of the probes: a host alone, a host with unijob attached, and unijob from a URL."""
 
 import sys
-from dataclasses import replace
 from importlib import import_module
 
+import monitors
 from hosts import queue_name, settings
-from unijob._matrix.subject import ThroughUnijob
+from unijob._matrix.subject import Refused, ThroughUnijob
 
 
-class Alone:
+def _host(part="host"):
+    return import_module(f"hosts.{settings()['host']}_{part}")
+
+
+class _OnAHost:
     def __init__(self):
-        host = import_module(f"hosts.{settings()['host']}_host")
-        self.send, self.command, self.remains = host.send, host.command, host.remains
-
-    def supplied(self):
-        return []
-
-
-class Attached(ThroughUnijob):
-    def __init__(self):
-        self._host = import_module(f"hosts.{settings()['host']}_host")
+        self._host = _host()
         super().__init__()
-
-    def send(self, order):
-        celerys_own = settings()["host"] == "celery" and order.queue == "default"
-        super().send(order if celerys_own else replace(order, queue=queue_name(order.queue)))
 
     def command(self, queues):
         return self._host.command(queues)
 
+    def timer(self):
+        return _host("features").timer()
+
+    def default_limit(self):
+        return _host("features").default_limit()
+
+    def monitors(self, bench):
+        return monitors.shown(bench, through_unijob=isinstance(self, ThroughUnijob))
+
+
+class Alone(_OnAHost):
+    def send(self, order):
+        return self._feature("send_rated")(order) if order.rated else self._host.send(order)
+
+    def cancel(self, sent):
+        self._feature("cancel")(sent)
+
+    def send_flow(self):
+        self._feature("send_flow")()
+
+    def remains(self):
+        return self._host.remains()
+
+    def require_store(self):
+        pass
+
+    def supplied(self):
+        return []
+
+    def _feature(self, name):
+        if not hasattr(_host("features"), name):
+            raise Refused("it has no call for that")
+        return getattr(_host("features"), name)
+
+
+class Attached(_OnAHost, ThroughUnijob):
+    def queue(self, name):
+        return name if (settings()["host"], name) == ("celery", "default") else queue_name(name)
+
     def remains(self):
         waiting, failed = self._host.remains()
-        return waiting, failed if settings()["host"] == "django" else self.parked()
+        running = ThroughUnijob.remains(self)[0] if settings()["host"] == "huey" else 0  # the store has those
+        return waiting + running, failed if settings()["host"] == "django" else self.parked()
 
     def scheduler(self):
         return [sys.executable, "-m", "unijob", "scheduler", "-A", self._host.__name__]
+
+
+class FromAURL(ThroughUnijob):
+    def monitors(self, bench):
+        return monitors.shown(bench, through_unijob=True)

@@ -27,6 +27,12 @@ def attach(make_adapter):
             import_module(module)
 
 
+def load_features(host):
+    """Only the matrix's probes need them, and the tests start hundreds of hosts."""
+    if "probe" in settings():
+        import_module(host.replace("_host", "_features"))
+
+
 def queue_name(queue):
-    """On RabbitMQ, trials that run at the same time share a virtual host, so each has queue names of its own."""
+    """On RabbitMQ and SQS, trials that run at the same time share a server, so each has queue names of its own."""
     return f"{settings()['name']}-{queue}" if settings().get("own_queues") else queue

@@ -2,7 +2,7 @@ from uuid import uuid4
 
 from celery import Celery
 
-from hosts import BIN, attach, queue_name, settings
+from hosts import BIN, attach, load_features, queue_name, settings
 from unijob._matrix import actions
 from unijob_celery import CeleryAdapter
 
@@ -12,6 +12,12 @@ on_redis = given["broker"].startswith("redis")
 app = Celery("host", broker=given["broker"])
 if given.get("own_queues"):
     app.conf.task_default_queue = queue_name("default")
+if given.get("beside"):
+    app.conf.result_backend = given["redis"]
+if given["broker"].startswith("sqs") and given.get("short_redelivery"):
+    app.conf.broker_transport_options = {"visibility_timeout": 3}
+if given["broker"].startswith("sqs") and given.get("probe") == "zones":
+    app.conf.broker_transport_options = {"wait_time_seconds": 0}  # a stopped worker's long poll would take the job
 if on_redis and given.get("short_redelivery"):
     app.conf.broker_transport_options = {
         "visibility_timeout": 3,
@@ -45,7 +51,7 @@ def _celery_queue(queue):
 
 def send(order):
     priority = order.priority if on_redis or order.priority is None else 9 - order.priority
-    (perform_async if order.coroutine else perform).apply_async(
+    return (perform_async if order.coroutine else perform).apply_async(
         (order.action, order.mark, order.attempts),
         queue=_celery_queue(order.queue),
         priority=priority,
@@ -56,7 +62,8 @@ def send(order):
 
 
 def command(queues, concurrency=1):
-    worker = ["worker", "-c", str(concurrency), "-n", f"{uuid4().hex}@%h"]
+    pool = ["-P", "threads", "-c", str(actions.threads())] if actions.threads() > 1 else ["-c", str(concurrency)]
+    worker = ["worker", *pool, "-n", f"{uuid4().hex}@%h"]
     names = ",".join(map(_celery_queue, queues))
     return [BIN / "celery", "-A", __name__, *worker, "-Q", names, *given.get("flags", [])]
 
@@ -65,5 +72,11 @@ def remains():
     with app.connection() as connection:
         channel = connection.default_channel
         held = on_redis and channel.client.hlen("unacked")
+        if given["broker"].startswith("sqs"):
+            url, count = channel._new_queue(_celery_queue("default")), "ApproximateNumberOfMessagesNotVisible"
+            held = int(channel.sqs().get_queue_attributes(QueueUrl=url, AttributeNames=[count])["Attributes"][count])
         waiting = app.amqp.queues[_celery_queue("default")](channel).queue_declare().message_count
     return held + waiting, 0
+
+
+load_features(__name__)

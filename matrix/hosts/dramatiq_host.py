@@ -3,7 +3,7 @@ from dramatiq.brokers.rabbitmq import RabbitmqBroker
 from dramatiq.brokers.redis import RedisBroker
 from dramatiq.middleware import AsyncIO
 
-from hosts import BIN, attach, queue_name, settings
+from hosts import BIN, attach, load_features, queue_name, settings
 from unijob._matrix import actions
 from unijob_dramatiq import DramatiqAdapter
 
@@ -46,7 +46,7 @@ def send(order):
 
 
 def command(queues, concurrency=1):
-    sizes = ["--processes", "1", "--threads", str(concurrency)]
+    sizes = ["--processes", "1", "--threads", str(max(concurrency, actions.threads()))]
     return [BIN / "dramatiq", __name__, *sizes, "-Q", *map(queue_name, queues)]
 
 
@@ -57,3 +57,6 @@ def remains():
     else:
         ready, delayed, dead = broker.get_queue_message_counts(name)
     return ready + delayed, dead
+
+
+load_features(__name__)

@@ -3,7 +3,7 @@ from datetime import timedelta
 from redis import Redis
 from rq import Queue, Retry
 
-from hosts import BIN, attach, settings
+from hosts import BIN, attach, load_features, settings
 from unijob._config.settings import settings as unijob_settings
 from unijob._matrix import actions
 from unijob_rq import RQAdapter
@@ -20,9 +20,8 @@ def send(order):
     call = (actions.perform_async if order.coroutine else actions.perform, order.action, order.mark)
     options = {"job_timeout": order.timeout, "retry": order.attempts and Retry(order.attempts - 1)}
     if order.delay:
-        queue.enqueue_in(timedelta(seconds=order.delay), *call, **options)
-    else:
-        queue.enqueue(*call, **options)
+        return queue.enqueue_in(timedelta(seconds=order.delay), *call, **options)
+    return queue.enqueue(*call, **options)
 
 
 def command(queues):
@@ -37,3 +36,6 @@ def remains():
     # A job's hash outlives a pop that lost it, so only what RQ would find again counts.
     lists, sets = [queue.key, queue.intermediate_queue_key], [queue.started_job_registry, queue.scheduled_job_registry]
     return sum(map(connection.llen, lists)) + sum(connection.zcard(each.key) for each in sets), failed
+
+
+load_features(__name__)

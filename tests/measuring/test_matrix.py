@@ -1,22 +1,23 @@
 import json
 import signal
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
+import pages
 from conftest import ONE_FOR_EACH_BROKER
 from set_ups import LOCAL
 from set_ups import SET_UPS as MEASURED
 from support import raw
+from unijob._cli.main import main
 from unijob._config.adapters import open_url
+from unijob._config.settings import settings
 from unijob._matrix import cells, tables
 from unijob._matrix.runner import Trial, run_all
 from unijob.adapter import Capabilities
 from unijob_contract import jobs
 
-ROOT = Path(__file__).parents[2]
 ROWS = {(row["set_up"], row["view"], row["pool"]): row for row in tables.shipped()["rows"]}
 
 
@@ -74,15 +75,42 @@ def test_so_do_those_of_inline_and_thread(title):
 
 
 def test_the_pages_are_what_the_data_renders():
-    data = tables.shipped()
-    assert (ROOT / "compat_matrix.md").read_text() == tables.markdown(data)
-    assert tables.first_table(data) in (ROOT / "README.md").read_text()
+    for page in pages.PAGES:
+        assert page.read_text() == pages.rendered(tables.shipped(), page)
 
 
-def test_the_command_prints_the_shipped_results():
-    command = [sys.executable, "-m", "unijob", "matrix"]
-    assert json.loads(subprocess.check_output([*command, "--json"])) == tables.shipped()
-    assert "Dramatiq, RabbitMQ" in subprocess.check_output(command, text=True)
+def test_every_shipped_probe_saw_its_jobs_run():
+    assert [
+        (key, probe) for key, row in ROWS.items() for probe, each in row["results"].items() if "silent" in each
+    ] == []
+
+
+def matrix(*arguments, status=0):
+    result = CliRunner().invoke(main, ["matrix", *arguments])
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+def test_the_command_fits_one_screen_and_has_the_rest_on_request():
+    lines = matrix().splitlines()
+
+    assert len(lines) <= 24
+    assert max(map(len, lines)) <= 80
+    assert sum("Celery, SQS" in line for line in lines) == 2
+    assert "Stops and kills" in matrix("--full")
+    assert json.loads(matrix("--json")) == tables.shipped()
+
+
+def test_need_lists_the_set_ups_that_give_it_with_their_settings():
+    rows = json.loads(matrix("--need", "Priorities, rate", "--broker", "rabbitmq", "--json"))["rows"]
+    found = {(row["set_up"], row["view"]): row["settings"] for row in rows}
+
+    assert found["Celery, RabbitMQ", "attached"] == ["`task_queue_max_priority`", "`store=`"]
+    assert found["Celery, RabbitMQ", "URL"] == ["`store=`"]
+    assert ("Celery, RabbitMQ", "alone") not in found  # its rate is for each worker
+    assert all(title.endswith("RabbitMQ") for title, _ in found)
+    assert "visibility_timeout" in matrix("--need", "delayed", "--broker", "redis")
+    assert "priorities" in matrix("--need", "priority", status=1)
 
 
 def contents(site):
@@ -98,6 +126,8 @@ def test_an_interrupted_probe_leaves_the_broker_as_it_was(make_site, name, tmp_p
         site.url = site.url.replace("/0", "/2")
         site.configure()
     jobs.note.enqueue("the user's own")
+    if store := settings().opened_store:
+        store.vet()  # any worker makes its tables
     before = contents(site)
 
     scratch = tmp_path / "scratch"

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import signal
 import socket
 import threading
 import time
@@ -17,6 +18,8 @@ SPEC = "UNIJOB_PROBE"
 STALL = 5.0
 WORK = 3.0
 TICK = 3
+RATE = 2
+AT_ONCE = 8
 
 
 def spec() -> dict[str, Any]:
@@ -25,6 +28,11 @@ def spec() -> dict[str, Any]:
 
 def store() -> str | None:
     return f"sqlite:///{spec()['folder']}/store.db" if spec().get("own_store") else None
+
+
+def threads() -> int:
+    """How many jobs a worker is to run at once in one process, if it can."""
+    return AT_ONCE if spec().get("probe") == "asyncio" else 1
 
 
 def write(mark: str) -> None:
@@ -41,6 +49,9 @@ def perform(action: str, mark: str) -> None:
 async def perform_async(action: str, mark: str) -> None:
     await asyncio.sleep(0)
     perform(action, mark)
+    if action == "awaits":
+        await asyncio.sleep(WORK)
+        write(f"{mark} finished")
 
 
 def _fail(mark: str) -> None:
@@ -110,6 +121,9 @@ STALLS: dict[str, Callable[[], None]] = {
 }
 _ACTIONS: dict[str, Callable[[str], None]] = {
     "note": lambda mark: None,
+    "awaits": lambda mark: None,
+    "dies": lambda mark: os.kill(os.getpid(), signal.SIGKILL),
+    "long": lambda mark: _work(mark, 3 * WORK),
     "fail": _fail,
     "gate": _gate,
     "work": _work,

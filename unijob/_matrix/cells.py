@@ -1,12 +1,13 @@
 """Reading a row of raw results: what it shows that a set-up can do, in a few words each."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 from unijob._adapter.capabilities import Capabilities, TimeoutLevel
-from unijob._matrix.actions import STALL
-from unijob._matrix.probes import BACKLOG, DELAYS, LIMIT, LIMITED, TICKS, WINDOW, Result
+from unijob._matrix.actions import RATE, STALL
+from unijob._matrix.probes import BACKLOG, DELAYS, LIMIT, LIMITED, RATED, TICKS, WINDOW, Result
 
 Row = dict[str, Any]
 
@@ -59,7 +60,7 @@ def _retries(result: Result) -> str:
 def _position(result: Result) -> str:
     place = result["position"]
     levels = f" ({result['levels']} levels)" if _has_priority(result) else ""
-    return f"#{place}{levels}" if place else "Never ran"
+    return f"#{place}{levels}" if place else "Not within a minute"
 
 
 def _lateness(result: Result) -> str:
@@ -87,7 +88,61 @@ def _interrupted(result: Result) -> str:
         return f"Back after {result['back_after']} s"
     if result["finishes"]:
         return "Finished"
-    return {"failed": "Kept as failed", "waiting": f"Not back within {WINDOW:g} s"}.get(result["remains"], "Lost")
+    if result["remains"] != "waiting":
+        return "Kept as failed" if result["remains"] else "Lost"
+    if not (timer := result["timer"]):
+        return f"Not back within {WINDOW:g} s"
+    return (
+        f"{timer['then']} after about {timer['seconds'] / 60:.0f} min*"
+        if timer["seconds"]
+        else "Stays marked as running"
+    )
+
+
+def _poison(result: Result) -> str:
+    runs = "1 run" if result["starts"] == 1 else f"{result['starts']} runs"
+    if result["loops"]:
+        return "Loops"
+    return {"failed": f"Kept as failed after {runs}", "waiting": f"{runs} so far"}.get(result["remains"], "Lost")
+
+
+def _zones(result: Result) -> str:
+    if not result["same"]:
+        return "Not run in either"
+    return "On time" if result["other"] else "Shifted"
+
+
+def _cancel(result: Result) -> str:
+    return "No" if not result["waiting"] else "Yes" if result["running"] else "Waiting only"
+
+
+def _rate(result: Result) -> str:
+    """One window's starts may all come at once, at either end."""
+    allowed = RATED / RATE
+    if result["ran"] < RATED or result["span"] < allowed / 2 - 2:
+        return "No"
+    return "Yes" if result["span"] >= allowed - 2 else "Per worker"
+
+
+def _monitors(result: Result) -> str:
+    return ", ".join(name for name, works in result["shown"].items() if works) or "None"
+
+
+def severity(probe: str, result: Result) -> tuple[float, ...]:
+    """The higher, the worse. Of several trials, the worst is shown."""
+    if result.keys() & {"refused", "applies", "silent"}:
+        return (math.inf,)
+    if probe == "delay":
+        return -len(result["late"]), not _has_delay(result), max(result["late"], default=0)
+    if probe == "long_delay":
+        return result["workers_exited"], abs(result["runs"] - 1)
+    if probe == "priority":
+        return result["position"] or math.inf, -result["levels"]
+    if probe == "timeout":
+        return sum(not _stopped(result, stall) for stall in result["took"]), sum(result["took"].values())
+    if not result["finishes"]:
+        return 2, ["failed", "waiting", None].index(result["remains"])
+    return result["finishes"] > 1, -1 if result["back_after"] is None else result["back_after"]
 
 
 def _limited(result: Result) -> str:
@@ -131,6 +186,17 @@ COROUTINE: Reading = ("coroutine", lambda result: "Yes" if result["ran"] else "N
 LIMITS: Reading = ("limit", _limited)
 SLOT: Reading = ("limit", lambda result: f"{result['free_after']} s" if result["ran"] else "Never")
 SCHEDULES: Reading = ("schedule", _scheduled)
+ZONES: Reading = ("zones", _zones)
+POISON: Reading = ("poison", _poison)
+DEFAULT_LIMIT: Reading = (
+    "default_limit",
+    lambda result: f"{result['seconds'] / 60:g} min" if result["seconds"] else "None",
+)
+CANCEL: Reading = ("cancel", _cancel)
+RATES: Reading = ("rate", _rate)
+FLOWS: Reading = ("flow", lambda result: "Yes" if result["marks"] == ["member finished"] * 2 + ["last"] else "No")
+ASYNCIO: Reading = ("asyncio", lambda result: {0: "No", 1: "One"}.get(result["at_once"], "Many"))
+MONITORS: Reading = ("monitors", _monitors)
 INTERRUPTED: list[Reading] = [(probe, _interrupted) for probe in ("term_main", "term_all", "kill_child", "kill_worker")]
 
 _OPTIONS = {QUEUES: "queue", DELAYED: "delay", PRIORITIES: "priority", TIMEOUT: "timeout", RETRIES: "retry"}
@@ -145,17 +211,9 @@ def words(result: Result, read: Callable[[Result], str]) -> str:
 
 
 def cell(row: Row, reading: Reading) -> str:
-    """The stock answer, who provides it, and the setting that was measured to change it."""
+    """The stock answer, and the setting that was measured to change it."""
     probe, read = reading
     text = stock = words(row["results"][probe], read)
-    if (
-        reading is PRIORITIES
-        and stock == "No"
-        and words(row["results"].get("order", {"applies": False}), ORDER[1]) == "Strict"
-    ):
-        text = "Queue"
-    elif _OPTIONS.get(reading) in row["supplied"] and not stock.startswith(("No", "N/A")):
-        text += " (unijob)"
     if (mend := row["mended"].get(probe)) and (mended := words(mend["result"], read)) != stock:
         text += f"; {mended.removeprefix('No: ')} with {mend['setting']}"
     return text

@@ -40,8 +40,8 @@ class ProbeHarness:
     def has_workers(self) -> bool:
         return self.subject.command(["default"]) is not None
 
-    def send(self, action: str, mark: str, **options: Any) -> None:
-        self.subject.send(Order(action, mark, **options))
+    def send(self, action: str, mark: str, **options: Any) -> Any:
+        return self.subject.send(Order(action, mark, **options))
 
     def start(self, *queues: str) -> None:
         self.launch(self.subject.command(list(queues or ["default"])))
@@ -109,6 +109,9 @@ class ProbeHarness:
 
     def close(self) -> None:
         self.open_gate()
+        self.kill_workers()
+
+    def kill_workers(self) -> None:
         for worker in self.workers:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(worker.pid, signal.SIGKILL)

@@ -4,6 +4,7 @@ from unijob._config.settings import configure
 from unijob._decorator import job
 from unijob._features.schedules.declaring import schedule
 from unijob._job.limit import Limit
+from unijob._job.rate import Rate
 from unijob._job.retry import Retry
 from unijob._job.run import current
 from unijob._matrix import actions
@@ -24,6 +25,9 @@ by_attempts = {
 
 if _spec.get("probe") == "limit":
     limited = job(name=f"{_name}.limited", limit=Limit(to=1))(actions.perform)
+
+if _spec.get("probe") == "rate":
+    rated = job(name=f"{_name}.rated", rate=Rate(actions.RATE))(actions.perform)
 
 if _spec.get("probe") == "schedule":
 

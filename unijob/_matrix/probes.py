@@ -4,12 +4,16 @@ import os
 import signal
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, takewhile
 from typing import Any
 
-from unijob._matrix.actions import STALL, STALLS, TICK, WORK
+import psutil
+
+from unijob._execute.rules import MAX_CRASHES
+from unijob._matrix.actions import AT_ONCE, STALL, STALLS, TICK, WORK
 from unijob._matrix.harness import NotApplicable, ProbeHarness
 from unijob._matrix.subject import Refused, ThroughUnijob
 
@@ -22,6 +26,9 @@ LIMIT = 1
 WINDOW = 32.0
 LIMITED = 4
 TICKS = 8
+RATED = 12
+POISON_WINDOW = 45.0
+_SETTLE = 1.0  # a backend acknowledges and fetches ahead in the background
 
 
 def outside(bench: ProbeHarness) -> Result:
@@ -94,18 +101,26 @@ def long_delay(bench: ProbeHarness) -> Result:
 
 
 def timeout(bench: ProbeHarness) -> Result:
-    """For each way to stall, the seconds until the job ended. A killed one has ended when the next one starts."""
+    """For each way to stall, the seconds until the job or its process ended."""
     bench.start_idle()
     took = {}
     for stall in STALLS:
         bench.send(stall, stall, timeout=LIMIT, attempts=None)
         began = bench.expect(stall)
-        bench.wait(partial(bench.seen, f"{stall} ended"), LIMIT + 1)
-        following = bench.flush(f"after {stall}")
-        took[stall] = round([*bench.seen(f"{stall} ended"), following][0].at - began.at, 2)
+        ended = partial(bench.seen, f"{stall} ended")
+        bench.wait(partial(_has_ended, ended, began.pid), 2 * STALL)
+        took[stall] = round((ended()[0].at if ended() else time.time()) - began.at, 2)
+        bench.flush(f"after {stall}")
     bench.send("work", "unlimited")
     bench.expect("unlimited")
     return {"took": took, "others_unlimited": bench.wait(partial(bench.seen, "unlimited finished"), WORK + STALL)}
+
+
+def _has_ended(marks: Callable[[], object], pid: int) -> bool:
+    try:
+        return bool(marks() or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return True
 
 
 def retries(bench: ProbeHarness) -> Result:
@@ -135,7 +150,7 @@ def coroutine(bench: ProbeHarness) -> Result:
 
 def limit(bench: ProbeHarness) -> Result:
     """Jobs with a limit of one on two workers. Then the holder's worker is killed, with another job waiting."""
-    _needs_store(bench)
+    _needs_unijob(bench)
     try:  # on a queue of its own, or its worker would fetch the others ahead and die with them
         bench.send("gate", "holder", limited=True, queue="other")
         bench.start("other")
@@ -162,7 +177,7 @@ def limit(bench: ProbeHarness) -> Result:
 
 
 def schedule(bench: ProbeHarness) -> Result:
-    _needs_store(bench)
+    _needs_unijob(bench)
     for _ in range(2):
         bench.start()
         bench.launch(bench.subject.scheduler())
@@ -171,12 +186,119 @@ def schedule(bench: ProbeHarness) -> Result:
     return {"ran": len(ticks), "doubled": len(ticks) - len(set(ticks))}
 
 
+def zones(bench: ProbeHarness) -> Result:
+    """A worker takes a delayed job and is replaced: by one in its own time zone, and then by one in another."""
+    _needs_workers(bench)
+    on_time = {}
+    for mark, zone in (("same", "America/New_York"), ("other", "UTC")):
+        os.environ["TZ"] = "America/New_York"
+        if not bench.workers:
+            bench.start_idle()
+        due = time.time() + 5
+        bench.send("note", mark, delay=5)
+        bench.flush(f"after {mark}")
+        time.sleep(_SETTLE)
+        bench.workers[-1].terminate()
+        bench.wait(lambda: bench.workers[-1].poll() is not None, 15)
+        bench.kill_workers()
+        os.environ["TZ"] = zone
+        bench.start_idle()
+        on_time[mark] = bench.wait(partial(bench.seen, mark), max(due - time.time(), 0) + 15)
+    return on_time
+
+
+def default_limit(bench: ProbeHarness) -> Result:
+    bench.start_idle()
+    bench.send("work", "job")
+    bench.expect("job")
+    unlimited = bench.wait(partial(bench.seen, "job finished"), WORK + STALL)
+    return {"seconds": None if unlimited else bench.subject.default_limit()}
+
+
+def poison(bench: ProbeHarness) -> Result:
+    """A job kills its own process each time. Workers that exit are replaced."""
+    _needs_workers(bench)
+    bench.start_idle()
+    bench.send("dies", "job")
+    bench.expect("job")
+
+    def loops() -> bool:
+        if bench.workers[-1].poll() is not None:
+            bench.start()
+        return len(bench.seen("job")) > MAX_CRASHES + 1
+
+    looped = bench.wait(loops, POISON_WINDOW)
+    return {"loops": looped, "starts": len(bench.seen("job")), "remains": _remains(bench)}
+
+
+def cancel(bench: ProbeHarness) -> Result:
+    """Of a job that waits with no worker up, of one that waits behind another, and of one that runs."""
+    _needs_store(bench)
+    bench.subject.cancel(bench.send("note", "unattended"))
+    bench.start_idle()
+    running = bench.send("long", "running")
+    bench.expect("running")
+    bench.subject.cancel(bench.send("note", "waiting"))
+    time.sleep(2)
+    bench.subject.cancel(running)
+    bench.flush("after")
+    bench.wait(partial(bench.seen, "running finished"), 3 * WORK)
+    marks = {"unattended": "unattended", "waiting": "waiting", "running": "running finished"}
+    return {case: not bench.seen(mark) for case, mark in marks.items()}
+
+
+def rate(bench: ProbeHarness) -> Result:
+    """The seconds from the first start to the last, on two workers. It repeats until both have had a share."""
+    _needs_store(bench)
+    for _ in range(2):
+        bench.start()
+    bench.flush("idle")
+    for batch in "abc":
+        time.sleep(2 * _SETTLE)
+        for _ in range(RATED):
+            bench.send("note", batch, rated=True)
+        bench.wait(lambda batch=batch: len(bench.seen(batch)) >= RATED, bench.patience)  # type: ignore[misc]
+        if len({run.pid for run in bench.seen(batch)}) > 1:
+            break
+    runs = bench.seen(batch)
+    return {"ran": len(runs), "span": round(runs[-1].at - runs[0].at, 1) if runs else 0}
+
+
+def flow(bench: ProbeHarness) -> Result:
+    _needs_store(bench)
+    bench.start()
+    bench.start_idle()
+    bench.subject.send_flow()
+    bench.wait(partial(bench.seen, "last"), WINDOW)
+    time.sleep(2 * _SETTLE)  # a run too many
+    return {"marks": [mark for mark in bench.marks() if mark in ("member finished", "last")]}
+
+
+def asyncio(bench: ProbeHarness) -> Result:
+    """How many `async def` jobs one process runs at once, in a worker with that many threads where it can have them."""
+    _needs_workers(bench)
+    bench.start_idle()
+    for _ in range(AT_ONCE):
+        bench.send("awaits", "job", coroutine=True)
+    bench.wait(partial(bench.seen, "job finished"), WORK + STALL)
+    started = takewhile(lambda entry: entry.mark != "job finished", bench.journal())
+    return {"at_once": max(Counter(entry.pid for entry in started if entry.mark == "job").values(), default=0)}
+
+
+def monitors(bench: ProbeHarness) -> Result:
+    if (shown := bench.subject.monitors(bench)) is None:
+        raise NotApplicable
+    return {"shown": shown}
+
+
 def _interrupted(strike: Callable[[ProbeHarness, Any, int], None], bench: ProbeHarness) -> Result:
     """Strike at a running job, and start a new worker as soon as the old one has gone, as a process manager would."""
     _needs_workers(bench)
-    bench.start()
+    bench.start_idle()
+    time.sleep(_SETTLE)
     bench.send("work", "job")
     run = bench.expect("job")
+    time.sleep(_SETTLE)
     [worker] = bench.workers
     strike(bench, worker, run.pid)
     struck = time.time()
@@ -194,10 +316,15 @@ def _interrupted(strike: Callable[[ProbeHarness, Any, int], None], bench: ProbeH
         "finishes": len(bench.seen("job finished")),
         "back_after": round(starts[1].at - struck) if starts[1:] else None,
         "remains": _remains(bench),
+        "timer": bench.subject.timer(),
     }
 
 
 def _remains(bench: ProbeHarness) -> str | None:
+    if bench.workers:  # RabbitMQ counts a message only once no worker holds it
+        time.sleep(_SETTLE)
+        bench.kill_workers()
+        time.sleep(_SETTLE)
     waiting, failed = bench.subject.remains()
     return "failed" if failed else "waiting" if waiting else None
 
@@ -209,14 +336,20 @@ def _needs_workers(bench: ProbeHarness) -> None:
 
 def _needs_store(bench: ProbeHarness) -> None:
     _needs_workers(bench)
+    bench.subject.require_store()
+
+
+def _needs_unijob(bench: ProbeHarness) -> None:
     if not isinstance(bench.subject, ThroughUnijob):
         raise NotApplicable
-    bench.subject.require_store()
+    _needs_store(bench)
 
 
 PROBES: dict[str, Callable[[ProbeHarness], Result]] = {
     "delay": delay,
     "timeout": timeout,
+    "poison": poison,
+    "zones": zones,
     "limit": limit,
     "schedule": schedule,
     "failure": failure,
@@ -225,6 +358,12 @@ PROBES: dict[str, Callable[[ProbeHarness], Result]] = {
     "kill_child": partial(_interrupted, lambda bench, worker, job: os.kill(job, signal.SIGKILL)),
     "term_all": partial(_interrupted, lambda bench, worker, job: bench.signal_all(worker, job, signal.SIGTERM)),
     "term_main": partial(_interrupted, lambda bench, worker, job: worker.terminate()),
+    "cancel": cancel,
+    "rate": rate,
+    "flow": flow,
+    "monitors": monitors,
+    "asyncio": asyncio,
+    "default_limit": default_limit,
     "outside": outside,
     "queues": queues,
     "order": order,
@@ -233,5 +372,5 @@ PROBES: dict[str, Callable[[ProbeHarness], Result]] = {
     "coroutine": coroutine,
 }
 
-TIMED = ("delay", "timeout")
-"""These measure fractions of a second, so they need a quiet machine."""
+TIMED = ("delay", "timeout", "priority")
+"""These measure fractions of a second, or send hundreds of jobs, so they need a quiet machine."""

@@ -62,7 +62,7 @@ def run_all(trials: Sequence[Trial], *, lanes: int, on_done: Callable[[], object
             trial.result, trial.supplied = json.loads(Path(folder, "result").read_text())
         on_done()
 
-    for timed, width in ((True, min(lanes, 4)), (False, lanes)):
+    for timed, width in ((True, min(lanes, 7)), (False, lanes)):
         with ThreadPoolExecutor(width) as threads:
             try:
                 list(threads.map(run, [trial for trial in trials if (trial.probe in TIMED) == timed]))

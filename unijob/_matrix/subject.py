@@ -7,7 +7,9 @@ from importlib import import_module
 from typing import Any
 
 from unijob._adapter.protocols import Counts, FailedSet, Inspecting, supports
+from unijob._admin.cancel import cancel
 from unijob._config.settings import settings
+from unijob._features.flows.building import chain, group
 from unijob._matrix import actions
 from unijob._serialization.parked import Parked
 from unijob.errors import JobTimeout, UnsupportedOption
@@ -28,29 +30,57 @@ class Order:
     attempts: int | None = None
     coroutine: bool = False
     limited: bool = False
+    rated: bool = False
 
 
 class ThroughUnijob:
-    """unijob on the spec's URL. A subject for a backend alone has `send`, `command`, `remains` and `supplied`."""
+    """unijob on the spec's URL. A subject for a backend alone has the same methods."""
 
     def __init__(self) -> None:
         self._jobs: Any = import_module("unijob._matrix.jobs")
 
-    def send(self, order: Order) -> None:
+    def send(self, order: Order) -> Any:
+        """Returns what `cancel` takes."""
         job = self._jobs.coroutine if order.coroutine else self._jobs.by_attempts[order.attempts]
-        job = self._jobs.limited if order.limited else job
-        using = job.using(queue=order.queue, priority=order.priority, wait=order.delay, timeout=order.timeout)
+        job = self._jobs.limited if order.limited else self._jobs.rated if order.rated else job
+        using = job.using(
+            queue=self.queue(order.queue), priority=order.priority, wait=order.delay, timeout=order.timeout
+        )
         try:
             with contextlib.suppress(OSError, JobTimeout):  # inline, the job's own error
-                using.enqueue(order.action, order.mark)
+                return using.enqueue(order.action, order.mark)
         except UnsupportedOption as refusal:
             raise Refused(str(refusal).partition(": ")[2]) from None
+
+    def queue(self, name: str) -> str:
+        return name
+
+    def cancel(self, sent: Any) -> None:
+        cancel(sent.id)
+
+    def send_flow(self) -> None:
+        """Two jobs side by side, and a third when both have finished."""
+        job = self._jobs.by_attempts[None].using(queue=self.queue("default"))
+        chain(group(job.prepare("a second", "member") for _ in range(2)), job.prepare("note", "last")).enqueue()
+
+    def timer(self) -> dict[str, Any] | None:
+        """The `seconds` until its backend looks for a killed worker's job, by which `setting`, and `then` what."""
+        return None
+
+    def default_limit(self) -> float | None:
+        """The backend's own time limit for a job that has none. The probe has scaled that down."""
+        return None
+
+    def monitors(self, bench: Any) -> dict[str, bool] | None:
+        """Whether each monitor shows a job that has run, or that waits."""
+        return None
 
     def command(self, queues: list[str]) -> list[str] | None:
         """The worker for these queues, one job at a time; None if jobs need no worker."""
         if not settings().adapter.has("work"):
             return None
-        return [sys.executable, "-m", "unijob", "worker", "-A", "unijob._matrix.jobs", "-q", ",".join(queues)]
+        options = ["-q", ",".join(queues), "-t", str(actions.threads())]
+        return [sys.executable, "-m", "unijob", "worker", "-A", "unijob._matrix.jobs", *options]
 
     def scheduler(self) -> list[str] | None:
         """The command that runs schedules; None if workers do."""

@@ -1,4 +1,4 @@
-"""The matrix as tables, and as the text of compat_matrix.md."""
+"""The matrix in full: each probe's answers as a table, with its method."""
 
 import json
 from collections.abc import Iterator
@@ -7,9 +7,10 @@ from importlib.resources import files
 from typing import Any
 
 from unijob._matrix import cells, speed
-from unijob._matrix.actions import STALL, STALLS, TICK, WORK
+from unijob._matrix.actions import AT_ONCE, RATE, STALL, STALLS, TICK, WORK
 from unijob._matrix.cells import Reading, Row
-from unijob._matrix.probes import BACKLOG, DELAYS, LIMIT, LIMITED, LONG_DELAY, TICKS, WINDOW
+from unijob._matrix.probes import BACKLOG, DELAYS, LIMIT, LIMITED, LONG_DELAY, POISON_WINDOW, RATED, TICKS, WINDOW
+from unijob._matrix.summary import BASIC, FURTHER
 
 
 @dataclass(frozen=True)
@@ -26,13 +27,10 @@ class Table:
         """A row for another pool is measured by fewer probes, and is shown only where it changes an answer."""
         usual = ["-"] * len(self.columns)
         for row in rows:
-            line = [
-                cells.cell(row, reading) if reading[0] in row["results"] else usual[place]
-                for place, reading in enumerate(self.columns.values())
-            ]
+            line = [cells.cell(row, each) if each[0] in row["results"] else "-" for each in self.columns.values()]
             if not row["pool"]:
                 usual = line
-            elif list(map(_gist, line)) == list(map(_gist, usual)):
+            elif all(new == "-" or _gist(new) == _gist(old) for new, old in zip(line, usual, strict=True)):
                 continue
             if set(line) - {"N/A", "-"}:
                 yield [row["set_up"], ", ".join(filter(None, [row["view"], row["pool"]])), *line]
@@ -43,21 +41,23 @@ def _gist(cell: str) -> str:
     return cell.partition(";")[0].partition(" after ")[0]
 
 
+_STRIKES = ["SIGTERM to the worker", "SIGTERM to all its processes", "kill -9 the job's process", "kill -9 all"]
+
 TABLES = [
     Table(
         "Capabilities",
         "Async means that the job runs outside the caller. Job, Queue and Global say what an option can be set for. "
-        "The backend provides an ability unless the cell says unijob; where a setting changes the answer, the cell "
-        "names it. Refused means an error at the call, and a bare No that there was no error, and the job did "
-        "not get it.",
-        {
-            "Async": cells.ASYNC,
-            "Queues": cells.QUEUES,
-            "Delayed": cells.DELAYED,
-            "Priorities": cells.PRIORITIES,
-            "Timeout": cells.TIMEOUT,
-            "Retries": cells.RETRIES,
-        },
+        "Where a setting changes the answer, the cell names it. Refused means an error at the call. A bare No means "
+        "that there was no error, and that the job did not get the option.",
+        BASIC,
+    ),
+    Table(
+        "Cancels, rates, flows and monitors",
+        "A cancel is tried on a job that waits with no worker up, on one that waits behind another, and on one that "
+        f"runs. A rate of {RATE} a second is given {RATED} jobs on two workers. A flow is two jobs side by side, and a "
+        f"third after both. Asyncio is how many of {AT_ONCE} `async def` jobs one process runs at once, in a worker "
+        "with as many threads where it can have them. A monitor is started, and asked for a job that has run or waits.",
+        FURTHER,
     ),
     Table(
         "Order",
@@ -71,8 +71,14 @@ TABLES = [
         "Delays",
         f"Lateness is that of {len(DELAYS)} jobs delayed by {min(DELAYS)} to {max(DELAYS)} s on an idle worker; a "
         f"minus is early. The long delay is {LONG_DELAY:g} s, with two workers and the redelivery timeout scaled down "
-        "to 3 s: Celery's `visibility_timeout`, Dramatiq's `heartbeat_timeout` and RabbitMQ's `consumer_timeout`.",
-        {"Lateness": cells.LATENESS, "Delay past the redelivery timeout": cells.LONG_DELAY},
+        "to 3 s: Celery's `visibility_timeout`, Dramatiq's `heartbeat_timeout` and RabbitMQ's `consumer_timeout`. "
+        "For the last column, a worker in New York is replaced while the job waits: by one in the same zone, and then "
+        "by one in UTC.",
+        {
+            "Lateness": cells.LATENESS,
+            "Delay past the redelivery timeout": cells.LONG_DELAY,
+            "Across zones": cells.ZONES,
+        },
     ),
     Table(
         "Timeouts",
@@ -85,22 +91,23 @@ TABLES = [
     ),
     Table(
         "Defaults",
-        f"What becomes of a failing job that has no options, within {WINDOW:g} s, and whether `async def` runs.",
-        {"A failing job": cells.FAILURE, "async def": cells.COROUTINE},
+        f"A failing job that has no options is watched for {WINDOW:g} s, and an `async def` is tried. "
+        "For the time limit of a job that sets none, the backend's default is scaled down to 1 s. If that stops a job, "
+        "the cell gives the default as it is installed.",
+        {"A failing job": cells.FAILURE, "async def": cells.COROUTINE, "Time limit if unset": cells.DEFAULT_LIMIT},
     ),
     Table(
         "Stops and kills",
-        f"What becomes of a job that runs for {WORK:g} s. When the worker exits, another is started. After "
-        f"{WINDOW:g} s the broker is searched: Lost means that it has no trace of the job, and Not back that it has. "
-        "Times include the start of the new worker. SIGTERM to all of a stock Dramatiq worker is a race between its "
-        "processes, so that cell differs from run to run.",
-        dict(
-            zip(
-                ["SIGTERM to the worker", "SIGTERM to all its processes", "kill -9 the job's process", "kill -9 all"],
-                cells.INTERRUPTED,
-                strict=True,
-            )
-        ),
+        f"A job that runs for {WORK:g} s starts on an idle worker, and is signalled a second later. When the worker "
+        f"exits, another is started, and times include that start. After {WINDOW:g} s the broker is searched, and Lost "
+        "means that it has no trace of the job. A time with * was not waited for, but is read from the installed "
+        "settings: Celery's `visibility_timeout`, RQ's maintenance interval, and Dramatiq's `heartbeat_timeout` and "
+        "`maintenance_chance`, by which it is a matter of chance. The job of the last column kills its own process "
+        f"each time, and is watched for {POISON_WINDOW:g} s; Loops means that it has started more than six times.",
+        {
+            **dict(zip(_STRIKES, cells.INTERRUPTED, strict=True)),
+            "A job that kills its process": cells.POISON,
+        },
     ),
     Table(
         "Limits and schedules",
@@ -144,8 +151,8 @@ def _recovery(seconds: float | None) -> str:
 
 
 _THROUGHPUT = (
-    "Jobs a second, to two digits, from one producer and on a worker that runs one job at a time. Alone, bulk is a "
-    "loop. docs/performance.md has the ratios, their spread and the method."
+    "These are jobs a second, to two digits, from one producer and on one worker in its fastest pool. Alone, bulk is a "
+    "loop. The page on performance has the ratios, their spread and the method."
 )
 _CHAOS = (
     "{jobs:,} jobs, a fifth of them delayed and a fifth retried, on two workers, under {kills} kill -9s (of a job's "
@@ -155,6 +162,7 @@ _CHAOS = (
     "From a URL, producers that enqueue inside transactions are killed too; their committed jobs count with the "
     "others, and the run fails if one that rolled back has run. So do about a hundred nested flows, each of which "
     "has finished when its last job gets the right value. "
+    "With -t 8, each worker's process runs eight jobs at once. "
     "Dead workers are replaced at once, and RQ alone runs its scheduler. "
     "{window:g} s after the last "
     "job ran, a job that has not finished is Stranded if the broker still has it, waiting or failed, and otherwise "
@@ -170,19 +178,3 @@ _CHAOS = (
 def markdown_table(grid: list[list[str]]) -> str:
     headings, *lines = grid
     return "".join(f"| {' | '.join(line)} |\n" for line in [headings, ["---"] * len(headings), *lines])
-
-
-def first_table(data: dict[str, Any]) -> str:
-    """For the README: without the other pools, and with one row for all that a URL gives."""
-    headings, *lines = next(drawn(data))[1]
-    plain = [[cell.replace(" (unijob)", "") for cell in line] for line in lines]
-    from_a_url = dict.fromkeys(("Any of the seven", *line[1:]) for line in plain if line[1] == "URL" and "," in line[0])
-    kept = [*map(list, from_a_url), *(line for line in plain if line[1] in ("alone", "attached"))]
-    return markdown_table([[cell for place, cell in enumerate(line) if place != 2] for line in [headings, *kept]])
-
-
-def markdown(data: dict[str, Any]) -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in data["versions"].items())
-    sections = "\n".join(f"## {title}\n\n{markdown_table(grid)}\n{method}\n" for title, grid, method in drawn(data))
-    page = files("unijob._matrix").joinpath("page.md").read_text()
-    return page.format(tables=sections, versions=versions, date=data["date"], machine=data["machine"])
