@@ -28,7 +28,7 @@ TASKS = {
     "docs": ("docs", [["mkdocs", "build", "--strict", "--quiet"]]),
     "test": ("test", [PYTEST]),
     "oldest": ("oldest", [[*PYTEST, "--oldest"]]),
-    "matrix": ("test", [["python", str(ROOT / "matrix" / "regenerate.py")]]),
+    "matrix": ("matrix", [["python", str(ROOT / "matrix" / "regenerate.py")]]),
     "chaos": ("test", [["python", str(ROOT / "matrix" / "chaos.py")]]),
     "bench": ("test", [["python", str(ROOT / "benchmarks" / "benchmark.py")]]),
     "lint": ("test,lint", [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]]),

@@ -65,6 +65,7 @@ def main() -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["UNIJOB_URL"], os.environ["UNIJOB_APP"] = f"huey+sqlite:///{folder}/jobs.db", "dashboard_demo"
-        os.environ["PYTHONPATH"] = str(Path(__file__).parent)
+        os.environ["UNIJOB_URL"], os.environ["UNIJOB_APP"] = "huey+sqlite:///jobs.db", "dashboard_demo"
+        os.environ["PYTHONPATH"] = str(Path(__file__).resolve().parent)
+        os.chdir(folder)
         main()

@@ -2,48 +2,67 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
 import pytest
 
 from conftest import ONE_FOR_EACH_BROKER
 
 ROOT = Path(__file__).parents[2]
-BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text())]
+BLOCK = re.compile(r"^```(python|sh|toml|text)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in page.read_text() or "```sh" in page.read_text()
+]
 
 
 def run(command, folder, **environment):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    done = subprocess.run(
-        command, cwd=folder, env=os.environ | {"PATH": path} | environment, capture_output=True, text=True, check=False
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+    environment = os.environ | {"PATH": path, "PYTHONUNBUFFERED": "1"} | environment
+    done = subprocess.run(command, cwd=folder, env=environment, stdout=PIPE, stderr=STDOUT, text=True, check=False)
+    assert done.returncode == 0, done.stdout
     return done.stdout
 
 
-def run_page(page, folder):
-    """A Python block that starts with a file name is saved. The others form one program, which runs last."""
-    output, program = "", ""
-    for language, code in BLOCK.findall(page.read_text()):
-        if language == "sh":
-            output += run(["bash", "-e", "-c", code], folder)
-        elif named := re.match(r"# (\w+\.py)\n", code):
-            (folder / named[1]).write_text(code)
-        else:
-            program += code
-    (folder / "page.py").write_text(program)
-    return output + run([sys.executable, "page.py"], folder)
+def assert_shows(shown, printed):
+    """Its lines come in that order. Ids, numbers with a unit and times may differ, and ... stands for anything."""
+
+    def general(text):
+        return " ".join(re.sub(r"[0-9a-f]{32}|[\d-]{10} [\d:,]+|[\d.]+ ?s\b", "#", text).split())
+
+    lines = map(general, printed.splitlines())
+    for line in filter(lambda line: line not in ("", "..."), map(general, shown.splitlines())):
+        pattern = ".*".join(map(re.escape, line.split("...")))
+        assert any(re.fullmatch(pattern, each) for each in lines), f"{line!r} is not in:\n{printed}"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_examples_run(page, tmp_path):
-    output = run_page(page, tmp_path)
-    if page.name == "README.md":
-        assert re.findall(r"receipt sent for order (\d+)", output) == ["42"]
-        assert re.search(r"mail +0 +1 +0 +0", output)
+def test_the_examples_run_and_print_what_the_page_shows(page, tmp_path):
+    """A block that starts with a file's name is saved. The other Python blocks form one program, which runs last."""
+    printed, program = None, ""
+    for language, code in BLOCK.findall(page.read_text()):
+        if language == "sh":
+            printed = run(["bash", "-e", "-c", code], tmp_path)
+            assert_shows("\n".join(re.findall("# prints: (.*)", code)), printed)
+        elif language == "text" and printed is not None:
+            assert_shows(code, printed)
+        elif named := re.match(r"# ([\w/]+\.\w+)\n", code):
+            (file := tmp_path / named[1]).parent.mkdir(exist_ok=True)
+            file.write_text(code)
+        elif language == "python":
+            program += code
+    (tmp_path / "page.py").write_text("import tasks" if page.name == "README.md" else program)
+    run([sys.executable, "page.py"], tmp_path)
+
+
+def test_the_reference_is_what_the_docstrings_say():
+    reference = runpy.run_path(ROOT / "docs/tools/reference.py")
+    assert reference["PAGE"].read_text() == reference["rendered"]()
 
 
 def test_links_lead_somewhere():
@@ -53,7 +72,10 @@ def test_links_lead_somewhere():
             assert target.exists(), (page, file)
             if heading:
                 titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-                assert heading in [title.lower().replace(" ", "-") for title in titles], (page, heading)
+                assert heading in [title.lower().replace(" ", "-").replace(",", "") for title in titles], (
+                    page,
+                    heading,
+                )
 
 
 @pytest.mark.parametrize("name", [*ONE_FOR_EACH_BROKER, "inline", "thread"])

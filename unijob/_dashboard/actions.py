@@ -60,7 +60,7 @@ def parked(change: str) -> str:
             if selection.ids
             else " ".join(["all failed jobs", *conditions])
         )
-        then = "That deletes them for good." if change == "discard" else "They run again, with their counts reset."
+        then = "Discarding deletes for good." if change == "discard" else "They run again, with their counts reset."
         asked_at = _confirm(f"{change.capitalize()} {which}?", then, change.capitalize())
         selection = replace(selection, until=asked_at)  # not those that have failed since
     removal, notes = failed.Removal(), []

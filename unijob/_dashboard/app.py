@@ -61,4 +61,4 @@ def _moment(at: datetime | float) -> datetime:
 
 def _relative(at: datetime) -> str:
     seconds = (at - _clock.now()).total_seconds()
-    return f"in {span(seconds)}" if seconds > 0.5 else f"{span(-seconds)} ago"
+    return "now" if abs(seconds) < 1 else f"in {span(seconds)}" if seconds > 0 else f"{span(-seconds)} ago"

@@ -11,6 +11,8 @@ _ENCODED = b'{"$":"previous","v":null}'
 
 
 class Previous:
+    """In the arguments of a chain's member, it stands for the value of the member before."""
+
     def __repr__(self) -> str:
         return "unijob.PREVIOUS"
 

@@ -1,0 +1,25 @@
+site_name: unijob
+hooks: [docs/tools/site.py]
+exclude_docs: tools/
+use_directory_urls: false
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy, search.highlight]
+  palette:
+    - {media: "(prefers-color-scheme: light)", scheme: default}
+    - {media: "(prefers-color-scheme: dark)", scheme: slate}
+markdown_extensions: [pymdownx.superfences, {toc: {permalink: true}}]
+validation:
+  omitted_files: warn
+  anchors: warn
+  unrecognized_links: warn
+nav:
+  - Home: README.md
+  - Learn: [tutorial.md, concepts.md]
+  - Guides: [attaching.md, libraries.md, django.md, fastapi.md, sqlalchemy.md, mail.md]
+  - Writing jobs: [api.md, transactions.md, store.md, flows.md, steps.md, hooks.md, testing.md, recipes.md]
+  - Running them: [workers.md, operating.md, deploying.md, reliability.md, troubleshooting.md]
+  - Choosing and moving: [compat_matrix.md, measurements.md, performance.md, moving.md, translating.md]
+  - Looking up: [reference.md, cli.md, backends.md, envelope.md, CHANGELOG.md]
+  - Working on unijob: [CONTRIBUTING.md, architecture.md, adapters.md]
