@@ -111,7 +111,8 @@ def plan(lab):
             mended = {probe: (name, lab.trials(set_up, view, probe, tuning)) for probe, (name, tuning) in mends.items()}
             yield (set_up.title, view, None), stock, mended
             for pool, tuning in set_up.pools.items() if view != "URL" else ():
-                yield (set_up.title, view, pool), {p: lab.trials(set_up, view, p, tuning) for p in POOL_PROBES}, {}
+                probes = ["timeout"] if set_up.broker == "sqs" else POOL_PROBES  # moto cannot serve many more workers
+                yield (set_up.title, view, pool), {p: lab.trials(set_up, view, p, tuning) for p in probes}, {}
     for title, url in LOCAL.items():
         yield (
             (title, "URL", None),

@@ -17,7 +17,7 @@ if given.get("beside"):
 if given["broker"].startswith("sqs") and given.get("short_redelivery"):
     app.conf.broker_transport_options = {"visibility_timeout": 3}
 if given["broker"].startswith("sqs") and given.get("probe") == "zones":
-    app.conf.broker_transport_options = {"wait_time_seconds": 0}  # a stopped worker's long poll would take the job
+    app.conf.broker_transport_options = {"wait_time_seconds": 1}  # a stopped worker's long poll would take the job
 if on_redis and given.get("short_redelivery"):
     app.conf.broker_transport_options = {
         "visibility_timeout": 3,

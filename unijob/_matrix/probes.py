@@ -201,6 +201,7 @@ def zones(bench: ProbeHarness) -> Result:
         bench.workers[-1].terminate()
         bench.wait(lambda: bench.workers[-1].poll() is not None, 15)
         bench.kill_workers()
+        time.sleep(2 * _SETTLE)  # until the broker has ended their last request
         os.environ["TZ"] = zone
         bench.start_idle()
         on_time[mark] = bench.wait(partial(bench.seen, mark), max(due - time.time(), 0) + 15)
