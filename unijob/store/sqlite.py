@@ -119,7 +119,9 @@ class SqliteStore(Store):
         with self._translating, self._guard.using(self._patience):
             if not self._connection:
                 # SQLite's own waiting backs off until busier processes always win, so it is kept short and repeated.
-                self._connection = sqlite3.connect(self._path, 0.02, isolation_level=None, check_same_thread=False)
+                self._connection = sqlite3.connect(
+                    self._path, timeout=0.02, isolation_level=None, check_same_thread=False
+                )
                 self._synced = True
             while True:
                 try:
