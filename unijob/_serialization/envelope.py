@@ -32,7 +32,7 @@ Instant = Annotated[datetime, Meta(tz=True)]
 Count = Annotated[int, Meta(ge=0)]
 
 
-class Envelope(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Envelope(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     """One enqueued job. Its `id` stays the same through retries; its repr shows no arguments."""
 
     v: int
@@ -113,17 +113,26 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def loads(payload: str | bytes) -> Envelope:
         try:
             # Decoded first, since msgspec checks no text that it passes over.
-            fields = _decode_fields(payload.decode() if isinstance(payload, bytes) else payload)
-            version = _decode_version(fields.get("v", b"null"))
-            if version not in (VERSION, NEWEST_VERSION):
-                found = "it has no format version" if version is None else f"it has format version {version}"
-                raise UnreadableMessage(f"{found}, and this release of unijob reads up to version {NEWEST_VERSION}")
-            envelope = _decode(payload)
+            text = payload.decode() if isinstance(payload, bytes) else payload
+            try:
+                envelope = _decode(text)
+                if envelope.v in _VERSIONS and not envelope.unknown_fields:
+                    return envelope
+            except msgspec.ValidationError:
+                pass
+            return _from_another_release(text)
         except (ValueError, RecursionError) as error:
             raise UnreadableMessage(f"it is not a unijob envelope ({error})") from error
-        if fields.keys() <= _FIELDS:
-            return envelope
-        return envelope.replace(unknown_fields={name: value for name, value in fields.items() if name not in _FIELDS})
+
+
+def _from_another_release(text: str) -> Envelope:
+    """Keep the fields that this one does not know, or say what is wrong."""
+    fields = _decode_fields(text)
+    if (version := _decode_version(fields.get("v", b"null"))) not in _VERSIONS:
+        found = "it has no format version" if version is None else f"it has format version {version}"
+        raise UnreadableMessage(f"{found}, and this release of unijob reads up to version {NEWEST_VERSION}")
+    unknown = {name: fields.pop(name) for name in list(fields) if name not in _FIELDS}
+    return _decode(_encode(fields)).replace(unknown_fields=unknown)
 
 
 def new_id() -> str:
@@ -140,6 +149,7 @@ def made_at(id: str) -> float:
     return int(id[:16], 16) / 1e9 if is_own_id(id) else float("inf")
 
 
+_VERSIONS = VERSION, NEWEST_VERSION
 _FIELDS = frozenset(Envelope.__struct_fields__) - {"unknown_fields"}
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Envelope).decode
