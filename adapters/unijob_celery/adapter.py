@@ -2,7 +2,7 @@
 
 import mmap
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
@@ -24,7 +24,7 @@ from unijob.errors import ConfigurationError
 from unijob_celery import translating
 from unijob_celery.host import hosts_queues, our_name, queue_name
 from unijob_celery.publishing import Publisher
-from unijob_celery.spawning import include_the_apps_modules
+from unijob_celery.spawning import include_the_apps_modules, running_app
 from unijob_celery.task import Tasks
 
 _HOSTS = {"redis": ("host_on_redis", "HostOnRedis"), "amqp": ("host_on_rabbitmq", "HostOnRabbitMQ")}
@@ -45,6 +45,7 @@ class CeleryAdapter(AttachedAdapter):
         self.app, self.adopts = app, adopt
         self.name = f"the Celery app {app.main or '__main__'!r}"
         self._eager = InlineAdapter(self.name, "It runs tasks in the caller; turn task_always_eager off.")
+        self._in_worker = False
         adapter = self
         stopping = mmap.mmap(-1, 1)  # the pool's forked children share it
         tasks = Tasks(app, self, lambda: bool(stopping[0]))
@@ -55,6 +56,12 @@ class CeleryAdapter(AttachedAdapter):
             if show_stopping := getattr(self.behind, "show_stopping", None):
                 threading.Thread(target=show_stopping, daemon=True).start()  # since this is a signal handler
 
+        def note_worker(sender: Any, signal: object, **details: object) -> None:
+            if running_app(app) is not app or getattr(sender, "app", None) is app:
+                self._in_worker = signal is not signals.worker_shutdown
+
+        for each in (signals.worker_init, signals.worker_process_init, signals.worker_shutdown):
+            each.connect(note_worker, weak=False)
         signals.worker_init.connect(lambda **details: include_the_apps_modules(app), weak=False)
         if adopt:  # both come after the worker has imported its modules
             signals.worker_init.connect(tasks.adopt, weak=False)
@@ -77,7 +84,8 @@ class CeleryAdapter(AttachedAdapter):
 
     @property
     def behind(self) -> Adapter:
-        return self._eager if self.app.conf.task_always_eager else self._on_broker
+        """A worker is never eager: the jobs that it is given need their retries and their failed set."""
+        return self._eager if not self._in_worker and self.app.conf.task_always_eager else self._on_broker
 
     @cached_property
     def _on_broker(self) -> Adapter:
@@ -93,10 +101,16 @@ class CeleryAdapter(AttachedAdapter):
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
         behind = self.behind
-        behind.send(envelopes) if behind.in_caller else self._publisher.send(envelopes, behind.send)
+        behind.send(envelopes) if behind.in_caller else self._publish(envelopes, behind.send)
 
     def resend(self, envelopes: Sequence[Envelope], *, front: bool = False) -> None:
-        self._publisher.send(envelopes, partial(self.behind.resend, front=front))
+        self._publish(envelopes, partial(self.behind.resend, front=front))
+
+    def _publish(self, envelopes: Sequence[Envelope], write: Callable[[Sequence[Envelope]], None]) -> None:
+        if self._in_worker and self.app.conf.task_always_eager:  # `apply_async` would run them
+            write(envelopes)
+        else:
+            self._publisher.send(envelopes, write)
 
     def native_tasks(self) -> list[NativeTask]:
         return translating.tasks(self.app)

@@ -1,7 +1,8 @@
 """Attaching to a host's RQ. Jobs go through RQ's own queues, scheduler and retries."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Any
 
@@ -57,9 +58,19 @@ class RQAdapter(HostQueues):
             fixes={"priority": _FIX},
             supplied=frozenset({"priority", "delay", "timeout", "retry"}),
         )
-        around_work(lambda worker: start_background(self, Serving(self.our_names(worker.queue_names()), 1)))
+        self._in_worker = False
+        around_work(self._working)
         if adopt:
             adopt_functions(self)
+
+    @contextmanager
+    def _working(self, worker: Any) -> Iterator[None]:
+        self._in_worker = True
+        try:
+            with start_background(self, Serving(self.our_names(worker.queue_names()), 1)):
+                yield
+        finally:
+            self._in_worker = False
 
     def capabilities(self, queue: str) -> Capabilities:
         return self._can
@@ -118,6 +129,8 @@ def run() -> None:
     adapter = load_application(RQAdapter) or RQAdapter(
         job.connection, serializer=job.serializer, priorities=job.origin[-3:-1] == ".p"
     )
+    assert isinstance(adapter, RQAdapter)
+    adapter._in_worker = True  # also in a process that the worker has spawned
     with reporting("rq.worker"), in_a_stock_worker(job) as stopping:
         crashes = MAX_CRASHES - (job.retries_left or 0)
         deliver(adapter, str(job.meta.get(ENVELOPE)), DEFAULT_QUEUE, crashes=crashes, stopping=stopping)

@@ -28,7 +28,8 @@ class DjangoRQAdapter(RQAdapter):
 
     @property
     def in_caller(self) -> bool:  # type: ignore[override]
-        return not self._settings[DEFAULT_QUEUE].get("ASYNC", True)
+        """Never in a worker: the jobs that it is given need their retries and their failed set."""
+        return not (self._in_worker or self._settings[DEFAULT_QUEUE].get("ASYNC", True))
 
     in_process = in_caller
 

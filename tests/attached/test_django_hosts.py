@@ -99,6 +99,29 @@ def test_django_rq_runs_jobs_in_the_caller_without_async(tmp_path, url):
     assert journal.marks()
 
 
+@pytest.mark.parametrize(
+    ("backend", "eager", "command"),
+    [
+        ("shop.celery.app", "CELERY_TASK_ALWAYS_EAGER = True", "celery -A shop.celery worker"),
+        pytest.param(
+            "django_rq", 'RQ_QUEUES["default"]["ASYNC"] = False', "python manage.py rqworker", marks=pytest.mark.newest
+        ),
+    ],
+)
+def test_a_worker_with_eager_settings_loses_no_job_from_the_broker(tmp_path, url, backend, eager, command):
+    settings = f'{HOSTS[backend]}; UNIJOB = {{"backend": "{backend}", "outbox": False}}'
+    project = Project(tmp_path, url, f'{settings}\nimport os\nif "EAGER" in os.environ: {eager}')
+    project.enqueue()
+    environment = project.environment | {"EAGER": "1", "DJANGO_SETTINGS_MODULE": "shop.settings"}
+    worker = Worker(["sh", "-c", command], environment, tmp_path / "worker.log")
+    try:
+        wait_for(lambda: "(parked)" in worker.log, 60, lambda: worker.log)
+    finally:
+        worker.kill()
+    assert [run.attempt for run in journal.read()] == [1, 2]
+    assert "shop.jobs.fails" in project.manage("unijob", "failed", "list")
+
+
 def test_the_setting_without_the_app_is_an_error_and_runs_no_job_in_the_request(tmp_path):
     project = Project(tmp_path, "", 'INSTALLED_APPS = ["shop"]; UNIJOB = {"backend": "thread://"}')
     assert "in INSTALLED_APPS" in project.enqueue(code=1)
