@@ -132,7 +132,9 @@ def import_times():
 
 def fastest(lab, set_up, side, measure):
     pools = POOLS[measure]["unijob" if side == "ours" else set_up.host]
-    return max(pools, key=lambda pool: pools[1:] and lab.trial(set_up, side, "throughput", pool=pool)["drain"])
+    if len(pools) == 1:
+        return pools[0]
+    return max(pools, key=lambda pool: lab.trial(set_up, side, "throughput", pool=pool)["drain"])
 
 
 def throughput(lab, set_ups, rounds, attached_to=None):

@@ -10,7 +10,7 @@ ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / name for name in ("README.md", "compat_matrix.md", "docs/measurements.md")]
 
 
-def _table(lines, columns, first="Set-up", name=lambda line: line.row["set_up"], notes=None):
+def _table(lines, columns, first="Set-up", notes=None):
     """With its numbered notes, unless they are collected for a later place."""
     numbered = [] if notes is None else notes
 
@@ -22,7 +22,7 @@ def _table(lines, columns, first="Set-up", name=lambda line: line.row["set_up"],
     def row(line):
         needs = [f"It needs {line.row['needs']}."] if line.row.get("needs") else []
         return [
-            marked(name(line), needs),
+            marked(line.row["set_up"], needs),
             *(marked(line.answers[each].word, line.answers[each].notes) for each in columns),
         ]
 
@@ -51,9 +51,12 @@ def from_a_url(data):
     alike = {}
     for line in _view(data, "URL"):
         alike.setdefault(repr([line.answers[column] for column in summary.BASIC]), []).append(line)
-    names = {id(lines[0]): "; ".join(line.row["set_up"] for line in lines) for lines in alike.values()}
-    firsts = [lines[0] for lines in alike.values()]
-    return _table(firsts, summary.BASIC, name=lambda line: names[id(line)] if len(alike) > 1 else "All seven")
+
+    def merged(lines):
+        name = "; ".join(line.row["set_up"] for line in lines) if len(alike) > 1 else "All seven"
+        return summary.Line(lines[0].row | {"set_up": name}, lines[0].answers)
+
+    return _table(map(merged, alike.values()), summary.BASIC)
 
 
 def further(data):

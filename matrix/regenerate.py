@@ -50,7 +50,7 @@ class Lab:
         os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
     def trials(self, set_up, view, probe, tuning=()):
-        return [self.trial(set_up, view, probe, tuning) for _ in range(3 if probe in RACING else 1)]
+        return [self.trial(set_up, view, probe, tuning) for _ in range(repeats(probe))]
 
     def prepare(self, trial):
         if (url := trial.spec.get("broker", "")).startswith("postgresql"):
@@ -114,15 +114,18 @@ def plan(lab):
                 probes = ["timeout"] if set_up.broker == "sqs" else POOL_PROBES  # moto cannot serve many more workers
                 yield (set_up.title, view, pool), {p: lab.trials(set_up, view, p, tuning) for p in probes}, {}
     for title, url in LOCAL.items():
-        yield (
-            (title, "URL", None),
-            {probe: [Trial(probe, {"url": url}) for _ in range(3 if probe in RACING else 1)] for probe in PROBES},
-            {},
-        )
+        stock = {probe: [Trial(probe, {"url": url}) for _ in range(repeats(probe))] for probe in PROBES}
+        yield (title, "URL", None), stock, {}
+
+
+def repeats(probe):
+    return 3 if probe in RACING else 1
 
 
 def worst(trials):
-    return max((trial.result for trial in trials), key=lambda result: trials[1:] and severity(trials[0].probe, result))
+    if len(trials) == 1:  # only the probes that can race have a severity
+        return trials[0].result
+    return max(trials, key=lambda trial: severity(trial.probe, trial.result)).result
 
 
 def only(probes, by_probe):

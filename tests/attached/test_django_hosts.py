@@ -66,6 +66,13 @@ DATABASES = {{"default": {{"ENGINE": "django.db.backends.sqlite3", "NAME": "shop
     def enqueue(self, code=0):
         return self.manage("shell", "-c", "import shop.jobs; shop.jobs.fails.enqueue()", code=code)
 
+    def work_until_parked(self, command, **environment):
+        worker = Worker(["sh", "-c", command], self.environment | environment, self.folder / "worker.log")
+        try:
+            wait_for(lambda: "(parked)" in worker.log, 60, lambda: worker.log)
+        finally:
+            worker.kill()
+
 
 @pytest.fixture
 def url(server):
@@ -83,11 +90,7 @@ def test_retries_and_the_failed_set_hold_on_the_command_that_check_prints(tmp_pa
     project.enqueue()
     report = json.loads(project.manage("unijob", "check", "--json"))
     few = " --processes 1" if backend == "django_dramatiq" else ""
-    worker = Worker(["sh", "-c", report["worker"] + few], project.environment, tmp_path / "worker.log")
-    try:
-        wait_for(lambda: "(parked)" in worker.log, 60, lambda: worker.log)
-    finally:
-        worker.kill()
+    project.work_until_parked(report["worker"] + few)
     assert [run.attempt for run in journal.read()] == [1, 2]
     assert "shop.jobs.fails" in project.manage("unijob", "failed", "list")
 
@@ -112,12 +115,7 @@ def test_a_worker_with_eager_settings_loses_no_job_from_the_broker(tmp_path, url
     settings = f'{HOSTS[backend]}; UNIJOB = {{"backend": "{backend}", "outbox": False}}'
     project = Project(tmp_path, url, f'{settings}\nimport os\nif "EAGER" in os.environ: {eager}')
     project.enqueue()
-    environment = project.environment | {"EAGER": "1", "DJANGO_SETTINGS_MODULE": "shop.settings"}
-    worker = Worker(["sh", "-c", command], environment, tmp_path / "worker.log")
-    try:
-        wait_for(lambda: "(parked)" in worker.log, 60, lambda: worker.log)
-    finally:
-        worker.kill()
+    project.work_until_parked(command, EAGER="1", DJANGO_SETTINGS_MODULE="shop.settings")
     assert [run.attempt for run in journal.read()] == [1, 2]
     assert "shop.jobs.fails" in project.manage("unijob", "failed", "list")
 
