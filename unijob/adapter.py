@@ -9,6 +9,9 @@ from unijob._adapter.tasks import Backoff, NativeSchedule, NativeTask
 from unijob._adapter.url import BackendURL
 from unijob._adapter.versions import require_version
 from unijob._adapter.waiting import Choose, Move, Native, Waiting
+from unijob._attached.background import start_background
+from unijob._attached.holding import Holding
+from unijob._attached.store_backed import StoreBackedAdapter
 from unijob._config.registry import is_known as is_known_queue
 from unijob._config.registry import job_names, known_queues
 from unijob._enqueue.routing import send_again
@@ -22,9 +25,6 @@ from unijob._middleware import Serving
 from unijob._serialization.envelope import DEFAULT_PRIORITY, DEFAULT_QUEUE, JOB_ID, PRIORITIES, Envelope
 from unijob._serialization.parked import Failure, Parked
 from unijob._worker.app import load_application
-from unijob._worker.holding import Holding
-from unijob._worker.stock import start_background
-from unijob._worker.store_backed import StoreBackedAdapter
 from unijob._worker.worker import Worker
 
 __all__ = [

@@ -90,7 +90,7 @@ def test_a_blocked_job_is_cancelled_and_passes_its_slot_on(featured):
     site.start("-c", "2")
     site.wait("first")
     doomed, _ = jobs.limited.enqueue("cancelled"), jobs.limited.enqueue("last")
-    site.until(lambda: site.store.count_waiters() == 2)
+    site.until(lambda: site.store.count_entries() == 2)
     unijob.cancel(doomed.id)
     note.using(wait=2).enqueue("heard")
     site.wait("heard")

@@ -88,7 +88,7 @@ def test_what_rolls_back_supersedes_nothing_and_leaves_no_flow(featured, own_hoo
 
     site.wait("home")
     assert (texts("home"), unijob.result(kept.id).wait(20).value) == (["committed"], 1)
-    assert (unijob.result(dropped.id).state, site.store.count_waiters(f"held:flow:{dropped.id}")) == ("unknown", 0)
+    assert (unijob.result(dropped.id).state, site.store.count_entries(f"held:flow:{dropped.id}")) == ("unknown", 0)
 
 
 def test_inline_each_call_runs_at_once():

@@ -23,7 +23,7 @@ ALERT = jobs.alert.prepare(PREVIOUS)
 
 
 def left_of(flow):
-    return configured().opened_store.count_waiters(f"held:flow:{flow.id}")
+    return configured().opened_store.count_entries(f"held:flow:{flow.id}")
 
 
 def chord(*plans):
@@ -189,8 +189,8 @@ def test_inline_a_long_chain_runs_and_an_error_reaches_the_caller_after_the_sibl
 def test_ten_thousand_members_cost_linear_work(monkeypatch):
     unijob.configure("inline://")
     store, read = configured().opened_store, []
-    real = store.first_waiters
-    monkeypatch.setattr(store, "first_waiters", lambda *given: read.append(len(found := real(*given))) or found)
+    real = store.first_entries
+    monkeypatch.setattr(store, "first_entries", lambda *given: read.append(len(found := real(*given))) or found)
     flow = chain(group(jobs.echo.prepare(n) for n in range(10_000)), jobs.echo.prepare(PREVIOUS)).enqueue()
     assert (unijob.result(flow.id).value, sum(read) < 20 * 10_000) == (list(range(10_000)), True)
 

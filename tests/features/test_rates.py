@@ -30,7 +30,7 @@ def test_no_window_holds_more_than_the_rate_and_others_pass(featured, name):
     assert most_in_a_window(runs, 0.75) <= 11
     assert runs[-1].at - runs[0].at >= 3.4
     assert name == "inline" or max(site.wait(mark)[0].at for mark in ("other key", "other job")) < runs[-1].at
-    site.until(lambda: site.store.count_waiters() == 0)
+    site.until(lambda: site.store.count_entries() == 0)
     assert len(site.entries("rated")) == 40
 
 
@@ -61,8 +61,8 @@ def test_a_burst_and_retries_count_by_the_tests_clock(job_queue):
 def test_a_backlog_costs_linear_work_and_gets_the_whole_allowance(job_queue, own_hooks, monkeypatch):
     starts, read, store = [], [], settings().opened_store
     job = unijob.job(lambda: starts.append(_clock.now()), name="hourly", rate=unijob.Rate(1, per=3600))
-    real = store.first_waiters
-    monkeypatch.setattr(store, "first_waiters", lambda *given: read.extend(found := real(*given)) or found)
+    real = store.first_entries
+    monkeypatch.setattr(store, "first_entries", lambda *given: read.extend(found := real(*given)) or found)
     runs = 0
     for _ in range(100):
         unijob.enqueue_all(job.prepare() for _ in range(100))
@@ -78,7 +78,7 @@ def test_with_a_limit_neither_is_held_while_waiting_for_the_other(featured):
     jobs.limited.enqueue("holder", gated=True)
     site.wait("holder")
     unijob.enqueue_all(jobs.rated_and_limited.prepare("both") for _ in range(2))
-    site.until(lambda: site.store.count_waiters() == 2)
+    site.until(lambda: site.store.count_entries() == 2)
     journal.open_gate()
 
     site.wait("both", seconds=20)  # no start was spent while it was blocked

@@ -70,7 +70,7 @@ def test_a_limit_holds_across_backends(stored):
         unijob.enqueue_all(jobs.in_pairs.prepare("pair", None) for _ in range(4))
     for name in ("default", "new"):
         stored.start("-c", "3", "--backend", name)
-    stored.until(lambda: stored.store.count_waiters() == 6)
+    stored.until(lambda: stored.store.count_entries() == 6)
     journal.open_gate()
     stored.wait("pair done", 8)
     assert (peak(stored, "pair"), len(stored.entries("pair"))) == (2, 8)
@@ -86,7 +86,7 @@ def test_a_long_job_keeps_its_slot_through_an_outage_and_a_killed_one_loses_it(h
     for account in ("alive", "killed"):
         jobs.alone.enqueue(f"after {account}", account=account)
     stored.start("-c", "2")
-    stored.until(lambda: stored.store.count_waiters() == 2)
+    stored.until(lambda: stored.store.count_entries() == 2)
     doomed.process.send_signal(signal.SIGKILL)
     killed = time.time()
 

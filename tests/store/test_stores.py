@@ -21,15 +21,15 @@ def test_changes_are_atomic(stored):
 def test_records_expire_and_prefixes_stay_apart(stored):
     for key, seconds in (("brief", 0.2), ("lasting", 60)):
         stored.store.change(key, lambda old, seconds=seconds: (b"x", seconds, None))
-    stored.store.add_waiter("line", "1", b"\xff data")
+    stored.store.add_entry("line", "1", b"\xff data")
     stored.until(lambda: stored.store.read("brief") is None)
     assert stored.store.change("brief", lambda old: (b"y", 60, old)) is None
 
     unijob.configure(stored.url, store=stored.store_url, queue_prefix=f"{stored.prefix}x")
     other = settings().opened_store
-    assert (other.read("lasting"), other.count_waiters()) == (None, 0)
+    assert (other.read("lasting"), other.count_entries()) == (None, 0)
     other.destroy()
-    assert (stored.store.read("lasting"), stored.store.first_waiters("line", 5)) == (b"x", [("1", b"\xff data")])
+    assert (stored.store.read("lasting"), stored.store.first_entries("line", 5)) == (b"x", [("1", b"\xff data")])
 
 
 def test_a_later_format_is_refused(stored):

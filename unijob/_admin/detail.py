@@ -10,7 +10,7 @@ import msgspec
 from unijob._adapter.base import Adapter
 from unijob._admin import failed, jobs
 from unijob._config.settings import settings
-from unijob._execute.progress import Saved
+from unijob._execute.step_log import SavedStep
 from unijob._features.cancel.requests import Requests
 from unijob._features.flows.plan import FLOW, Gone, Plan
 from unijob._features.results import records
@@ -48,9 +48,9 @@ class Detail:
     trouble: list[str] = field(default_factory=list)
 
     @property
-    def steps(self) -> list[Saved]:
+    def steps(self) -> list[SavedStep]:
         with suppress(msgspec.DecodeError):
-            return msgspec.json.decode((self.envelope and self.envelope.progress) or b"[]", type=list[Saved])
+            return msgspec.json.decode((self.envelope and self.envelope.progress) or b"[]", type=list[SavedStep])
         return []
 
 

@@ -106,7 +106,7 @@ def _on_backend(name: str, adapter: Adapter, state: State, only: str | None) -> 
 
 def _blocked() -> Iterator[Waiting]:
     store = settings().opened_store
-    for waitlist in store.waitlists() if store and store.exists() else ():
+    for waitlist in store.map_names() if store and store.exists() else ():
         assert store
         yield from waiting_in(store, waitlist)
 

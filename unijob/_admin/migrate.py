@@ -103,7 +103,7 @@ class Migration:
             if unseen > 0:  # Celery's and Dramatiq's own delayed tasks wait inside a worker
                 self.left[Row(queue, _UNNAMED, "delayed", _IN_WORKERS, self.native)] = unseen
         store = self._has_own_store and factory.implied_by(self.source, settings().queue_prefix)
-        if store and (blocked := store.count_waiters()):
+        if store and (blocked := store.count_entries()):
             reason = "they are blocked in this backend's own store; name that in store=, or let a worker run them"
             self.left[Row(_UNNAMED, _UNNAMED, "blocked", reason)] = blocked
         return after

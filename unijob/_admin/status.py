@@ -78,7 +78,7 @@ def blocked() -> int | None:
     """How many jobs wait for a limit or a rate; None while the store is down."""
     store = settings().opened_store if any(job.options.limit or job.options.rate for job in registry.jobs()) else None
     try:
-        return store.count_waiters() if store else 0
+        return store.count_entries() if store else 0
     except StoreError:
         return None
 
@@ -141,7 +141,7 @@ def queues_of(adapter: Adapter) -> dict[str, QueueStatus]:
         state = pause_state()
         for queue, waitlist in set_aside(adapter, state).items():
             store = settings().require_store("Pausing")
-            aside[queue] = store.count_waiters(waitlist), heads_of(store, waitlist, queue)
+            aside[queue] = store.count_entries(waitlist), heads_of(store, waitlist, queue)
     found = {}
     for queue, counts in protocols.require(adapter, Inspecting).counts(sorted({*every_queue(adapter), *aside})).items():
         held, heads = aside.get(queue, (0, []))

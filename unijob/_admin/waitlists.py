@@ -24,12 +24,12 @@ def set_aside(adapter: Adapter, state: State) -> dict[str, str]:
 
 
 def waiting_in(store: Store, waitlist: str, queue: str = "") -> Iterator[Waiting]:
-    return (Waiting(queue, payload) for _, payload in store.waiters(waitlist, page=50))
+    return (Waiting(queue, payload) for _, payload in store.entries(waitlist, page=50))
 
 
 def heads_of(store: Store, waitlist: str, queue: str) -> list[Waiting]:
     """Its entries start with their job's priority."""
-    firsts = (store.first_waiters(waitlist, 1, str(priority)) for priority in PRIORITIES)
+    firsts = (store.first_entries(waitlist, 1, str(priority)) for priority in PRIORITIES)
     return [Waiting(queue, payload) for first in firsts for _, payload in first]
 
 

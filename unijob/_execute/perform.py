@@ -18,8 +18,8 @@ from unijob._execute.call import Call
 from unijob._execute.deadline import GREEN_FIX, Watchdog, timeout_level
 from unijob._execute.interrupt import Interrupt
 from unijob._execute.isolation import current_directory, return_to
-from unijob._execute.progress import Progress, in_progress
 from unijob._execute.reports import Reporter
+from unijob._execute.step_log import StepLog, current_step_log
 from unijob._hooks import context, monitors
 from unijob._hooks.hooks import hooks_for
 from unijob._job.outcome import Outcome
@@ -46,7 +46,7 @@ def run(
         if "timeout" not in job.options.optional:
             return Outcome.of("parked", envelope, refusal("timeout", job.name, adapter, GREEN_FIX))
         timeout = None
-    progress = Progress(job, envelope, stopping)
+    progress = StepLog(job, envelope, stopping)
     this = Run.of(job.name, envelope, adapter, stopping)
     if reporter := _reporter(job, envelope):
         this = structs.replace(this, _report=reporter)
@@ -75,18 +75,18 @@ def _reporter(job: Declaration, envelope: Envelope) -> Reporter | None:
     return None
 
 
-def _perform_watched(job: Declaration, this: Run, call: Call, progress: Progress) -> object:
+def _perform_watched(job: Declaration, this: Run, call: Call, progress: StepLog) -> object:
     if (watching := monitors.running(job.name, this.envelope)) is None:
         return _perform(job, this, call, progress)
     with watching:
         return _perform(job, this, call, progress)
 
 
-def _perform(job: Declaration, this: Run, call: Call, progress: Progress) -> object:
+def _perform(job: Declaration, this: Run, call: Call, progress: StepLog) -> object:
     """What it sets in its context stays there. `coroutines` is imported late, since asyncio is slow to import."""
     hooks, loop = hooks_for("around_perform", job.name), callers_loop.get()
     running.set(this)
-    in_progress.set(progress)
+    current_step_log.set(progress)
     callers_loop.set(None)
     with context.restored(this.envelope):
         if job.is_async or any(map(inspect.isasyncgenfunction, hooks)):

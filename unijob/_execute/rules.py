@@ -8,7 +8,7 @@ from unijob._config.registry import Declaration, ambiguity
 from unijob._config.settings import settings
 from unijob._enqueue.refusal import refusal
 from unijob._execute.deadline import CLEAN_UP_TIME
-from unijob._execute.progress import Progress
+from unijob._execute.step_log import StepLog
 from unijob._job.outcome import Outcome
 from unijob._job.run import Later
 from unijob._serialization.envelope import Envelope
@@ -31,7 +31,7 @@ def before_run(job: Declaration | None, envelope: Envelope, adapter: Adapter) ->
 
 
 def after_run(
-    job: Declaration, progress: Progress, adapter: Adapter, *, value: object = None, error: BaseException | None = None
+    job: Declaration, progress: StepLog, adapter: Adapter, *, value: object = None, error: BaseException | None = None
 ) -> Outcome:
     """What the steps noted counts even where the job swallowed it."""
     if progress.misuse:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from inspect import isawaitable, iscoroutine
 from typing import Any, TypeVar
 
-from unijob._execute.progress import Open, Progress, in_progress
+from unijob._execute.step_log import OpenStep, StepLog, current_step_log
 from unijob.errors import InvalidOption
 
 T = TypeVar("T")
@@ -13,7 +13,7 @@ T = TypeVar("T")
 class Step:
     """What a step's function is given. Each of its methods is a checkpoint, and may interrupt the job."""
 
-    def __init__(self, name: str, cursor: Any, run: tuple[Progress, Open] | None) -> None:
+    def __init__(self, name: str, cursor: Any, run: tuple[StepLog, OpenStep] | None) -> None:
         self.name = name
         self._cursor = cursor
         self._run = run
@@ -85,10 +85,10 @@ class _Entered:
     def __init__(self, name: str, function: Callable[..., object], start: Any, isolated: bool) -> None:
         if not isinstance(name, str) or not callable(function):
             raise InvalidOption('A step takes a name and a function: unijob.step("load", lambda step: load()).')
-        progress = in_progress.get(None)
+        progress = current_step_log.get(None)
         state = progress.begin(name, function, start, isolated=isolated) if progress else None
         self.kept = state if isinstance(state, tuple) else None
-        self._run = (progress, state) if progress and isinstance(state, Open) else None
+        self._run = (progress, state) if progress and isinstance(state, OpenStep) else None
         self._step = Step(name, self._run[1].cursor if self._run else start, self._run)
 
     def __enter__(self) -> Step:

@@ -8,7 +8,7 @@ from opentelemetry import context as otel_context
 from opentelemetry import propagate, trace
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
-from unijob._execute.progress import Interrupted
+from unijob._execute.step_log import Interrupted
 from unijob._hooks import context
 from unijob._hooks.events import Event, subscribe
 from unijob._hooks.hooks import around_perform, before_enqueue

@@ -52,28 +52,28 @@ class Store(ABC):
         """Write `new`, to last so long, if the record is still `old`."""
 
     @abstractmethod
-    def add_waiter(self, waitlist: str, entry: str, data: bytes) -> None:
+    def add_entry(self, waitlist: str, entry: str, data: bytes) -> None:
         """Entries are ASCII and of one length, and a waitlist is in their order. Nothing in a waitlist expires."""
 
     @abstractmethod
-    def add_waiters(self, waitlist: str, entries: Mapping[str, bytes]) -> None:
+    def add_entries(self, waitlist: str, entries: Mapping[str, bytes]) -> None:
         """An entry that is there already stays as it is."""
 
     @abstractmethod
-    def remove_waitlist(self, waitlist: str) -> None: ...
+    def remove_map(self, waitlist: str) -> None: ...
 
     @abstractmethod
-    def first_waiters(self, waitlist: str, most: int, after: str = "") -> list[tuple[str, bytes]]: ...
+    def first_entries(self, waitlist: str, most: int, after: str = "") -> list[tuple[str, bytes]]: ...
 
     @abstractmethod
-    def remove_waiter(self, waitlist: str, entry: str) -> None: ...
+    def remove_entry(self, waitlist: str, entry: str) -> None: ...
 
     @abstractmethod
-    def count_waiters(self, waitlist: str | None = None) -> int:
+    def count_entries(self, waitlist: str | None = None) -> int:
         """Without a name, those of all waitlists but the ones that start with `HELD`."""
 
     @abstractmethod
-    def waitlists(self) -> list[str]:
+    def map_names(self) -> list[str]:
         """The names of those that do not start with `HELD`."""
 
     @abstractmethod
@@ -97,14 +97,14 @@ class Store(ABC):
         self._compare_clocks()
         return self.peek(key)
 
-    def waiter(self, waitlist: str, entry: str) -> bytes | None:
+    def entry(self, waitlist: str, entry: str) -> bytes | None:
         """The data of one entry. Its last character must not be all that tells it from the one before."""
-        return dict(self.first_waiters(waitlist, 1, entry[:-1])).get(entry)
+        return dict(self.first_entries(waitlist, 1, entry[:-1])).get(entry)
 
-    def waiters(self, waitlist: str, after: str = "", until: str = "~", page: int = 200) -> Iterator[tuple[str, bytes]]:
+    def entries(self, waitlist: str, after: str = "", until: str = "~", page: int = 200) -> Iterator[tuple[str, bytes]]:
         """The entries between those two, a page at a time."""
         while True:
-            found = self.first_waiters(waitlist, page, after)
+            found = self.first_entries(waitlist, page, after)
             for after, data in found:
                 if after > until:
                     return

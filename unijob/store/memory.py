@@ -35,36 +35,36 @@ class MemoryStore(Store):
                 self._sweep_at = 2 * len(self._records) + 1000
             return True
 
-    def add_waiter(self, waitlist: str, entry: str, data: bytes) -> None:
-        self.add_waiters(waitlist, {entry: data})
+    def add_entry(self, waitlist: str, entry: str, data: bytes) -> None:
+        self.add_entries(waitlist, {entry: data})
 
-    def add_waiters(self, waitlist: str, entries: Mapping[str, bytes]) -> None:
+    def add_entries(self, waitlist: str, entries: Mapping[str, bytes]) -> None:
         with self._lock.get():
             waiters = self._waitlists[waitlist]
             for entry, data in entries.items():
                 if not _has(waiters, at := bisect_left(waiters, (entry,)), entry):
                     waiters.insert(at, (entry, data))
 
-    def first_waiters(self, waitlist: str, most: int, after: str = "") -> list[tuple[str, bytes]]:
+    def first_entries(self, waitlist: str, most: int, after: str = "") -> list[tuple[str, bytes]]:
         with self._lock.get():
             waiters = self._waitlists.get(waitlist, [])
             return waiters[(at := bisect_left(waiters, (f"{after} ",))) : at + most]
 
-    def remove_waiter(self, waitlist: str, entry: str) -> None:
+    def remove_entry(self, waitlist: str, entry: str) -> None:
         with self._lock.get():
             if _has(waiters := self._waitlists[waitlist], at := bisect_left(waiters, (entry,)), entry):
                 del waiters[at]
             if not waiters:
                 del self._waitlists[waitlist]
 
-    def remove_waitlist(self, waitlist: str) -> None:
+    def remove_map(self, waitlist: str) -> None:
         with self._lock.get():
             self._waitlists.pop(waitlist, None)
 
-    def count_waiters(self, waitlist: str | None = None) -> int:
-        return sum(len(self._waitlists.get(name, ())) for name in ([waitlist] if waitlist else self.waitlists()))
+    def count_entries(self, waitlist: str | None = None) -> int:
+        return sum(len(self._waitlists.get(name, ())) for name in ([waitlist] if waitlist else self.map_names()))
 
-    def waitlists(self) -> list[str]:
+    def map_names(self) -> list[str]:
         with self._lock.get():
             return sorted(name for name in self._waitlists if not name.startswith(HELD))
 

@@ -60,19 +60,19 @@ class RedisStore(Store):
         with self._talking() as client:
             return bool(client.eval(_SWAP, 1, f"{self._namespace}:{key}", old or "", new, lasts))
 
-    def add_waiter(self, waitlist: str, entry: str, data: bytes) -> None:
+    def add_entry(self, waitlist: str, entry: str, data: bytes) -> None:
         self._run(b"EVAL", _ADD.encode(), b"1", self._waitlist(waitlist).encode(), entry.encode(), data)
 
-    def add_waiters(self, waitlist: str, entries: Mapping[str, bytes]) -> None:
+    def add_entries(self, waitlist: str, entries: Mapping[str, bytes]) -> None:
         with self._talking() as client:
             for batch in in_batches(entries):
                 client.eval(_ADD, 1, self._waitlist(waitlist), *(part for entry in batch for part in entry))
 
-    def remove_waitlist(self, waitlist: str) -> None:
+    def remove_map(self, waitlist: str) -> None:
         with self._talking() as client:
             client.unlink(self._waitlist(waitlist))
 
-    def first_waiters(self, waitlist: str, most: int, after: str = "") -> list[tuple[str, bytes]]:
+    def first_entries(self, waitlist: str, most: int, after: str = "") -> list[tuple[str, bytes]]:
         with self._talking() as client:
             members = [
                 member.partition(b" ")
@@ -80,14 +80,14 @@ class RedisStore(Store):
             ]
         return [(entry.decode(), data) for entry, _, data in members]
 
-    def remove_waiter(self, waitlist: str, entry: str) -> None:
+    def remove_entry(self, waitlist: str, entry: str) -> None:
         self._run(b"ZREMRANGEBYLEX", self._waitlist(waitlist).encode(), f"[{entry} ".encode(), f"({entry}!".encode())
 
-    def count_waiters(self, waitlist: str | None = None) -> int:
+    def count_entries(self, waitlist: str | None = None) -> int:
         with self._talking() as client:
-            return sum(client.zcard(self._waitlist(name)) for name in ([waitlist] if waitlist else self.waitlists()))
+            return sum(client.zcard(self._waitlist(name)) for name in ([waitlist] if waitlist else self.map_names()))
 
-    def waitlists(self) -> list[str]:
+    def map_names(self) -> list[str]:
         with self._talking() as client:
             keys = set(client.scan_iter(self._waitlist("*"), count=10_000))
         names = (key.decode().removeprefix(self._waitlist("")) for key in keys)

@@ -77,10 +77,10 @@ class SqlStore(Store):
 
         return self._database.run(swap)
 
-    def add_waiter(self, waitlist: str, entry: str, data: bytes) -> None:
+    def add_entry(self, waitlist: str, entry: str, data: bytes) -> None:
         self._execute(_waitlists.insert().values(name=self._start + waitlist, entry=entry, data=data))
 
-    def add_waiters(self, waitlist: str, entries: Mapping[str, bytes]) -> None:
+    def add_entries(self, waitlist: str, entries: Mapping[str, bytes]) -> None:
         def add(rows: list[dict[str, Any]], db: sql.Connection) -> None:
             try:
                 db.execute(_waitlists.insert().values(rows))
@@ -92,27 +92,27 @@ class SqlStore(Store):
             rows = [{"name": self._start + waitlist, "entry": entry, "data": data} for entry, data in batch]
             self._database.run(partial(add, rows))
 
-    def remove_waitlist(self, waitlist: str) -> None:
+    def remove_map(self, waitlist: str) -> None:
         self._execute(_waitlists.delete().where(_waitlists.c.name == self._start + waitlist))
 
-    def first_waiters(self, waitlist: str, most: int, after: str = "") -> list[tuple[str, bytes]]:
+    def first_entries(self, waitlist: str, most: int, after: str = "") -> list[tuple[str, bytes]]:
         query = sql.select(_waitlists.c.entry, _waitlists.c.data).where(_waitlists.c.name == self._start + waitlist)
         query = query.where(_waitlists.c.entry > after)
         rows = self._database.run(lambda db: db.execute(query.order_by(_waitlists.c.entry).limit(most)).all())
         return [(entry, data) for entry, data in rows]
 
-    def remove_waiter(self, waitlist: str, entry: str) -> None:
+    def remove_entry(self, waitlist: str, entry: str) -> None:
         self._execute(
             _waitlists.delete().where(_waitlists.c.name == self._start + waitlist, _waitlists.c.entry == entry)
         )
 
-    def count_waiters(self, waitlist: str | None = None) -> int:
+    def count_entries(self, waitlist: str | None = None) -> int:
         self.vet()
         name = _waitlists.c.name
         which = name == self._start + waitlist if waitlist else self._ours(_waitlists) & ~name.contains(f":{HELD}")
         return int(self._scalar(sql.select(sql.func.count()).where(which)) or 0)
 
-    def waitlists(self) -> list[str]:
+    def map_names(self) -> list[str]:
         self.vet()
         name = _waitlists.c.name
         query = sql.select(name).distinct().where(self._ours(_waitlists), ~name.contains(f":{HELD}")).order_by(name)

@@ -59,31 +59,31 @@ class SqliteStore(Store):
         expired = "on conflict (name) do update set value = ?2, expiry = ?3 where expiry <= ?4"
         return self._changes(f"insert into unijob_store values (?1, ?2, ?3) {expired}", *row, now)
 
-    def add_waiter(self, waitlist: str, entry: str, data: bytes) -> None:
+    def add_entry(self, waitlist: str, entry: str, data: bytes) -> None:
         self._run("insert into unijob_lines values (?, ?, ?)", self._start + waitlist, entry, data)
 
-    def add_waiters(self, waitlist: str, entries: Mapping[str, bytes]) -> None:
+    def add_entries(self, waitlist: str, entries: Mapping[str, bytes]) -> None:
         for batch in in_batches(entries):
             rows = ", ".join(["(?, ?, ?)"] * len(batch))
             values = (part for entry in batch for part in (self._start + waitlist, *entry))
             self._run(f"insert or ignore into unijob_lines values {rows}", *values)
 
-    def remove_waitlist(self, waitlist: str) -> None:
+    def remove_map(self, waitlist: str) -> None:
         self._run("delete from unijob_lines where name = ?", self._start + waitlist)
 
-    def first_waiters(self, waitlist: str, most: int, after: str = "") -> list[tuple[str, bytes]]:
+    def first_entries(self, waitlist: str, most: int, after: str = "") -> list[tuple[str, bytes]]:
         query = "select entry, data from unijob_lines where name = ? and entry > ? order by entry limit ?"
         return self._run(query, self._start + waitlist, after, most)
 
-    def remove_waiter(self, waitlist: str, entry: str) -> None:
+    def remove_entry(self, waitlist: str, entry: str) -> None:
         self._run("delete from unijob_lines where name = ? and entry = ?", self._start + waitlist, entry)
 
-    def count_waiters(self, waitlist: str | None = None) -> int:
+    def count_entries(self, waitlist: str | None = None) -> int:
         self.vet()
         which = "name = ?1" if waitlist else f"{_OURS} and name not like '%:{HELD}%'"
         return int(self._run(f"select count(*) from unijob_lines where {which}", self._start + (waitlist or ""))[0][0])
 
-    def waitlists(self) -> list[str]:
+    def map_names(self) -> list[str]:
         self.vet()
         query = f"select distinct name from unijob_lines where {_OURS} and name not like '%:{HELD}%' order by name"
         return [name.removeprefix(self._start) for (name,) in self._run(query, self._start)]

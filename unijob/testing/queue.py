@@ -20,7 +20,7 @@ from unijob._decorator import Sender
 from unijob._enqueue.aenqueue import to_thread
 from unijob._execute.execute import settle
 from unijob._execute.perform import run
-from unijob._execute.progress import in_progress
+from unijob._execute.step_log import current_step_log
 from unijob._job import checks
 from unijob._job.outcome import Outcome
 from unijob._runtime import runtime
@@ -160,7 +160,7 @@ class JobQueue:
 
     def _run(self, job: Declaration, envelope: Envelope, adapter: Adapter, stopped: set[str]) -> Outcome:
         def stopping() -> bool:
-            progress = in_progress.get(None)
+            progress = current_step_log.get(None)
             name, at = (progress.position or (progress.last_finished, _ENDED)) if progress else (None, None)
             for planned in self._interruptions:
                 if planned[:2] == (job.name, name) and planned[2] in ((_ENDED,) if at is _ENDED else (_ANY, at)):

@@ -41,7 +41,7 @@ class Requests(View):
     def add(self, targets: list[str], *, is_glob: bool = False) -> None:
         self.store.vet()
         now = self.store.now()
-        self.store.add_waiters(
+        self.store.add_entries(
             HELD + self._name, dict(_entry(Request(target, is_glob, now, now + _KEPT)) for target in targets)
         )
         self.store.change(self._name, lambda old: (os.urandom(8).hex().encode(), _KEPT, None))
@@ -66,8 +66,8 @@ class Requests(View):
         entry, request = self._by_id.get(envelope.id, ("", None))
         if request and request.until > (until := self.store.now() + _KEPT_ONCE_MET):
             request.until = until
-            self.store.add_waiters(HELD + self._name, dict([_entry(request)]))
-            self.store.remove_waiter(HELD + self._name, entry)
+            self.store.add_entries(HELD + self._name, dict([_entry(request)]))
+            self.store.remove_entry(HELD + self._name, entry)
 
     def _read(self) -> None:
         version = self.store.peek(self._name)
@@ -77,9 +77,9 @@ class Requests(View):
         self.store.read(self._name)  # which compares the clocks
         now = self.store.now()
         by_id, globs = ({}, {}) if in_full else (self._by_id, self._globs)
-        for entry, data in self.store.waiters(HELD + self._name, "" if in_full else _stamp(self._read_at - _LATE)):
+        for entry, data in self.store.entries(HELD + self._name, "" if in_full else _stamp(self._read_at - _LATE)):
             if (request := msgspec.json.decode(data, type=Request)).until < now:
-                self.store.remove_waiter(HELD + self._name, entry)
+                self.store.remove_entry(HELD + self._name, entry)
             elif request.is_glob:
                 globs[request.target] = request
             else:

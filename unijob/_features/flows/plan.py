@@ -78,25 +78,25 @@ class Plan:
     def create(self, draft: Draft) -> None:
         """The head comes last, and says that the rest is whole."""
         keys, now = settings().keys, self.store.now()
-        for entry, id in self.store.waiters(_UNSTARTED, until=_stamp(now - KEPT_UNFINISHED.total_seconds()), page=1):
+        for entry, id in self.store.entries(_UNSTARTED, until=_stamp(now - KEPT_UNFINISHED.total_seconds()), page=1):
             Plan(self.store, id.decode()).delete()  # its first message was never sent
-            self.store.remove_waiter(_UNSTARTED, entry)
+            self.store.remove_entry(_UNSTARTED, entry)
         head = msgspec.structs.replace(draft.head, unstarted=_stamp(now) + os.urandom(6).hex())
-        self.store.add_waiter(_UNSTARTED, head.unstarted, self.id.encode())
+        self.store.add_entry(_UNSTARTED, head.unstarted, self.id.encode())
         entries = {_entry(_NODE, at): keys.pack(node) for at, node in enumerate(draft.nodes)}
         entries |= {_entry(_PENDING, it.parent or 0, at): b"-" for at, it in enumerate(draft.nodes) if it.in_group}
-        self.store.add_waiters(self._list, entries)
-        self.store.add_waiters(self._list, {_entry(_HEAD, 0): keys.pack(head)})
+        self.store.add_entries(self._list, entries)
+        self.store.add_entries(self._list, {_entry(_HEAD, 0): keys.pack(head)})
 
     def started(self) -> None:
-        self.store.remove_waiter(_UNSTARTED, self.head().unstarted)
+        self.store.remove_entry(_UNSTARTED, self.head().unstarted)
 
     def exists(self) -> bool:
         self.store.vet()
-        return self.store.waiter(self._list, _entry(_HEAD, 0)) is not None
+        return self.store.entry(self._list, _entry(_HEAD, 0)) is not None
 
     def delete(self) -> None:
-        self.store.remove_waitlist(self._list)
+        self.store.remove_map(self._list)
 
     def head(self) -> Head:
         return self._get(_HEAD, 0, Head)
@@ -112,7 +112,7 @@ class Plan:
 
     def ending(self, at: int) -> Ending | None:
         self.store.vet()
-        data = self.store.waiter(self._list, _entry(_ENDING, at))
+        data = self.store.entry(self._list, _entry(_ENDING, at))
         return settings().keys.unpack(data, Ending) if data else None
 
     def endings(self, positions: list[int]) -> list[Ending]:
@@ -123,42 +123,42 @@ class Plan:
 
     def end(self, at: int, ending: Ending) -> Ending:
         """Returns the first that was recorded."""
-        self.store.add_waiters(self._list, {_entry(_ENDING, at): settings().keys.pack(ending)})
+        self.store.add_entries(self._list, {_entry(_ENDING, at): settings().keys.pack(ending)})
         return self._get(_ENDING, at, Ending)
 
     def leave(self, group: int, member: int) -> bool:
         """Returns whether all of the group's members have ended."""
-        self.store.remove_waiter(self._list, _entry(_PENDING, group, member))
+        self.store.remove_entry(self._list, _entry(_PENDING, group, member))
         return not any(self._range(_PENDING, group, group + 1, page=1))
 
     def claim(self, at: int, claimant: int) -> bool:
         """One member starts what follows. If its worker is killed, its message comes back and claims it again."""
-        self.store.add_waiters(self._list, {_entry(_CLAIM, at): b"%d" % claimant})
-        return self.store.waiter(self._list, _entry(_CLAIM, at)) == b"%d" % claimant
+        self.store.add_entries(self._list, {_entry(_CLAIM, at): b"%d" % claimant})
+        return self.store.entry(self._list, _entry(_CLAIM, at)) == b"%d" % claimant
 
     def sent(self, start: int, end: int) -> set[int]:
         return {at for at, _ in self._range(_SENT, start, end)}
 
     def note_sent(self, positions: Iterable[int]) -> None:
-        self.store.add_waiters(self._list, {_entry(_SENT, at): b"-" for at in positions})
+        self.store.add_entries(self._list, {_entry(_SENT, at): b"-" for at in positions})
 
     def note_parked(self, at: int, job_id: str | None) -> None:
         """None says that it no longer is."""
         if job_id:
-            self.store.add_waiters(self._list, {_entry(_PARKED, at): job_id.encode()})
+            self.store.add_entries(self._list, {_entry(_PARKED, at): job_id.encode()})
         else:
-            self.store.remove_waiter(self._list, _entry(_PARKED, at))
+            self.store.remove_entry(self._list, _entry(_PARKED, at))
 
     def parked_jobs(self) -> Iterator[str]:
         return (id.decode() for _, id in self._range(_PARKED, 0, 9_999_999, page=20))
 
     def _get(self, kind: str, at: int, cls: type[T]) -> T:
-        if not (data := self.store.waiter(self._list, _entry(kind, at))):
+        if not (data := self.store.entry(self._list, _entry(kind, at))):
             raise Gone
         return settings().keys.unpack(data, cls)
 
     def _range(self, kind: str, start: int, end: int, page: int = 200) -> Iterator[tuple[int, bytes]]:
-        found = self.store.waiters(self._list, f"{kind}{start:07d}", f"{kind}{end:07d}", min(page, end - start + 1))
+        found = self.store.entries(self._list, f"{kind}{start:07d}", f"{kind}{end:07d}", min(page, end - start + 1))
         return ((int(entry[1:8]), data) for entry, data in found)
 
 

@@ -47,24 +47,24 @@ class Heartbeats:
         with self._store.unsynced():
             if beat:
                 beat.heard = self._store.now()
-                self._store.add_waiter(
+                self._store.add_entry(
                     self._list, entry := _stamp(beat.heard) + os.urandom(6).hex(), msgspec.json.encode(beat)
                 )
             if old:
-                self._store.remove_waiter(self._list, old)
+                self._store.remove_entry(self._list, old)
         return entry
 
     def forget_the_dead(self) -> None:
         self._store.read(self._counts)  # which compares the clocks
-        for entry, _ in self._store.waiters(self._list, until=self._oldest_alive()):
-            self._store.remove_waiter(self._list, entry)
+        for entry, _ in self._store.entries(self._list, until=self._oldest_alive()):
+            self._store.remove_entry(self._list, entry)
 
     def alive(self) -> list[Beat]:
         if not self._store.exists():
             return []
         self._store.read(self._counts)
         beats = (
-            msgspec.json.decode(data, type=Beat) for _, data in self._store.waiters(self._list, self._oldest_alive())
+            msgspec.json.decode(data, type=Beat) for _, data in self._store.entries(self._list, self._oldest_alive())
         )
         return list({(beat.host, beat.pid): beat for beat in beats}.values())
 

@@ -78,7 +78,7 @@ class Slot:
     def forgo(self, adapter: Adapter) -> None:
         """The job has ended without a run. If a slot was kept for it, pass that on."""
         if kept := semaphore.change(self._store, self._key, lambda state: state.woken.pop(self._envelope.id, None)):
-            self._store.remove_waiter(*kept.what.split())
+            self._store.remove_entry(*kept.what.split())
             self._waitlist(adapter).pass_on()
 
     @contextmanager
@@ -98,7 +98,7 @@ class Slot:
     def _take(self, state: Semaphore) -> bool:
         kept = state.woken.pop(self._envelope.id, None)
         if kept:  # its waker does this too, but perhaps too late to keep another from waking it again
-            self._store.remove_waiter(*kept.what.split())
+            self._store.remove_entry(*kept.what.split())
         free = len(state.running) + (0 if kept else len(state.woken)) < self._limit.to
         if free:
             self._renew(state)

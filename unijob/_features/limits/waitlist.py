@@ -52,7 +52,7 @@ class Waitlist:
                 self.pass_on()  # only a watched waitlist is known to the others
         except (StoreError, BrokerError):
             with suppress(StoreError):
-                self._store.remove_waiter(self._name, entry)
+                self._store.remove_entry(self._name, entry)
             raise
 
     def pass_on(self, holder: str = "") -> bool:
@@ -66,7 +66,7 @@ class Waitlist:
                 (entry, name, to, data)
                 for name, to in (waitlists | {self._name: self._to}).items()
                 if to > len(state.running) + len(state.woken)
-                for entry, data in self._store.first_waiters(name, to - len(state.running))
+                for entry, data in self._store.first_entries(name, to - len(state.running))
             ]
             for entry, name, to, data in sorted(heads):
                 if f"{name} {entry}" not in coming and to > len(state.running) + len(state.woken):
@@ -77,14 +77,14 @@ class Waitlist:
         woken, watched = semaphore.change(self._store, self._key, reserve)
         for name, entry, envelope in reversed(woken):
             send_again(self._adapter, envelope, front=True)  # it has been through its queue once
-            self._store.remove_waiter(name, entry)
+            self._store.remove_entry(name, entry)
         return watched
 
     def still_watched_by(self, id: str) -> bool:
         def ask(state: Semaphore) -> bool:
             if self._name in state.watches and state.watches[self._name].what != id:
                 return False
-            if waiting := bool(self._store.first_waiters(self._name, 1)):
+            if waiting := bool(self._store.first_entries(self._name, 1)):
                 self._watch(state, id)
             else:
                 state.watches.pop(self._name, None)

@@ -42,7 +42,7 @@ def note_return(pauses: Pauses, name: str) -> None:
         if (aside := state.aside.get(name)) and not state.is_paused(aside.queue):
             aside.caught_up_at = aside.caught_up_at or time.time()
 
-    if not pauses.store.first_waiters(name, 1):
+    if not pauses.store.first_entries(name, 1):
         pauses.change(catch_up)
 
 
@@ -52,16 +52,16 @@ def send_back(pauses: Pauses, seconds: float) -> None:
     for name, aside in list(pauses.state.aside.items()):
         if pauses.state.is_paused(aside.queue):
             continue
-        if not store.first_waiters(name, 1):
+        if not store.first_entries(name, 1):
             if aside.caught_up_at and time.time() > aside.caught_up_at + _FORGOTTEN:
                 pauses.change(lambda state, name=name, aside=aside: _forget(state, name, aside))  # type: ignore[misc]
         elif (lock := Lock(store, name)).renew():
             try:
-                while time.monotonic() < give_up and (waiting := store.first_waiters(name, _AT_ONCE)):
+                while time.monotonic() < give_up and (waiting := store.first_entries(name, _AT_ONCE)):
                     for entry, payload in waiting:
                         lock.check()
                         _send(aside, payload)
-                        store.remove_waiter(name, entry)
+                        store.remove_entry(name, entry)
             finally:
                 with suppress(StoreError):
                     lock.release()

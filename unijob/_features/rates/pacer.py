@@ -92,7 +92,7 @@ class Pacer:
             return start, self._choose(pace, line, now) if turn else []
 
         if turn:  # its sender does this too, but perhaps too late to keep another from sending it again
-            self._store.remove_waiter(self._waitlist, turn)
+            self._store.remove_entry(self._waitlist, turn)
         start, turns = self._change(reserve)
         with suppress(StoreError, BrokerError):  # they stay in the waitlist
             self._send(turns)
@@ -109,7 +109,7 @@ class Pacer:
                 self.still_watched_by(watch.id)
         except (StoreError, BrokerError):
             with suppress(StoreError):
-                self._store.remove_waiter(self._waitlist, entry)
+                self._store.remove_entry(self._waitlist, entry)
             raise
 
     def send_on(self, instead_of: str = "") -> bool:
@@ -120,7 +120,7 @@ class Pacer:
             return self._choose(pace, line, now), line.watched_until > now
 
         if instead_of:
-            self._store.remove_waiter(self._waitlist, instead_of)
+            self._store.remove_entry(self._waitlist, instead_of)
         turns, watched = self._change(choose)
         self._send(turns)
         return watched
@@ -129,7 +129,7 @@ class Pacer:
         def ask(pace: Pace, line: Line, now: float) -> bool:
             if line.watched_until > now and line.watch != id:
                 return False
-            waiting = bool(self._store.first_waiters(self._waitlist, 1))
+            waiting = bool(self._store.first_entries(self._waitlist, 1))
             line.watch, line.watched_until = id, now + _WATCH_MISSED if waiting else 0
             return waiting
 
@@ -145,7 +145,7 @@ class Pacer:
         due_now = int((now - first) / self._interval) + 1 if first <= now else 0
         wanted = min(due_now + (due_now < 3), _MOST_ON_THEIR_WAY)
         turns = []
-        for entry, data in self._store.first_waiters(self._waitlist, wanted) if len(line.coming) < wanted else ():
+        for entry, data in self._store.first_entries(self._waitlist, wanted) if len(line.coming) < wanted else ():
             if entry not in line.coming and len(line.coming) < wanted:
                 turns.append((entry, data, due := max(first + len(line.coming) * self._interval, now)))
                 line.coming[entry] = due + timings.lease
@@ -155,7 +155,7 @@ class Pacer:
         for entry, data, due in turns:
             envelope = later(Envelope.loads(data), due - self._store.now())
             send_again(self._adapter, envelope.replace(rate_turn=entry))
-            self._store.remove_waiter(self._waitlist, entry)
+            self._store.remove_entry(self._waitlist, entry)
 
     def _change(self, function: Callable[[Pace, Line, float], T]) -> T:
         """Every call writes, so one that read the waitlist too early loses to whoever has joined it since."""

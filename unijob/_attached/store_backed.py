@@ -6,9 +6,9 @@ from functools import cached_property
 
 from unijob._adapter.base import Adapter
 from unijob._adapter.protocols import Visit
+from unijob._attached.holding import Holding
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Parked
-from unijob._worker.holding import Holding
 from unijob.errors import ConfigurationError
 
 

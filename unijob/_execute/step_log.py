@@ -21,14 +21,14 @@ from unijob.errors import SerializationError, StepError
 
 log = logging.getLogger("unijob")
 
-in_progress: ContextVar["Progress"] = ContextVar("unijob.in_progress")
+current_step_log: ContextVar["StepLog"] = ContextVar("unijob.current_step_log")
 
 
 class Interrupted(BaseException):
     """Unwinds a job at a checkpoint, so that it can resume there."""
 
 
-class Saved(msgspec.Struct):
+class SavedStep(msgspec.Struct):
     """One step: its encoded value if it is done, and otherwise its encoded cursor."""
 
     name: str
@@ -37,16 +37,16 @@ class Saved(msgspec.Struct):
 
 
 @dataclass
-class Open:
+class OpenStep:
     """The step that is running."""
 
-    saved: Saved
+    saved: SavedStep
     named: AnnotatedClasses
     isolated: bool
     cursor: Any
 
 
-class Progress:
+class StepLog:
     def __init__(self, job: Declaration, delivered: Envelope, stopping: Stopping) -> None:
         self.delivered = delivered
         self.stopping = stopping
@@ -54,16 +54,18 @@ class Progress:
         self.misuse: StepError | None = None
         self._job = job
         self._began = time.monotonic()
-        self._steps: list[Saved] | None = None
+        self._steps: list[SavedStep] | None = None
         self._reached = 0
-        self._open: Open | None = None
+        self._open: OpenStep | None = None
         self._advanced = False
         self._after_isolated = self._resumed = False
         self._coming = ""
         self.last_finished: str | None = None
         """The last step that this run has finished."""
 
-    def begin(self, name: str, function: Callable[..., object], start: object, *, isolated: bool) -> Open | tuple[Any]:
+    def begin(
+        self, name: str, function: Callable[..., object], start: object, *, isolated: bool
+    ) -> OpenStep | tuple[Any]:
         """Enter a step, or return the value that it had when an earlier run finished it."""
         saved, named = self._next(name), self._annotated(function, start)
         if saved and saved.done:
@@ -78,10 +80,10 @@ class Progress:
             self._resumed = True
             log.info("%s[%s] resumes at the step %r.", self._job.name, self.delivered.id, name)
         if saved is None:
-            saved = Saved(name, False, self._encode(name, start, named))
+            saved = SavedStep(name, False, self._encode(name, start, named))
             self._saved().append(saved)
         self._reached += 1
-        self._open = Open(saved, named, isolated, self._decode(saved, named))
+        self._open = OpenStep(saved, named, isolated, self._decode(saved, named))
         return self._open
 
     @property
@@ -89,7 +91,7 @@ class Progress:
         """The running step's name and cursor."""
         return (self._open.saved.name, self._open.cursor) if self._open else None
 
-    def note_cursor(self, step: Open) -> None:
+    def note_cursor(self, step: OpenStep) -> None:
         data = self._encode(step.saved.name, step.cursor, step.named)
         self._advanced |= data != step.saved.data
         step.saved.data = data
@@ -99,7 +101,7 @@ class Progress:
         if self.interrupted or self.stopping() or (self._advanced and due):
             self._interrupt()
 
-    def finish(self, step: Open, value: object) -> None:
+    def finish(self, step: OpenStep, value: object) -> None:
         if self.interrupted:  # the step swallowed that, and is not done
             raise Interrupted
         try:
@@ -112,7 +114,7 @@ class Progress:
         step.saved.data, step.saved.done = data, True
         self._advanced, self._after_isolated, self.last_finished = True, step.isolated, step.saved.name
 
-    def leave(self, step: Open) -> None:
+    def leave(self, step: OpenStep) -> None:
         self._open = None
         if not step.saved.done:
             with suppress(SerializationError):  # then the last cursor that could be saved stands
@@ -124,7 +126,7 @@ class Progress:
             return self.delivered
         return self.delivered.replace(progress=msgspec.Raw(msgspec.json.encode(self._steps)), failures=(), crashes=0)
 
-    def _next(self, name: str) -> Saved | None:
+    def _next(self, name: str) -> SavedStep | None:
         steps = self._saved()
         if self._open:
             self._misused(
@@ -140,10 +142,10 @@ class Progress:
             )
         return steps[self._reached] if self._reached < len(steps) else None
 
-    def _saved(self) -> list[Saved]:
+    def _saved(self) -> list[SavedStep]:
         if self._steps is None:
             try:
-                self._steps = msgspec.json.decode(self.delivered.progress or b"[]", type=list[Saved])
+                self._steps = msgspec.json.decode(self.delivered.progress or b"[]", type=list[SavedStep])
             except msgspec.DecodeError as error:
                 self._misused(f"its saved progress cannot be read ({error})")
         return self._steps
@@ -177,7 +179,7 @@ class Progress:
         except values.Refused as refused:
             raise refused.explain(f"{self._job.name}: in the step {step!r}, the cursor or value") from None
 
-    def _decode(self, saved: Saved, named: AnnotatedClasses) -> Any:
+    def _decode(self, saved: SavedStep, named: AnnotatedClasses) -> Any:
         try:
             return values.decode(saved.data, named)
         except values.Refused as refused:

@@ -64,7 +64,7 @@ class Holding:
         entry = f"{time.time_ns():016x}{os.urandom(4).hex()}"
         with _as_a_broker():
             self.store.vet()
-            self.store.add_waiter(self._index, _digest(parked.id) + entry, parked.queue.encode())
+            self.store.add_entry(self._index, _digest(parked.id) + entry, parked.queue.encode())
         self._add("failed", parked.queue, entry, parked.dumps())
 
     @contextmanager
@@ -76,7 +76,7 @@ class Holding:
             process.show_alive()
             if queue not in self._noted:
                 self._note(queue)
-            self.store.add_waiter(self._list("running", queue), entry, payload.encode())
+            self.store.add_entry(self._list("running", queue), entry, payload.encode())
         # After any other error the outcome may not be stored, as when a second signal cuts that short.
         try:
             yield
@@ -93,7 +93,7 @@ class Holding:
     def counts(self, queue: str) -> Counts:
         """Those that are due count as ready."""
         with _as_a_broker():
-            held = [self.store.count_waiters(self._list(state, queue)) for state in ("delayed", "running", "failed")]
+            held = [self.store.count_entries(self._list(state, queue)) for state in ("delayed", "running", "failed")]
             due = sum(1 for _ in self._due(queue))
         return Counts(due, held[0] - due, held[1], held[2])
 
@@ -107,7 +107,7 @@ class Holding:
         (last, _, first), found = after.partition(" "), list[Parked]()
         for queue in sorted(queue for queue in self.queues() if queue >= first):
             with _as_a_broker():
-                page = self.store.first_waiters(self._list("failed", queue), most - len(found), last * (queue == first))
+                page = self.store.first_entries(self._list("failed", queue), most - len(found), last * (queue == first))
             found += [Parked.loads(record, queue) for _, record in page]
             if len(found) >= most:
                 return found, f"{page[-1][0]} {queue}"
@@ -117,22 +117,22 @@ class Holding:
         with _as_a_broker():
             self.store.vet()
             name = self._list("delayed", queue)
-            entries = self.store.waiters(name, self._now(), page=_PAGE) if delayed else self._due(queue)
+            entries = self.store.entries(name, self._now(), page=_PAGE) if delayed else self._due(queue)
             yield from (Waiting(queue, payload, delayed) for _, payload in entries)
 
     def find_parked(self, id: str, visit: Visit) -> None:
         with _as_a_broker():
             self.store.vet()
-            for found, queue in self.store.first_waiters(self._index, _PAGE, start := _digest(id)):
+            for found, queue in self.store.first_entries(self._index, _PAGE, start := _digest(id)):
                 entry = found.removeprefix(start)
-                if entry != found and (record := self.store.waiter(self._list("failed", queue.decode()), entry)):
+                if entry != found and (record := self.store.entry(self._list("failed", queue.decode()), entry)):
                     self._visit(queue.decode(), entry, record, visit)
 
     def _visit(self, queue: str, entry: str, record: bytes, visit: Visit) -> None:
         if visit(parked := Parked.loads(record, queue)):
             with _as_a_broker():
-                self.store.remove_waiter(self._list("failed", queue), entry)
-                self.store.remove_waiter(self._index, _digest(parked.id) + entry)
+                self.store.remove_entry(self._list("failed", queue), entry)
+                self.store.remove_entry(self._index, _digest(parked.id) + entry)
 
     def sweep_delayed(self, queues: Sequence[str], choose: Choose, move: Move) -> None:
         with _as_a_broker():
@@ -145,7 +145,7 @@ class Holding:
                         lock.check()
                         if envelope := choose(Waiting(queue, payload, delayed=entry > self._now())):
                             move([envelope])
-                            self.store.remove_waiter(self._list("delayed", queue), entry)
+                            self.store.remove_entry(self._list("delayed", queue), entry)
             finally:
                 lock.release()
 
@@ -190,17 +190,17 @@ class Holding:
             self._publish(envelope.replace(crashes=envelope.crashes + crashed), crashed)
         except UnreadableMessage as error:
             self.park(Parked.unreadable(payload, queue, str(error)))
-        self.store.remove_waiter(self._list(state, queue), entry)
+        self.store.remove_entry(self._list(state, queue), entry)
 
     def _add(self, state: str, queue: str, entry: str, data: bytes) -> None:
         with _as_a_broker():
             if queue not in self._noted:
                 self._note(queue)
-            self.store.add_waiter(self._list(state, queue), entry, data)
+            self.store.add_entry(self._list(state, queue), entry, data)
 
     def _note(self, queue: str) -> None:
         if queue not in self.queues():
-            self.store.add_waiter(f"{self._stem}queues", os.urandom(8).hex(), queue.encode())
+            self.store.add_entry(f"{self._stem}queues", os.urandom(8).hex(), queue.encode())
         self._noted.add(queue)
 
     def _due(self, queue: str, page: int = _PAGE) -> Iterator[tuple[str, bytes]]:
@@ -208,7 +208,7 @@ class Holding:
 
     def _entries(self, waitlist: str, until: str = "~", page: int = _PAGE) -> Iterator[tuple[str, bytes]]:
         with _as_a_broker():
-            yield from self.store.waiters(waitlist, until=until, page=page)
+            yield from self.store.entries(waitlist, until=until, page=page)
 
     def _now(self) -> str:
         return f"{int(time.time() * 1000):015d}~"
@@ -235,7 +235,7 @@ class _Process:
     def finish(self, waitlist: str, entry: str) -> None:
         try:
             with self._store.unsynced():
-                self._store.remove_waiter(waitlist, entry)
+                self._store.remove_entry(waitlist, entry)
         except StoreError:
             self._finished.append((waitlist, entry))
 
@@ -244,7 +244,7 @@ class _Process:
             self._store.change(self._key, lambda old: (b"alive", timings.lease, None))
             self._renewed = time.monotonic()
             while self._finished:
-                self._store.remove_waiter(*self._finished[0])
+                self._store.remove_entry(*self._finished[0])
                 del self._finished[0]
 
 
