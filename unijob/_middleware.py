@@ -46,6 +46,8 @@ class Execution:
     follow_ups: list[Envelope] = field(default_factory=list)
     """Messages to send, with the same care as a retry, before this one is acknowledged."""
     started: bool = False
+    redelivered: bool | None = None
+    """Whether the broker has handed this message out before. It is None where every cut-off run is counted anyway."""
 
 
 @dataclass
@@ -97,6 +99,9 @@ class Middleware:
         """Stands around a run, or gives an outcome in its place."""
         return proceed()
 
+    def before_start(self, execution: Execution) -> None:
+        """Hears that every middleware has let the job through, and that its run begins now."""
+
     def progress_writer(self, job: Declaration, envelope: Envelope) -> Callable[[Report], None] | None:
         """What stores the reports of a run. It is asked for, and called, in the job's own process."""
         return None
@@ -107,6 +112,9 @@ class Middleware:
 
     def after_run(self, execution: Execution, outcome: Outcome) -> None:
         """Hears of every outcome before it is stored, also of one without a run."""
+
+    def after_store(self, execution: Execution, outcome: Outcome) -> None:
+        """Hears that an outcome is safe, with its follow-ups. The message is about to be acknowledged."""
 
     def before_retry(self, envelope: Envelope) -> None:
         """A parked job is about to be sent again, by a command that may not have loaded it."""

@@ -19,6 +19,7 @@ def deliver(
     queue: str,
     *,
     crashes: int = 0,
+    redelivered: bool = False,
     hold: bool = False,
     stopping: Stopping = never,
     watchdog: Watchdog | None = None,
@@ -26,7 +27,8 @@ def deliver(
     """Run one message in this thread, see to whatever follows from it, and return what the job returned.
 
     Acknowledge the message if this returns or raises `JobFailed`. After any other error, give it back. `crashes`
-    is how often a run of this message began and never ended, where the backend counts that. `hold` is for a backend
+    is how often a run of this message began and never ended, where the backend counts that. Where it does not,
+    `redelivered` is whether the broker says that it has handed the message out before. `hold` is for a backend
     that cannot take a message back: this then waits for the broker, however long that takes. `stopping` tells
     whether the worker has been asked to stop; until then, this waits for the broker too. `watchdog(seconds)` is a
     context manager that kills the process when its block lasts longer.
@@ -36,7 +38,7 @@ def deliver(
         return hold or (stopping is not never and not stopping())
 
     runner = partial(_run_unless_stopping, stopping, watchdog)
-    return execute(adapter, payload, queue, runner, crashes=crashes, hold=holds).result()
+    return execute(adapter, payload, queue, runner, crashes=crashes, redelivered=redelivered, hold=holds).result()
 
 
 def _run_unless_stopping(
@@ -50,6 +52,8 @@ def report_death(adapter: Adapter, payload: str | bytes, queue: str, *, timed_ou
     """Settle a message whose process died, or was killed for its timeout. Answer the backend as for `deliver`."""
 
     def judge(job: Declaration, envelope: Envelope, adapter: Adapter) -> Outcome:
-        return rules.after_kill(job, envelope, adapter) if timed_out else rules.after_crash(envelope, "died")
+        if timed_out:
+            return rules.after_kill(job, envelope, adapter)
+        return rules.after_crash(envelope, "died")
 
-    execute(adapter, payload, queue, judge, starts=False).result()
+    execute(adapter, payload, queue, judge, redelivered=False, starts=False).result()

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from unijob import _clock
@@ -19,7 +19,7 @@ from unijob._hooks.events import emit, printable, title
 from unijob._job.options import Options
 from unijob._job.outcome import Outcome
 from unijob._job.run import never
-from unijob._middleware import Execution, handler_for, middleware_around_run
+from unijob._middleware import Execution, Middleware, handler_for, middleware_around_run
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Parked
 from unijob._timings import timings
@@ -41,6 +41,7 @@ def execute(
     runner: Runner,
     *,
     crashes: int = 0,
+    redelivered: bool | None = None,
     hold: Hold = never,
     starts: bool = True,
 ) -> Answer:
@@ -57,10 +58,19 @@ def execute(
         return Answer(unsettled=_persist(partial(adapter.resend, [envelope]), hold))
     if handler := handler_for(envelope):
         return Answer(unsettled=_persist(partial(handler, envelope, adapter), hold))
-    return _answer(settle(adapter, envelope, runner, hold=hold, starts=starts), envelope.attempt)
+    outcome = settle(adapter, envelope, runner, redelivered=redelivered, hold=hold, starts=starts)
+    return _answer(outcome, envelope.attempt)
 
 
-def settle(adapter: Adapter, envelope: Envelope, runner: Runner, *, hold: Hold = never, starts: bool = True) -> Outcome:
+def settle(
+    adapter: Adapter,
+    envelope: Envelope,
+    runner: Runner,
+    *,
+    redelivered: bool | None = None,
+    hold: Hold = never,
+    starts: bool = True,
+) -> Outcome:
     """Run a job that is due, store what follows from that, and tell hooks and listeners."""
     began, job = time.monotonic(), registry.find(envelope.job)
     try:
@@ -71,9 +81,9 @@ def settle(adapter: Adapter, envelope: Envelope, runner: Runner, *, hold: Hold =
 
     follow_ups: list[Envelope] = []
     job = job or Declaration(envelope.job, never, Options(), "")  # it does not run, but its flow has to hear of it
-    execution = Execution(job, envelope, envelope, adapter, follow_ups)
+    execution = Execution(job, envelope, envelope, adapter, follow_ups, redelivered=redelivered)
     inside_out = middleware_around_run(job.options, envelope)[::-1]
-    proceed: Callable[[], Outcome] = partial(_start, runner, execution)
+    proceed: Callable[[], Outcome] = partial(_start, runner, execution, inside_out)
     for middleware in inside_out:
         proceed = partial(middleware.around_run, execution, proceed)
     outcome = outcome or (proceed() if starts else runner(job, envelope, adapter))
@@ -85,12 +95,17 @@ def settle(adapter: Adapter, envelope: Envelope, runner: Runner, *, hold: Hold =
 
     if not (adapter.in_caller or outcome.unsettled) and (reason := _store(outcome, follow_ups, adapter, hold)):
         outcome = Outcome.given_back(envelope, reason)
+    if not outcome.unsettled:
+        for middleware in inside_out:
+            middleware.after_store(execution, outcome)
     emit(outcome.kind, outcome.envelope, outcome.error, duration)
     report_failure(outcome, adapter)
     return outcome
 
 
-def _start(runner: Runner, execution: Execution) -> Outcome:
+def _start(runner: Runner, execution: Execution, around: Sequence[Middleware]) -> Outcome:
+    for middleware in around:
+        middleware.before_start(execution)
     execution.started = True
     emit("started", execution.envelope)
     return runner(execution.job, execution.envelope, execution.adapter)

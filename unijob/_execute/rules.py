@@ -122,12 +122,12 @@ def _covers(classes: tuple[type[BaseException], ...], error: BaseException) -> b
 
 def after_kill(job: Declaration, envelope: Envelope, adapter: Adapter) -> Outcome:
     killed = JobTimeout(f"the job ran on for {CLEAN_UP_TIME:g} s after its timeout, and was killed")
-    return after_error(job, envelope, killed, adapter)
+    return after_error(job, envelope.begun(), killed, adapter)
 
 
 def after_crash(envelope: Envelope, how: str) -> Outcome:
     """The job's process died, perhaps through no fault of the job's, so this uses no attempt."""
-    envelope = envelope.replace(crashes=envelope.crashes + 1)
+    envelope = envelope.begun().replace(crashes=envelope.crashes + 1)
     crash = JobCrashed(f"its process {how}; that is crash {envelope.crashes} of {MAX_CRASHES}")
     again = Outcome.of("retried", envelope.replace(run_at=None), crash)
     return too_many_crashes(envelope, f"; the last time its process {how}") or again

@@ -17,6 +17,7 @@ from unijob._adapter.base import Adapter
 from unijob._config.registry import Declaration
 from unijob._config.settings import settings
 from unijob._features.base import StoreMiddleware, best_effort, digest, key_of, later, store_for
+from unijob._hooks import context
 from unijob._job.outcome import Outcome
 from unijob._job.run import running
 from unijob._middleware import Batch, Execution
@@ -60,6 +61,8 @@ class Debounces(StoreMiddleware):
     def fields(self, job: Declaration, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         assert job.options.debounce
         key = key_of(job.options.debounce.key or _all_arguments, job, args, kwargs)
+        if context_key := context.current_key(job.name):
+            key = digest(f"{key} {context_key}")
         return {"debounce_key": settings().keys.blind(key)}
 
     def refusal(self, job: Declaration, adapter: Adapter) -> Exception | None:

@@ -1,14 +1,20 @@
-"""Discarding a job that has not begun its first run in time."""
+"""Discarding a job that has not begun its first run in time.
+
+A job that has begun is sent on without its expiry. But when a stock worker is killed, its broker hands out the very
+same message again, so there the store is told of the beginning.
+"""
 
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from unijob import _clock
+from unijob._features.base import best_effort, store_for, waiting_for_the_store
 from unijob._job.outcome import Outcome
 from unijob._middleware import Execution, Middleware
 from unijob._serialization.parked import Failure
-from unijob.errors import JobExpired
+from unijob.errors import JobExpired, StoreError
+from unijob.store.base import HELD, Store
 
 
 class Expiry(Middleware):
@@ -17,14 +23,57 @@ class Expiry(Middleware):
     def around_run(self, execution: Execution, proceed: Callable[[], Outcome]) -> Outcome:
         envelope = execution.envelope
         assert envelope.expires_at
-        if envelope.crashes or _clock.now() <= envelope.expires_at:
+        if _clock.now() <= envelope.expires_at:
+            return proceed()
+        try:
+            has_begun = _has_begun(execution)
+        except StoreError as error:
+            return waiting_for_the_store(execution, error)
+        if has_begun:
+            execution.envelope = envelope.begun()
             return proceed()
         expired = JobExpired(f"it expired at {envelope.expires_at:%Y-%m-%d %H:%M:%S} UTC, before its first run")
         return Outcome("discarded", envelope, Failure.of(expired))
 
+    def before_start(self, execution: Execution) -> None:
+        if store := _store_of_beginnings(execution):
+            with best_effort("noted as begun"):
+                store.vet()
+                store.add_entries(_map_name(execution), {"begun": b""})
+
     def amend(self, execution: Execution, outcome: Outcome) -> Outcome:
         """A job that has begun no longer expires. A stopping worker may hand one back that has not."""
-        untouched = outcome.kind == "interrupted" and outcome.envelope.resumptions == execution.delivered.resumptions
-        if (untouched and not outcome.envelope.alone) or not execution.started:
-            return outcome
-        return replace(outcome, envelope=outcome.envelope.replace(expires_at=None).versioned())
+        envelope = outcome.envelope
+        checkpointed = envelope.resumptions != execution.delivered.resumptions
+        handed_back = outcome.kind == "interrupted" and not checkpointed and not envelope.alone
+        if envelope.crashes or (execution.started and not handed_back):
+            return replace(outcome, envelope=envelope.begun())
+        return outcome
+
+    def after_store(self, execution: Execution, outcome: Outcome) -> None:
+        still_expires = outcome.envelope.expires_at and (outcome.runs_again or outcome.kind == "blocked")
+        if still_expires and not execution.started:
+            return  # an earlier delivery may have begun, and only the store knows
+        if store := _store_of_beginnings(execution):
+            with best_effort("noted as ended"):
+                store.remove_map(_map_name(execution))
+
+
+def _has_begun(execution: Execution) -> bool:
+    if execution.envelope.crashes:
+        return True
+    if store := _store_of_beginnings(execution):
+        store.vet()
+        return bool(store.count_entries(_map_name(execution)))
+    # The worker before may only have fetched it ahead. But a job that is half done must not be discarded.
+    return bool(execution.redelivered)
+
+
+def _store_of_beginnings(execution: Execution) -> Store | None:
+    if execution.redelivered is None or execution.adapter.in_process:
+        return None
+    return store_for(execution.adapter)
+
+
+def _map_name(execution: Execution) -> str:
+    return f"{HELD}begun:{execution.envelope.id}"

@@ -55,6 +55,8 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, fo
     """Whether it comes back from the store, where it waited out a pause."""
     unknown_since: Instant | None = None
     resumptions: Count = 0
+    context_key: str | None = None
+    """A hash of the carried values that make it different work from a job that has others."""
     limit_key: str | None = None
     rate_key: str | None = None
     rate_turn: str | None = None
@@ -96,6 +98,10 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, fo
     def versioned(self) -> Envelope:
         """With the lowest format version that can carry it."""
         return self.replace(v=NEWEST_VERSION if self.expires_at or self.debounce_key or self.flow else VERSION)
+
+    def begun(self) -> Envelope:
+        """As it is sent on once its first run has begun, whatever cut that off. It no longer expires."""
+        return self.replace(expires_at=None).versioned() if self.expires_at else self
 
     def split_headers(self) -> tuple[Envelope, dict[str, Any]]:
         return (self.replace(headers=ABSENT), msgspec.json.decode(self.headers)) if self.headers else (self, {})
