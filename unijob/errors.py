@@ -43,6 +43,25 @@ class RecordNotFound(UnijobError, LookupError):
 class BrokerError(UnijobError):
     """The broker could not be reached, or refused a request."""
 
+    confirmed: frozenset[str] = frozenset()
+    """Of a batch that was being sent, the ids of the jobs that the broker is known to have taken."""
+
+
+class SendRefused(BrokerError):
+    """The broker answered, and did not take the jobs whose ids are in `refused`. This is no outage.
+
+    With `for_good`, it never will, as when a message is too large. A full queue may take them later. Of a job that is
+    neither refused nor confirmed, nothing is known.
+    """
+
+    def __init__(
+        self, message: str, *, refused: Iterable[str] = (), confirmed: Iterable[str] = (), for_good: bool = False
+    ) -> None:
+        super().__init__(message)
+        self.refused = frozenset(refused)
+        self.confirmed = frozenset(confirmed)
+        self.for_good = for_good
+
 
 class EnqueueError(BrokerError):
     """The broker did not confirm a send. After a timeout the job may still have been sent.
@@ -51,6 +70,8 @@ class EnqueueError(BrokerError):
     """
 
     unsent: tuple[Any, ...] = ()
+    refusal: SendRefused | None = None
+    """The broker's answer, if it was reached and said no."""
 
 
 class StoreError(UnijobError):

@@ -34,8 +34,8 @@ class Carried:
     required: bool
     distinct: bool | None
     variable: ContextVar[Any] | None
-    declared_at: str
-    """The file and line of the call."""
+    declared_at: str | None
+    """The file and line of the call, or None for what an integration carries by default."""
 
     @property
     def is_undecided(self) -> bool:
@@ -115,8 +115,17 @@ def carry(
     _carried()[name] = _merged(name, old, new) if old else new
 
 
+def carry_by_default(name: str, *, get: Callable[[], Any], restore: Callable[[Any], object], distinct: bool) -> None:
+    """For an integration. The application's own `carry` of that name takes its place, whichever comes first."""
+    default = Carried(get, restore, False, distinct, None, None)
+    own = _carried().get(name)
+    _carried()[name] = _merged(name, default, own) if own else default
+
+
 def _merged(name: str, old: Carried, new: Carried) -> Carried:
     """One value may be carried twice, and then both calls hold. Two values cannot have one name."""
+    if old.declared_at is None:
+        return replace(new, distinct=old.distinct) if new.distinct is None else new
     variable = new.variable
     same_source = variable is old.variable if variable else (new.get, new.restore) == (old.get, old.restore)
     if not same_source and new.declared_at != old.declared_at:
