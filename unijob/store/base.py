@@ -1,4 +1,8 @@
-"""What a store provides: records that change atomically and expire, and waitlists in which jobs wait."""
+"""What a store provides: records that change atomically and expire, and ordered maps.
+
+A record is a value under a key. An ordered map has a name, and holds data under keys that are called entries, in the
+order of those. The maps hold waiting jobs, and also flows, cancels, heartbeats and a host's failed jobs.
+"""
 
 import math
 import time
@@ -14,18 +18,21 @@ T = TypeVar("T")
 
 FORMAT = 1
 HELD = "held:"
-"""Starts the waitlists that hold no blocked jobs: a host's delayed, running and parked ones, flows and the like."""
+"""The prefix of every map that is not the waitlist of a limit or a rate. Only those count as blocked jobs."""
 
 _COMPARE_EVERY = 30.0
 _CLOSE_ENOUGH = 1.0
+_BATCH_BYTES = 1_000_000
+_BATCH_ENTRIES = 250
 
 
 def in_batches(entries: Mapping[str, bytes]) -> Iterator[list[tuple[str, bytes]]]:
-    """Each is small enough for one request."""
+    """Split the entries into lists that are each small enough for one request."""
     batch, size = [], 0
     for entry in entries.items():
         batch.append(entry)
-        if (size := size + len(entry[1])) > 1_000_000 or len(batch) == 250:
+        size += len(entry[1])
+        if size > _BATCH_BYTES or len(batch) == _BATCH_ENTRIES:
             yield batch
             batch, size = [], 0
     if batch:
@@ -33,7 +40,7 @@ def in_batches(entries: Mapping[str, bytes]) -> Iterator[list[tuple[str, bytes]]
 
 
 class Store(ABC):
-    """Every method may raise `StoreError`."""
+    """The state that all processes share. Every method may raise `StoreError`."""
 
     name: str
     scope = ""
@@ -45,47 +52,50 @@ class Store(ABC):
 
     @abstractmethod
     def peek(self, key: str) -> bytes | None:
-        """Read it without making the store first."""
+        """Read a record without creating the store first."""
 
     @abstractmethod
     def _swap(self, key: str, old: bytes | None, new: bytes, seconds: float | None) -> bool:
-        """Write `new`, to last so long, if the record is still `old`."""
+        """Write `new` if the record is still `old`, and return whether it was. `seconds` is as for `change`."""
 
     @abstractmethod
-    def add_entry(self, waitlist: str, entry: str, data: bytes) -> None:
-        """Entries are ASCII and of one length, and a waitlist is in their order. Nothing in a waitlist expires."""
+    def add_entry(self, name: str, entry: str, data: bytes) -> None:
+        """Add a new entry to a map. A map's entries are ASCII and of one length, and they never expire."""
 
     @abstractmethod
-    def add_entries(self, waitlist: str, entries: Mapping[str, bytes]) -> None:
-        """An entry that is there already stays as it is."""
+    def add_entries(self, name: str, entries: Mapping[str, bytes]) -> None:
+        """Add many entries to a map. One that is there already stays as it is."""
 
     @abstractmethod
-    def remove_map(self, waitlist: str) -> None: ...
+    def remove_map(self, name: str) -> None:
+        """Delete a map with all its entries."""
 
     @abstractmethod
-    def first_entries(self, waitlist: str, most: int, after: str = "") -> list[tuple[str, bytes]]: ...
+    def first_entries(self, name: str, most: int, after: str = "") -> list[tuple[str, bytes]]:
+        """Return the first entries that sort after `after`, each with its data."""
 
     @abstractmethod
-    def remove_entry(self, waitlist: str, entry: str) -> None: ...
+    def remove_entry(self, name: str, entry: str) -> None:
+        """Remove an entry from a map, if it is there."""
 
     @abstractmethod
-    def count_entries(self, waitlist: str | None = None) -> int:
-        """Without a name, those of all waitlists but the ones that start with `HELD`."""
+    def count_entries(self, name: str | None = None) -> int:
+        """Count the entries of one map or, without a name, of all the maps that do not start with `HELD`."""
 
     @abstractmethod
     def map_names(self) -> list[str]:
-        """The names of those that do not start with `HELD`."""
+        """Return the names of the maps that do not start with `HELD`."""
 
     @abstractmethod
     def destroy(self) -> None:
         """Delete all that is under this store's prefix."""
 
     def exists(self) -> bool:
-        """False where merely looking would make a file."""
+        """Return False where merely looking into the store would create a file."""
         return True
 
     def unsynced(self) -> AbstractContextManager[object]:
-        """Inside it, this thread's writes need not outlast a power cut."""
+        """Return a context in which this thread's writes need not outlast a power cut."""
         return nullcontext()
 
     def risks(self) -> list[str]:
@@ -97,14 +107,14 @@ class Store(ABC):
         self._compare_clocks()
         return self.peek(key)
 
-    def entry(self, waitlist: str, entry: str) -> bytes | None:
-        """The data of one entry. Its last character must not be all that tells it from the one before."""
-        return dict(self.first_entries(waitlist, 1, entry[:-1])).get(entry)
+    def entry(self, name: str, entry: str) -> bytes | None:
+        """Return the data of one entry. Its last character must not be all that tells it from the one before."""
+        return dict(self.first_entries(name, 1, entry[:-1])).get(entry)
 
-    def entries(self, waitlist: str, after: str = "", until: str = "~", page: int = 200) -> Iterator[tuple[str, bytes]]:
-        """The entries between those two, a page at a time."""
+    def entries(self, name: str, after: str = "", until: str = "~", page: int = 200) -> Iterator[tuple[str, bytes]]:
+        """Yield the entries between `after` and `until`, reading a page at a time."""
         while True:
-            found = self.first_entries(waitlist, page, after)
+            found = self.first_entries(name, page, after)
             for after, data in found:
                 if after > until:
                     return
@@ -113,20 +123,29 @@ class Store(ABC):
                 return
 
     def now(self) -> float:
-        """The time by the server's clock, so that a machine with a wrong one cannot upset the others."""
+        """Return the time by the server's clock, so that a machine with a wrong one cannot upset the others."""
         return _clock.now().timestamp() + self.skew
 
     def scoped(self, name: str) -> str:
         return f"{self.scope} {name}" if self.scope else name
 
-    def change(self, key: str, function: Callable[[bytes | None], tuple[bytes, float, T]]) -> T:
-        """`function` gives the new record, its seconds to live, and a value to return. A rival has it called again."""
+    def change(self, key: str, function: Callable[[bytes | None], tuple[bytes, float | None, T]]) -> T:
+        """Replace a record atomically. If another writer comes first, `function` is called again.
+
+        `function` gets the old record, and returns the new one, its seconds to live, and a value for this method to
+        return. With 0 seconds, the record is deleted. With None it lasts until it is changed, which a record must if
+        jobs depend on it: a full Redis may evict any key that has a time to live.
+        """
         while True:
-            new, seconds, value = function(old := self.read(key))
+            old = self.read(key)
+            new, seconds, value = function(old)
+            if seconds == 0 and old is None:
+                return value
             if self._swap(key, old, new, seconds):
                 return value
 
     def vet(self) -> None:
+        """Create the store if it is new, and refuse one that a later release has written."""
         if not self._vetted:
             self._create()
             if self.peek("format") is None:
@@ -138,15 +157,22 @@ class Store(ABC):
             self._vetted = True
 
     def _compare_clocks(self) -> None:
-        now, (then, wall_then) = time.monotonic(), self._compared
+        """Measure `skew` now and then, and whenever this machine's clock has stepped."""
+        now = time.monotonic()
+        then, wall_then = self._compared
         stepped = abs(time.time() - wall_then - (now - then)) > _CLOSE_ENOUGH
-        if (stepped or now - then > _COMPARE_EVERY) and (theirs := self._server_time()):
-            skew, took = theirs - time.time(), time.monotonic() - now
-            self.skew = skew if abs(skew) > _CLOSE_ENOUGH + took else 0
-            self._compared = time.monotonic(), time.time()
+        if not stepped and now - then <= _COMPARE_EVERY:
+            return
+        theirs = self._server_time()
+        if not theirs:
+            return
+        skew, took = theirs - time.time(), time.monotonic() - now
+        # A small difference may be only the time that the request took.
+        self.skew = skew if abs(skew) > _CLOSE_ENOUGH + took else 0
+        self._compared = time.monotonic(), time.time()
 
     def _server_time(self) -> float | None:
-        """None for a store on this machine, or one that does not tell."""
+        """Return the server's time, or None for a store on this machine or one that does not tell."""
         return None
 
     def _create(self) -> None:

@@ -17,7 +17,7 @@ class MemoryStore(Store):
     def __init__(self) -> None:
         self._lock = PerProcess(threading.Lock)
         self._records: dict[str, tuple[bytes, float]] = {}
-        self._waitlists: dict[str, list[tuple[str, bytes]]] = defaultdict(list)
+        self._maps: dict[str, list[tuple[str, bytes]]] = defaultdict(list)
         self._sweep_at = 1000
 
     def peek(self, key: str) -> bytes | None:
@@ -29,49 +29,57 @@ class MemoryStore(Store):
             if self.peek(key) != old:
                 return False
             now = _clock.now().timestamp()
+            if seconds == 0:
+                self._records.pop(key, None)
+                return True
             self._records[key] = new, now + (inf if seconds is None else seconds)
             if len(self._records) > self._sweep_at:
                 self._records = {key: each for key, each in self._records.items() if each[1] > now}
                 self._sweep_at = 2 * len(self._records) + 1000
             return True
 
-    def add_entry(self, waitlist: str, entry: str, data: bytes) -> None:
-        self.add_entries(waitlist, {entry: data})
+    def add_entry(self, name: str, entry: str, data: bytes) -> None:
+        self.add_entries(name, {entry: data})
 
-    def add_entries(self, waitlist: str, entries: Mapping[str, bytes]) -> None:
+    def add_entries(self, name: str, entries: Mapping[str, bytes]) -> None:
         with self._lock.get():
-            waiters = self._waitlists[waitlist]
+            rows = self._maps[name]
             for entry, data in entries.items():
-                if not _has(waiters, at := bisect_left(waiters, (entry,)), entry):
-                    waiters.insert(at, (entry, data))
+                at = bisect_left(rows, (entry,))
+                if not _has(rows, at, entry):
+                    rows.insert(at, (entry, data))
 
-    def first_entries(self, waitlist: str, most: int, after: str = "") -> list[tuple[str, bytes]]:
+    def first_entries(self, name: str, most: int, after: str = "") -> list[tuple[str, bytes]]:
         with self._lock.get():
-            waiters = self._waitlists.get(waitlist, [])
-            return waiters[(at := bisect_left(waiters, (f"{after} ",))) : at + most]
+            rows = self._maps.get(name, [])
+            at = bisect_left(rows, (f"{after} ",))
+            return rows[at : at + most]
 
-    def remove_entry(self, waitlist: str, entry: str) -> None:
+    def remove_entry(self, name: str, entry: str) -> None:
         with self._lock.get():
-            if _has(waiters := self._waitlists[waitlist], at := bisect_left(waiters, (entry,)), entry):
-                del waiters[at]
-            if not waiters:
-                del self._waitlists[waitlist]
+            rows = self._maps[name]
+            at = bisect_left(rows, (entry,))
+            if _has(rows, at, entry):
+                del rows[at]
+            if not rows:
+                del self._maps[name]
 
-    def remove_map(self, waitlist: str) -> None:
+    def remove_map(self, name: str) -> None:
         with self._lock.get():
-            self._waitlists.pop(waitlist, None)
+            self._maps.pop(name, None)
 
-    def count_entries(self, waitlist: str | None = None) -> int:
-        return sum(len(self._waitlists.get(name, ())) for name in ([waitlist] if waitlist else self.map_names()))
+    def count_entries(self, name: str | None = None) -> int:
+        names = [name] if name else self.map_names()
+        return sum(len(self._maps.get(each, ())) for each in names)
 
     def map_names(self) -> list[str]:
         with self._lock.get():
-            return sorted(name for name in self._waitlists if not name.startswith(HELD))
+            return sorted(name for name in self._maps if not name.startswith(HELD))
 
     def destroy(self) -> None:
         self._records.clear()
-        self._waitlists.clear()
+        self._maps.clear()
 
 
-def _has(waiters: list[tuple[str, bytes]], at: int, entry: str) -> bool:
-    return at < len(waiters) and waiters[at][0] == entry
+def _has(rows: list[tuple[str, bytes]], at: int, entry: str) -> bool:
+    return at < len(rows) and rows[at][0] == entry

@@ -21,7 +21,13 @@ _PATIENCE = 2.0  # a send that waits for the store and then for its broker still
 _SWAP = f"""
 if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
 {EVEN_WHEN_FULL}
-if ARGV[3] == '' then redis.call('SET', KEYS[1], ARGV[2]) else redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[3]) end
+if ARGV[3] == '' then
+    redis.call('SET', KEYS[1], ARGV[2])
+elseif ARGV[3] == '0' then
+    redis.call('DEL', KEYS[1])
+else
+    redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[3])
+end
 return 1
 """
 # ARGV: entries and their data, in turns.
@@ -36,7 +42,7 @@ end
 
 
 class RedisStore(Store):
-    """A waitlist is a sorted set whose members are an entry, a space and its data."""
+    """A map is a sorted set whose members are an entry, a space and its data."""
 
     def __init__(self, name: str, url: BackendURL, namespace: str, connect: Callable[[], Any]) -> None:
         self.name = name
@@ -56,41 +62,41 @@ class RedisStore(Store):
         return value
 
     def _swap(self, key: str, old: bytes | None, new: bytes, seconds: float | None) -> bool:
-        lasts = "" if seconds is None else max(math.ceil(seconds * 1000), 1)
+        lasts = "" if seconds is None else max(math.ceil(seconds * 1000), 0)
         with self._talking() as client:
             return bool(client.eval(_SWAP, 1, f"{self._namespace}:{key}", old or "", new, lasts))
 
-    def add_entry(self, waitlist: str, entry: str, data: bytes) -> None:
-        self._run(b"EVAL", _ADD.encode(), b"1", self._waitlist(waitlist).encode(), entry.encode(), data)
+    def add_entry(self, name: str, entry: str, data: bytes) -> None:
+        self._run(b"EVAL", _ADD.encode(), b"1", self._map_key(name).encode(), entry.encode(), data)
 
-    def add_entries(self, waitlist: str, entries: Mapping[str, bytes]) -> None:
+    def add_entries(self, name: str, entries: Mapping[str, bytes]) -> None:
         with self._talking() as client:
             for batch in in_batches(entries):
-                client.eval(_ADD, 1, self._waitlist(waitlist), *(part for entry in batch for part in entry))
+                client.eval(_ADD, 1, self._map_key(name), *(part for entry in batch for part in entry))
 
-    def remove_map(self, waitlist: str) -> None:
+    def remove_map(self, name: str) -> None:
         with self._talking() as client:
-            client.unlink(self._waitlist(waitlist))
+            client.unlink(self._map_key(name))
 
-    def first_entries(self, waitlist: str, most: int, after: str = "") -> list[tuple[str, bytes]]:
+    def first_entries(self, name: str, most: int, after: str = "") -> list[tuple[str, bytes]]:
         with self._talking() as client:
             members = [
-                member.partition(b" ")
-                for member in client.zrangebylex(self._waitlist(waitlist), f"({after}!", "+", 0, most)
+                member.partition(b" ") for member in client.zrangebylex(self._map_key(name), f"({after}!", "+", 0, most)
             ]
         return [(entry.decode(), data) for entry, _, data in members]
 
-    def remove_entry(self, waitlist: str, entry: str) -> None:
-        self._run(b"ZREMRANGEBYLEX", self._waitlist(waitlist).encode(), f"[{entry} ".encode(), f"({entry}!".encode())
+    def remove_entry(self, name: str, entry: str) -> None:
+        self._run(b"ZREMRANGEBYLEX", self._map_key(name).encode(), f"[{entry} ".encode(), f"({entry}!".encode())
 
-    def count_entries(self, waitlist: str | None = None) -> int:
+    def count_entries(self, name: str | None = None) -> int:
+        names = [name] if name else self.map_names()
         with self._talking() as client:
-            return sum(client.zcard(self._waitlist(name)) for name in ([waitlist] if waitlist else self.map_names()))
+            return sum(client.zcard(self._map_key(each)) for each in names)
 
     def map_names(self) -> list[str]:
         with self._talking() as client:
-            keys = set(client.scan_iter(self._waitlist("*"), count=10_000))
-        names = (key.decode().removeprefix(self._waitlist("")) for key in keys)
+            keys = set(client.scan_iter(self._map_key("*"), count=10_000))
+        names = (key.decode().removeprefix(self._map_key("")) for key in keys)
         return sorted(name for name in names if not name.startswith(HELD))
 
     def destroy(self) -> None:
@@ -105,10 +111,17 @@ class RedisStore(Store):
                 info = client.info()
             except redis.ResponseError:  # some servers hide it
                 info = {}
-        evicts = info.get("maxmemory") and info.get("maxmemory_policy") != "noeviction"
-        if evicts or not info.get("aof_enabled"):
-            return ["Redis may lose slots, waiting jobs and results. Set appendonly yes, maxmemory-policy noeviction."]
-        return []
+        risks = []
+        policy = str(info.get("maxmemory_policy"))
+        if info.get("maxmemory") and policy != "noeviction":
+            if policy.startswith("volatile"):  # it evicts only the keys that have a time to live
+                lost = "results, locks, the slots of running jobs and a rate's last start"
+            else:
+                lost = "pauses, cancels, waiting jobs, slots and results"
+            risks.append(f"When it is full, Redis may evict {lost} ({policy}). Set maxmemory-policy noeviction.")
+        if not info.get("aof_enabled"):
+            risks.append("Redis may lose pauses, cancels, waiting jobs and results in a crash. Set appendonly yes.")
+        return risks
 
     def _server_time(self) -> float | None:
         with self._talking() as client, suppress(redis.ResponseError):
@@ -116,11 +129,11 @@ class RedisStore(Store):
             return float(seconds + microseconds / 1e6)
         return None
 
-    def _waitlist(self, waitlist: str) -> str:
-        return f"{self._namespace}:line:{waitlist}"
+    def _map_key(self, name: str) -> str:
+        return f"{self._namespace}:line:{name}"
 
     def _run(self, *command: bytes) -> None:
-        """For the two commands that every job on a stock Huey pays."""
+        """Run a command past redis-py's layers. This is for the two that every job on a stock Huey pays."""
         with self._translating:
             self._raw = self._raw or RawPipeline(self._connect())
             self._raw.run([pack(command)])

@@ -51,6 +51,8 @@ class SqliteStore(Store):
         if time.monotonic() > self._next_sweep:
             self._next_sweep = time.monotonic() + _SWEEP_EVERY
             self._run("delete from unijob_store where expiry <= ?", now)
+        if seconds == 0:
+            return self._changes("delete from unijob_store where name = ? and value = ?", name, old)
         row = name, new, _NEVER if seconds is None else now + seconds
         if old is not None:
             return self._changes(
@@ -59,29 +61,29 @@ class SqliteStore(Store):
         expired = "on conflict (name) do update set value = ?2, expiry = ?3 where expiry <= ?4"
         return self._changes(f"insert into unijob_store values (?1, ?2, ?3) {expired}", *row, now)
 
-    def add_entry(self, waitlist: str, entry: str, data: bytes) -> None:
-        self._run("insert into unijob_lines values (?, ?, ?)", self._start + waitlist, entry, data)
+    def add_entry(self, name: str, entry: str, data: bytes) -> None:
+        self._run("insert into unijob_lines values (?, ?, ?)", self._start + name, entry, data)
 
-    def add_entries(self, waitlist: str, entries: Mapping[str, bytes]) -> None:
+    def add_entries(self, name: str, entries: Mapping[str, bytes]) -> None:
         for batch in in_batches(entries):
             rows = ", ".join(["(?, ?, ?)"] * len(batch))
-            values = (part for entry in batch for part in (self._start + waitlist, *entry))
+            values = (part for entry in batch for part in (self._start + name, *entry))
             self._run(f"insert or ignore into unijob_lines values {rows}", *values)
 
-    def remove_map(self, waitlist: str) -> None:
-        self._run("delete from unijob_lines where name = ?", self._start + waitlist)
+    def remove_map(self, name: str) -> None:
+        self._run("delete from unijob_lines where name = ?", self._start + name)
 
-    def first_entries(self, waitlist: str, most: int, after: str = "") -> list[tuple[str, bytes]]:
+    def first_entries(self, name: str, most: int, after: str = "") -> list[tuple[str, bytes]]:
         query = "select entry, data from unijob_lines where name = ? and entry > ? order by entry limit ?"
-        return self._run(query, self._start + waitlist, after, most)
+        return self._run(query, self._start + name, after, most)
 
-    def remove_entry(self, waitlist: str, entry: str) -> None:
-        self._run("delete from unijob_lines where name = ? and entry = ?", self._start + waitlist, entry)
+    def remove_entry(self, name: str, entry: str) -> None:
+        self._run("delete from unijob_lines where name = ? and entry = ?", self._start + name, entry)
 
-    def count_entries(self, waitlist: str | None = None) -> int:
+    def count_entries(self, name: str | None = None) -> int:
         self.vet()
-        which = "name = ?1" if waitlist else f"{_OURS} and name not like '%:{HELD}%'"
-        return int(self._run(f"select count(*) from unijob_lines where {which}", self._start + (waitlist or ""))[0][0])
+        which = "name = ?1" if name else f"{_OURS} and name not like '%:{HELD}%'"
+        return int(self._run(f"select count(*) from unijob_lines where {which}", self._start + (name or ""))[0][0])
 
     def map_names(self) -> list[str]:
         self.vet()
