@@ -14,11 +14,17 @@ def at_exit_before_executors(function: Callable[[], None]) -> None:
 
 def off_the_loop(function: Callable[..., Any], *args: object) -> Any:
     """Call plain code as if no loop ran. This one has only the job to serve, but Django's ORM would refuse."""
-    import asyncio
-
-    loop = asyncio._get_running_loop()
-    asyncio._set_running_loop(None)
+    loop = swap_running_loop(None)
     try:
         return function(*args)
     finally:
-        asyncio._set_running_loop(loop)
+        swap_running_loop(loop)
+
+
+def swap_running_loop(loop: Any) -> Any:
+    """Change what asyncio takes for this thread's running loop, and return what it was."""
+    import asyncio
+
+    earlier = asyncio._get_running_loop()
+    asyncio._set_running_loop(loop)
+    return earlier

@@ -21,6 +21,15 @@ class ToAFile(sentry_sdk.Transport):
 
 sentry_sdk.init("http://key@127.0.0.1/1", transport=ToAFile)
 sentry_sdk.set_tag("region", "north")
+
+import unijob
+
+@unijob.around_perform
+def describe(run):
+    sentry_sdk.set_tag("attempt", run.attempt)
+    sentry_sdk.set_user({"id": "ada"})
+    sentry_sdk.add_breadcrumb(message=f"in attempt {run.attempt}")
+    yield
 """
 TRACING = """
 from opentelemetry import trace
@@ -77,6 +86,10 @@ def test_sentry_gets_one_event_for_a_parked_job_and_none_for_a_retry(make_site, 
     assert (error["type"], error["stacktrace"]["frames"][-1]["function"]) == ("OSError", "_follow")
     assert (event["transaction"], event["contexts"]["trace"]["trace_id"]) == (jobs.ruled.name, trace)
     assert event["tags"]["region"] == "north"
+    assert event["tags"]["attempt"] in (3, "3")
+    assert event["user"]["id"] == "ada"
+    crumbs = [crumb.get("message") or "" for crumb in event["breadcrumbs"]["values"]]
+    assert [crumb for crumb in crumbs if crumb.startswith("in attempt")] == ["in attempt 3"]
 
 
 @pytest.mark.parametrize("name", ["attached-celery+redis", "huey+sqlite"])

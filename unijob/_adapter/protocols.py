@@ -79,6 +79,11 @@ class Translating(Protocol):
     def native_schedules(self) -> list[NativeSchedule]: ...
 
 
+class Vetting(Protocol):
+    def missing_rights(self, queues: Sequence[str]) -> list[str]:
+        """Try what a worker needs of the broker, and give a sentence for each thing that it refuses."""
+
+
 class Destroying(Protocol):
     def destroy(self) -> None:
         """Delete all that the broker holds under this adapter's prefix. `unijob probe` cleans up with it."""
@@ -91,6 +96,7 @@ _METHODS: dict[type, tuple[str, str]] = {
     FailedSet: ("sweep_parked", "has no failed set that another process can read"),
     Migrating: ("sweep_waiting", "cannot hand over its waiting jobs"),
     Translating: ("native_tasks", "has no registered tasks"),
+    Vetting: ("missing_rights", "cannot try a worker's rights"),
     Destroying: ("destroy", "cannot delete its jobs"),
 }
 

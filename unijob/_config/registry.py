@@ -127,7 +127,11 @@ def load_libraries() -> None:
 def require_current(job: Declaration) -> None:
     """Refuse a job that a factory has made again under its name, since a worker would run the other function."""
     current = runtime[Registry].jobs.get(job.name, job)
-    if current is not job and ("<locals>" in job.origin or current.identity != job.identity):
+    if current is job:
+        return
+    another_object = getattr(job.function, "__self__", None) is not getattr(current.function, "__self__", None)
+    same_method = getattr(job.function, "__func__", None) is getattr(current.function, "__func__", None)
+    if "<locals>" in job.origin or current.identity != job.identity or (same_method and another_object):
         raise ambiguity(job)
 
 

@@ -16,7 +16,9 @@ from queue import SimpleQueue
 from typing import Any
 
 from unijob._compat import off_the_loop
+from unijob._execute.carried_on_loop import with_carried_values
 from unijob._execute.deadline import CLEAN_UP_TIME
+from unijob._execute.greenlets import loop_kept_to_this_greenlet
 from unijob._fork import PerProcess
 from unijob._job.run import running
 from unijob.errors import JobCancelled, JobTimeout
@@ -40,7 +42,8 @@ def complete(work: Work, callers: asyncio.AbstractEventLoop | None = None) -> ob
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(copy_context().run, complete, work).result()
     else:
-        value, error = _own_loop().run_until_complete(_supervise(work))
+        with loop_kept_to_this_greenlet():
+            value, error = _own_loop().run_until_complete(_supervise(work))
     if error is not None:
         raise error
     return value
@@ -66,7 +69,7 @@ async def _supervise(work: Work) -> tuple[object, BaseException | None]:
     """Await it and return its value and its error, since SystemExit and its kin would tear through the loop."""
     _runs_tasks.set(tasks := weakref.WeakSet[asyncio.Task[Any]]())
     try:
-        return await work, None
+        return await with_carried_values(work), None
     except BaseException as error:
         # What the run started must not overlap its retry.
         if isinstance(error, JobTimeout | JobCancelled) and (started := [task for task in tasks if task.cancel()]):
@@ -140,7 +143,8 @@ def _own_loop() -> asyncio.AbstractEventLoop:
 def _start_shared_loop() -> asyncio.AbstractEventLoop:
     def keep_running() -> None:
         while True:
-            with suppress(SystemExit, KeyboardInterrupt):  # from a task that a job has left behind
+            # Those two errors come from a task that a job has left behind.
+            with suppress(SystemExit, KeyboardInterrupt), loop_kept_to_this_greenlet():
                 loop.run_forever()
 
     loop = _new_loop()

@@ -46,26 +46,28 @@ def run(
         if "timeout" not in job.options.optional:
             return Outcome.of("parked", envelope, refusal("timeout", job.name, adapter, GREEN_FIX))
         timeout = None
-    progress = StepLog(job, envelope, stopping)
+    steps = StepLog(job, envelope, stopping)
     this = Run.of(job.name, envelope, adapter, stopping)
     if reporter := _reporter(job, envelope):
         this = structs.replace(this, _report=reporter)
-    perform = _perform if this.inline else _perform_watched
-    directory, interrupt = None if this.inline else current_directory(), Interrupt(envelope)
+    directory = scopes = None
+    if not this.inline:  # inline, those are the caller's
+        directory = current_directory()
+        scopes = monitors.watch(job.name, envelope)
+    interrupt = Interrupt(envelope)
+    call = Call(job, interrupt, timeout, watchdog, on_timeout)
     try:
         with interrupt:
-            value = context.fresh().run(
-                perform, job, this, Call(job, interrupt, timeout, watchdog, on_timeout), progress
-            )
+            value = context.fresh().run(_perform_watched, job, this, call, steps, scopes)
     except BaseException as error:
         if interrupt.requested:
             return Outcome("cancelled", envelope)
-        return rules.after_run(job, progress, adapter, error=error)
+        return structs.replace(rules.after_run(job, steps, adapter, error=error), scopes=scopes)
     finally:
         return_to(directory)
         if reporter:
             reporter.close()
-    return rules.after_run(job, progress, adapter, value=value)
+    return rules.after_run(job, steps, adapter, value=value)
 
 
 def _reporter(job: Declaration, envelope: Envelope) -> Reporter | None:
@@ -75,18 +77,20 @@ def _reporter(job: Declaration, envelope: Envelope) -> Reporter | None:
     return None
 
 
-def _perform_watched(job: Declaration, this: Run, call: Call, progress: StepLog) -> object:
-    if (watching := monitors.running(job.name, this.envelope)) is None:
-        return _perform(job, this, call, progress)
-    with watching:
-        return _perform(job, this, call, progress)
+def _perform_watched(
+    job: Declaration, this: Run, call: Call, steps: StepLog, scopes: monitors.SentryScopes | None
+) -> object:
+    if scopes is None:
+        return _perform(job, this, call, steps)
+    with scopes.entered():
+        return _perform(job, this, call, steps)
 
 
-def _perform(job: Declaration, this: Run, call: Call, progress: StepLog) -> object:
+def _perform(job: Declaration, this: Run, call: Call, steps: StepLog) -> object:
     """What it sets in its context stays there. `coroutines` is imported late, since asyncio is slow to import."""
     hooks, loop = hooks_for("around_perform", job.name), callers_loop.get()
     running.set(this)
-    current_step_log.set(progress)
+    current_step_log.set(steps)
     callers_loop.set(None)
     with context.restored(this.envelope):
         if job.is_async or any(map(inspect.isasyncgenfunction, hooks)):
@@ -123,7 +127,7 @@ def report_failure(outcome: Outcome, adapter: Adapter) -> None:
     job = registry.find(envelope.job)
     this = Run.of(job.name if job else envelope.job, envelope, adapter, never)
     if outcome.kind == "parked" and not this.inline:  # inline, the caller gets the error
-        monitors.report(this.name, envelope, error)
+        monitors.report(this.name, envelope, error, outcome.scopes)
 
     def call(hook: Callable[..., object]) -> None:
         running.set(this)

@@ -71,6 +71,7 @@ def _carried() -> dict[str, Carried]:
 
 
 _set_by_functions: ContextVar[tuple[tuple[Carried, object], ...]] = ContextVar("unijob.restored", default=())
+_handed_down: ContextVar[tuple[tuple[Carried, object, object], ...]] = ContextVar("unijob.handed_down", default=())
 
 
 @overload
@@ -158,7 +159,7 @@ def capture(job: str) -> tuple[msgspec.Raw, str | None]:
 def _encoded(job: str, wanted: dict[str, Carried]) -> dict[str, Any]:
     found, encoder = {}, values.Encoder(settings().max_size)
     for name, carried in wanted.items():
-        value = carried.get()
+        value = _current_value(carried)
         if value is None:
             continue
         try:
@@ -168,6 +169,19 @@ def _encoded(job: str, wanted: dict[str, Carried]) -> dict[str, Any]:
         except values.TooLarge:
             raise too_large(job, settings().max_size) from None
     return found
+
+
+def _current_value(carried: Carried) -> object:
+    value = carried.get()
+    for handed, unset, runs_value in _handed_down.get():
+        if handed is carried and value == unset:
+            return runs_value
+    return value
+
+
+def hand_down(carried: Carried, value: object) -> None:
+    """From here on, give child jobs the run's value wherever `get` says what it says now, without that value."""
+    _handed_down.set((*_handed_down.get(), (carried, carried.get(), value)))
 
 
 def current_key(job: str) -> str | None:
@@ -208,7 +222,7 @@ def with_value(envelope: Envelope, name: str, plain_json: object) -> Envelope:
 
 
 def current_values() -> dict[str, Any]:
-    return {name: carried.get() for name, carried in _carried().items()}
+    return {name: _current_value(carried) for name, carried in _carried().items()}
 
 
 def fresh() -> Context:
@@ -245,6 +259,7 @@ def _restored(envelope: Envelope) -> Iterator[None]:
             elif value is not None:
                 carried.variable.set(value)
         _set_by_functions.set(tuple(by_functions))
+        _handed_down.set(())
         yield
 
 

@@ -1,7 +1,8 @@
 """Showing the real job to Sentry and to a backend's OpenTelemetry spans, whenever the application has loaded those."""
 
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -23,35 +24,41 @@ def with_trace(envelope: Envelope) -> Envelope:
     return context.with_value(envelope, _CARRIED_AS, {name: value for name, value in headers.items() if value})
 
 
-def running(job: str, envelope: Envelope) -> ExitStack | None:
-    """Call it in the run's own context, and close what it gives after the run."""
+class SentryScopes:
+    """Those of one run. They hold the tags, the user and the breadcrumbs that the job has set."""
+
+    def __init__(self, sdk: Any, job: str, envelope: Envelope) -> None:
+        drop_repeats()
+        self._sdk = sdk
+        with sdk.isolation_scope() as self._isolation, sdk.new_scope() as self._current:
+            self._current.clear()  # of the span that the backend's integration has begun
+            carried = {} if envelope.sealed else context.stored(envelope)
+            sdk.continue_trace(carried.get(_CARRIED_AS) or {})
+            sdk.set_tag("unijob.id", envelope.id)
+            self._isolation.add_event_processor(lambda event, hint: event | {"transaction": job})
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        with self._sdk.scope.use_isolation_scope(self._isolation), self._sdk.scope.use_scope(self._current):
+            yield
+
+
+def watch(job: str, envelope: Envelope) -> SentryScopes | None:
+    """Name the backend's span after the job that is about to run. Enter the result around the run."""
     if trace := sys.modules.get("opentelemetry.trace"):
         span = trace.get_current_span()
         if "unijob.run" in getattr(span, "name", ""):
             span.update_name(span.name.replace("unijob.run", job))
-    if not (sdk := _sentry()):
-        return None
-    with ExitStack() as entered:
-        _enter(sdk, entered, job, envelope)
-        return entered.pop_all()
+    sdk = _sentry()
+    return SentryScopes(sdk, job, envelope) if sdk else None
 
 
-def report(job: str, envelope: Envelope, error: BaseException) -> None:
-    """Send the one event for a parked job."""
+def report(job: str, envelope: Envelope, error: BaseException, scopes: SentryScopes | None) -> None:
+    """Send the one event for a parked job. It has no `scopes` if it did not run in this process."""
     if sdk := _sentry():
-        with ExitStack() as entered:
-            _enter(sdk, entered, job, envelope)
+        with (scopes or SentryScopes(sdk, job, envelope)).entered():
             sdk.capture_exception(error)
         sdk.flush(2)  # its process may be about to end
-
-
-def _enter(sdk: Any, entered: ExitStack, job: str, envelope: Envelope) -> None:
-    drop_repeats()
-    entered.enter_context(sdk.isolation_scope())
-    entered.enter_context(sdk.new_scope()).clear()  # of the span that the backend's integration has begun
-    sdk.continue_trace({} if envelope.sealed else context.stored(envelope).get(_CARRIED_AS) or {})
-    sdk.set_tag("unijob.id", envelope.id)
-    sdk.get_isolation_scope().add_event_processor(lambda event, hint: event | {"transaction": job})
 
 
 def drop_repeats() -> None:

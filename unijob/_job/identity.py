@@ -46,10 +46,16 @@ class Identity(NamedTuple):
             elif isinstance(value, partial):
                 pending += value.func, value.args, value.keywords
             elif inspect.ismethod(value):
-                pending.append(value.__func__)
+                pending += value.__func__, value.__self__
+                if not inspect.isclass(value.__self__):
+                    pending.append(_constants_of(value.__self__))
             elif inspect.isclass(value):
                 details.append(value.__qualname__)
         return Identity(tuple(wrapped), tuple(details))
+
+
+def _constants_of(instance: object) -> dict[str, object]:
+    return {name: value for name, value in getattr(instance, "__dict__", {}).items() if isinstance(value, _CONSTANTS)}
 
 
 def _bound_values(function: Any) -> Iterator[object]:

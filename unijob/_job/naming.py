@@ -8,15 +8,25 @@ from pathlib import Path
 
 def origin(function: Callable[..., object]) -> str:
     """`module.function`, with a script named as the module that a worker would import it as."""
-    module = function.__module__
-    if module in ("__main__", "__mp_main__"):
-        module = _script_name(module)
-    return f"{module}.{function.__qualname__}"
+    return ".".join(_place(function))
 
 
 def default_name(function: Callable[..., object]) -> str:
-    module = origin(function).removesuffix(function.__qualname__)
-    return module + function.__qualname__.rpartition("<locals>.")[2]
+    module, qualified_name = _place(function)
+    return f"{module}.{qualified_name.rpartition('<locals>.')[2]}"
+
+
+def _place(function: Callable[..., object]) -> tuple[str, str]:
+    """A bound method goes by the class that it is bound to, since the classes that inherit it share its own name."""
+    module, qualified_name = function.__module__, function.__qualname__
+    method = inspect.unwrap(function, stop=inspect.ismethod)
+    if inspect.ismethod(method):
+        owner = method.__self__ if inspect.isclass(method.__self__) else type(method.__self__)
+        if method.__name__ not in vars(owner):
+            module, qualified_name = owner.__module__, f"{owner.__qualname__}.{method.__name__}"
+    if module in ("__main__", "__mp_main__"):
+        module = _script_name(module)
+    return module, qualified_name
 
 
 def is_a_wrapper(function: Callable[..., object]) -> bool:

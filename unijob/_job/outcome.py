@@ -1,6 +1,6 @@
 """What becomes of a job after a delivery."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -24,6 +24,8 @@ class Outcome(Struct, frozen=True):
     """Why the message goes back to its queue as it is. Then nothing else is stored."""
     repeated: bool = False
     """Whether it is discarded only because this job has ended before."""
+    scopes: Any = None
+    """With `exception`, what an error tracker has collected during the run."""
 
     @staticmethod
     def of(kind: Kind, envelope: Envelope, error: BaseException) -> "Outcome":
