@@ -7,6 +7,7 @@ before the retry is sent; and a job is admitted at its commit, not at the call.
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from unijob._adapter.base import Adapter
@@ -79,6 +80,9 @@ class Middleware:
 
     envelope_field: str | None = None
     """It also stands around the runs of all envelopes that have this field."""
+
+    checks_start = False
+    """Whether its `around_run` only decides if the job may start now, and so can be asked again after a wait."""
 
     control_messages: Mapping[str, Handler] = {}
     """Its messages to workers, by name. No hook sees them, and after a `BrokerError` a handler is called again."""
@@ -153,6 +157,14 @@ def middleware_around_run(options: Options, envelope: Envelope) -> Sequence[Midd
         for each in installed()
         if each.option in features or (each.envelope_field and getattr(envelope, each.envelope_field))
     ]
+
+
+def check_again(execution: Execution, proceed: Callable[[], Outcome]) -> Outcome:
+    """Proceed unless the job has been paused, cancelled or the like while it waited."""
+    for middleware in reversed(middleware_around_run(execution.job.options, execution.envelope)):
+        if middleware.checks_start:
+            proceed = partial(middleware.around_run, execution, proceed)
+    return proceed()
 
 
 def handler_for(envelope: Envelope) -> Handler | None:

@@ -19,6 +19,7 @@ from unijob.store.base import HELD, Store
 
 class Expiry(Middleware):
     envelope_field = "expires_at"
+    checks_start = True
 
     def around_run(self, execution: Execution, proceed: Callable[[], Outcome]) -> Outcome:
         envelope = execution.envelope
