@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 import psycopg
 import redis
+import trustme
 
 from unijob_contract.waiting import wait_for
 
@@ -161,6 +162,11 @@ class RabbitMQ(Server):
     def tls_url(self):
         return f"amqps://tests:{_ESCAPED}@localhost:{self.tls_port}?cacertfile={self.certificates / 'ca.pem'}"
 
+    @property
+    def client_certificate(self):
+        """A key and its certificate, with which the user `tests` logs in by EXTERNAL."""
+        return self.folder / "client.pem"
+
     def __exit__(self, *error):
         super().__exit__(*error)
         if self.epmd:
@@ -173,12 +179,12 @@ class RabbitMQ(Server):
             self.epmd = subprocess.Popen(["epmd", "-address", "127.0.0.1", "-port", str(self.epmd_port)], **options)
         settings = f'{{default_user, <<"tests">>}}, {{default_pass, <<"{PASSWORD}">>}}'
         settings += self.extra and f", {self.extra}"
+        plugins = ""
         if self.certificates:
-            pem = self.certificates / "server.pem"
-            settings += f', {{ssl_listeners, [{{"127.0.0.1", {self.tls_port}}}]}}'
-            settings += f', {{ssl_options, [{{certfile, "{pem}"}}, {{keyfile, "{pem}"}}, {{verify, verify_none}}]}}'
+            settings += self._tls_settings()
+            plugins = "rabbitmq_auth_mechanism_ssl"
         (self.folder / "rabbitmq.config").write_text(f"[{{rabbit, [{settings}]}}].\n")
-        (self.folder / "plugins").write_text("[].\n")
+        (self.folder / "plugins").write_text(f"[{plugins}].\n")
         environment = {
             "PATH": os.environ["PATH"],
             "HOME": self.folder,
@@ -200,6 +206,21 @@ class RabbitMQ(Server):
         }
         self.environment = {name: str(value) for name, value in environment.items()}
         return subprocess.Popen([self.program], env=self.environment, **options)
+
+    def _tls_settings(self):
+        """A client may show a certificate, and need not."""
+        pem, clients = self.certificates / "server.pem", self.folder / "client-ca.pem"
+        if not clients.exists():
+            authority = trustme.CA()
+            authority.cert_pem.write_to_path(clients)
+            issued = authority.issue_cert("tests.example", common_name="tests")
+            issued.private_key_and_cert_chain_pem.write_to_path(self.client_certificate)
+        return (
+            f', {{ssl_listeners, [{{"127.0.0.1", {self.tls_port}}}]}}'
+            f', {{ssl_options, [{{certfile, "{pem}"}}, {{keyfile, "{pem}"}}, {{cacertfile, "{clients}"}}'
+            ", {verify, verify_peer}, {fail_if_no_peer_cert, false}]}"
+            ", {auth_mechanisms, ['PLAIN', 'AMQPLAIN', 'EXTERNAL']}, {ssl_cert_login_from, common_name}"
+        )
 
     def list_names(self):
         """The queues and exchanges that unijob declared."""

@@ -8,6 +8,7 @@ from unijob.adapter import BackendURL
 from unijob.errors import ConfigurationError
 
 _TLS_FILES = {"cacertfile": "ca_certs", "certfile": "certfile", "keyfile": "keyfile"}
+_LOGIN_METHODS = ("PLAIN", "AMQPLAIN", "EXTERNAL")
 
 
 @dataclass(frozen=True)
@@ -21,11 +22,15 @@ class Address:
     """For a worker's connection. Nothing reads a producer's while it is idle, so that one has none."""
     tls: dict[str, Any] | bool
     """py-amqp's `ssl` argument, or a ready `context`. From a URL, the certificate and the host's name are checked."""
+    login_method: str | None = None
+    """The SASL mechanism. With "EXTERNAL", the TLS certificate names the user, and the password is not sent."""
 
     @staticmethod
     def of(url: BackendURL) -> "Address":
         secure = url.broker == "amqps"
-        allowed = ["heartbeat", *(_TLS_FILES if secure else ())]
+        allowed = ["heartbeat", "auth_mechanism"]
+        if secure:
+            allowed += _TLS_FILES
         if unknown := sorted(url.query.keys() - allowed):
             raise ConfigurationError(f"{url} has no option {unknown[0]!r}. It takes: {', '.join(allowed)}.")
         heartbeat = url.query.get("heartbeat", "7")  # the server drops a silent worker after up to three
@@ -44,4 +49,16 @@ class Address:
             vhost=url.path[1:] or "/",
             heartbeat=int(heartbeat),
             tls={"server_hostname": host, **files} if secure else False,
+            login_method=_login_method(url),
         )
+
+
+def _login_method(url: BackendURL) -> str | None:
+    if "auth_mechanism" not in url.query:
+        return None
+    method = url.query["auth_mechanism"].upper()
+    if method not in _LOGIN_METHODS:
+        raise ConfigurationError(f"{url}: auth_mechanism is one of {', '.join(_LOGIN_METHODS).lower()}.")
+    if method == "EXTERNAL" and "certfile" not in url.query:
+        raise ConfigurationError(f"{url}: auth_mechanism=external logs in by certificate. Use amqps, with certfile=.")
+    return method

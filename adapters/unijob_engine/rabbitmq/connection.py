@@ -52,6 +52,7 @@ class Connection:
             host=f"{host}:{address.port}",
             userid=address.user,
             password=address.password,
+            login_method=address.login_method,
             virtual_host=address.vhost,
             ssl=address.tls,
             connect_timeout=CONNECT_TIMEOUT,
