@@ -130,6 +130,10 @@ class Middleware:
         """Those that a worker may take jobs from."""
         return queues
 
+    def why_not_ready(self) -> str | None:
+        """Why this worker may start no job yet, as a sentence. It does not wait for the store."""
+        return None
+
     def in_worker(self, role: Role) -> AbstractContextManager[object]:
         """Stands around the life of a worker."""
         return nullcontext()
@@ -172,6 +176,13 @@ def handler_for(envelope: Envelope) -> Handler | None:
     for middleware in installed() if envelope.job.startswith("unijob.") else ():
         if handler := middleware.control_messages.get(envelope.job):
             return handler
+    return None
+
+
+def why_not_ready() -> str | None:
+    for middleware in installed():
+        if reason := middleware.why_not_ready():
+            return reason
     return None
 
 

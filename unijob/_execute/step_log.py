@@ -106,7 +106,9 @@ class StepLog:
             raise Interrupted
         try:
             data = self._encode(step.saved.name, value, step.named)
-            if len(msgspec.json.encode([self._steps, data])) + len(self.delivered.arguments) > settings().max_size:
+            # What a flow's member takes from the one before stays in the store, and is not in its message.
+            arguments = 0 if self.delivered.flow else len(self.delivered.arguments)
+            if len(msgspec.json.encode([self._steps, data])) + arguments > settings().max_size:
                 raise too_large(f"{self._job.name}, step {step.saved.name!r}", settings().max_size)
         except SerializationError as error:  # a retry would only do the finished work again
             self.misuse = StepError(str(error))
