@@ -1,5 +1,6 @@
 """Time: the one clock that the core reads, and durations as users give them."""
 
+import time
 from datetime import UTC, datetime, timedelta
 from numbers import Real
 
@@ -14,11 +15,24 @@ LONGEST = timedelta(days=36_500)
 class Clock:
     ahead = timedelta()
     """How far a test has moved it."""
+    skips_waits = False
+    """Whether `sleep` moves it on at once, so that a test need not wait."""
 
 
 def now() -> datetime:
     ahead = runtime[Clock].ahead
     return datetime.now(UTC) + ahead if ahead else datetime.now(UTC)
+
+
+def sleep(seconds: float) -> None:
+    """Wait until `now` is so much later."""
+    if seconds <= 0:
+        return
+    clock = runtime[Clock]
+    if clock.skips_waits:
+        clock.ahead += timedelta(seconds=seconds)
+    else:
+        time.sleep(seconds)
 
 
 def duration(option: str, value: object) -> timedelta:
