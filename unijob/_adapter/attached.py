@@ -62,6 +62,9 @@ class AttachedAdapter(Adapter):
     def store(self) -> str | Callable[[], object] | None:
         return self.behind.store()
 
+    def store_key_prefix(self) -> str:
+        return self.behind.store_key_prefix()
+
     def place(self) -> Hashable:
         return self.behind.place()
 

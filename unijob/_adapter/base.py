@@ -70,6 +70,10 @@ class Adapter(ABC):
         """Where the store is unless one is configured: a SQLAlchemy URL, or a function that gives a Redis client."""
         return None
 
+    def store_key_prefix(self) -> str:
+        """What the keys of a store on that Redis client start with. It may ask the broker."""
+        return ""
+
     def place(self) -> Hashable:
         """Equal for two adapters that hold the same jobs. It may look a host's name up."""
         return self.name

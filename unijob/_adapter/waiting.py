@@ -20,6 +20,8 @@ class Native:
     expires: datetime | None = None
     ties: str | None = None
     """What ties it to its backend, such as "is in a chain or chord"."""
+    headers: dict[str, Any] = field(default_factory=dict, repr=False)
+    """What the host's own code added to its message, such as a tenant."""
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,8 @@ def _send(job: Routed | None, called: float) -> Envelope | None:
     try:
         return next(iter(send(job.adapter, [job.envelope])), None)
     except EnqueueError as error:
-        outages[job.adapter] = time.monotonic(), str(error)
+        if not error.refusal:  # a broker that refuses one job may well take the others
+            outages[job.adapter] = time.monotonic(), str(error)
         raise
 
 

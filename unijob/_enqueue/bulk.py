@@ -63,6 +63,7 @@ def _collect(jobs: Iterable[Prepared]) -> Iterator[tuple[list[Routed], _Deferred
 
 
 def _report(error: BaseException, sent: int, uncertain: list[Envelope]) -> None:
+    """Some of the batch that failed may be confirmed. They stay in `uncertain`, so that `sent` is a position."""
     maybe = f", the next {len(uncertain):,} may have been" if uncertain else ""
     progress = f"enqueue_all: the first {sent:,} jobs were sent{maybe}, and the rest were not."
     if isinstance(error, UnijobError):

@@ -9,6 +9,7 @@ from unijob._adapter.base import Adapter
 from unijob._config import registry
 from unijob._config.settings import settings
 from unijob._enqueue import transactions
+from unijob._enqueue.callers_context import in_callers_context
 from unijob._enqueue.prepared import Prepared
 from unijob._enqueue.routing import Routed, route
 from unijob._hooks import monitors
@@ -24,6 +25,7 @@ from unijob.errors import (
     InvalidArguments,
     InvalidOption,
     MissingContext,
+    SendRefused,
     Skip,
     UnreadableMessage,
 )
@@ -136,10 +138,21 @@ def _hand_over(adapter: Adapter, envelopes: Sequence[Envelope]) -> None:
     try:
         adapter.send([keys.seal(each) for each in envelopes] if keys else envelopes)
     except BrokerError as error:
-        failure = EnqueueError(f"{envelopes[0].job} was not confirmed. {error}")
-        failure.uncertain = tuple(envelopes)
-        raise failure from error.__cause__
+        _announce([each for each in envelopes if each.id in error.confirmed])
+        raise _not_confirmed(envelopes, error) from error.__cause__
     _announce(envelopes)
+
+
+def _not_confirmed(envelopes: Sequence[Envelope], error: BrokerError) -> EnqueueError:
+    """The caller's error, which keeps what the adapter knows of each job."""
+    uncertain = tuple(each for each in envelopes if each.id not in error.confirmed)
+    first = uncertain[0] if uncertain else envelopes[0]
+    failure = EnqueueError(f"{first.job} was not confirmed. {error}")
+    failure.uncertain = uncertain
+    failure.confirmed = error.confirmed
+    if isinstance(error, SendRefused):
+        failure.refusal = error
+    return failure
 
 
 def _announce(envelopes: Sequence[Envelope]) -> None:
@@ -149,6 +162,6 @@ def _announce(envelopes: Sequence[Envelope]) -> None:
         emit("enqueued", envelope)
         for hook in hooks_for("after_enqueue", envelope.job):
             try:
-                hook(envelope)
+                in_callers_context(envelope, hook)
             except Exception:  # raised, it would make the caller send the job again
                 log.exception("An after_enqueue hook failed for %s[%s], which is sent.", envelope.job, envelope.id)

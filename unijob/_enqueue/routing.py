@@ -11,6 +11,7 @@ from unijob._adapter.base import Adapter
 from unijob._config import registry
 from unijob._config.registry import Declaration
 from unijob._config.settings import settings
+from unijob._enqueue.callers_context import in_callers_context
 from unijob._enqueue.refusal import check_capabilities, refusals
 from unijob._job.options import Options
 from unijob._middleware import handler_for
@@ -30,7 +31,10 @@ class Routed(Struct):
 
 def route(envelope: Envelope, options: Options) -> Routed:
     """The job's backend, and the envelope as that can honour it."""
-    name = options.backend(envelope) if callable(options.backend) else options.backend
+    if callable(options.backend):
+        name = in_callers_context(envelope, options.backend)
+    else:
+        name = options.backend
     try:
         adapter = settings().named(str(name))
     except ConfigurationError as error:
@@ -50,20 +54,37 @@ def backends_of(options: Options) -> list[str]:
     return settings().names if callable(options.backend) else [options.backend]
 
 
+def route_again(here: Adapter, envelope: Envelope) -> tuple[Adapter, Envelope]:
+    """Where a job that was accepted earlier goes now. It stays `here` if its route fails or cannot take it."""
+    if not settings().backends or handler_for(envelope):
+        return here, envelope
+    try:
+        routed = route(envelope, registry.options_of(envelope.job))
+    except Exception as error:  # a function for its backend may raise anything
+        _log_staying(here, envelope, error)
+        return here, envelope
+    if routed.adapter is here or routed.adapter.in_process:
+        return here, envelope
+    return routed.adapter, routed.envelope
+
+
 def send_again(here: Adapter, envelope: Envelope, *, front: bool = False) -> None:
     """Send on a job that was accepted earlier. If the backend on its route does not take it, it stays `here`."""
-    current = settings()
+    keys = settings().keys
     if not (envelope.run_at or envelope.returned):
         envelope = envelope.replace(resent_at=_clock.now())
-    if current.backends and not handler_for(envelope):
+    there, fitted = route_again(here, envelope)
+    if there is not here:
         try:
-            routed = route(envelope, registry.options_of(envelope.job))
-            there, fitted = routed.adapter, routed.envelope
-            if there is not here and not there.in_process:
-                return there.resend([current.keys.seal(fitted)], front=front)
+            there.resend([keys.seal(fitted)], front=front)
+            return
         except Exception as error:
-            log.warning("%s[%s] stays on %s. %s", envelope.job, envelope.id, here.name, Failure.of(error))
-    return here.resend([current.keys.seal(envelope)], front=front)
+            _log_staying(here, envelope, error)
+    here.resend([keys.seal(envelope)], front=front)
+
+
+def _log_staying(here: Adapter, envelope: Envelope, error: Exception) -> None:
+    log.warning("%s[%s] stays on %s. %s", envelope.job, envelope.id, here.name, Failure.of(error))
 
 
 def refused_on_its_routes(job: Declaration) -> Iterator[str]:
