@@ -42,6 +42,12 @@ class Declaration:
             self._resolved = current, current.override(self.name, self.declared)
         return self._resolved[1]
 
+    @property
+    def first_name(self) -> str:
+        """The name that it had before any rename. What the store keeps of it goes by this one."""
+        aliases = self.options.aliases
+        return aliases[0] if aliases else self.name
+
 
 @dataclass
 class Registry:

@@ -25,7 +25,7 @@ def before_run(job: Declaration | None, envelope: Envelope, adapter: Adapter) ->
     """The outcome of a job that is not to start."""
     if job is None:
         return when_unknown(envelope, adapter)
-    if job.ambiguous and not (adapter.in_process or adapter.shares_callers_state):
+    if job.ambiguous and not adapter.in_process:
         return Outcome.of("parked", envelope, ambiguity(job))
     return too_many_crashes(envelope)
 
