@@ -47,6 +47,8 @@ class Store(ABC):
     """What tells this application's limits and schedules from those of others that imply the same store."""
     skew = 0.0
     """How far the server's clock is ahead of this machine's, in seconds."""
+    outage: tuple[float, str] = (-math.inf, "")
+    """Until when, by `time.monotonic`, the store is known not to answer, and why. A worker's view keeps it."""
     _vetted = False
     _compared = (-math.inf, 0.0)
 
@@ -146,6 +148,9 @@ class Store(ABC):
 
     def vet(self) -> None:
         """Create the store if it is new, and refuse one that a later release has written."""
+        until, why = self.outage
+        if time.monotonic() < until:
+            raise StoreError(why)
         if not self._vetted:
             self._create()
             if self.peek("format") is None:

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 
+from unijob._adapter.base import Adapter
 from unijob._features.base import best_effort, waiting_for_the_store
-from unijob._features.pause import aside
+from unijob._features.pause import aside, control
 from unijob._features.pause.pauses import Pauses
 from unijob._job.outcome import Outcome
 from unijob._middleware import Execution, Middleware, Role
@@ -48,19 +49,21 @@ class Pause(Middleware):
         if not (pauses := Pauses.current()):
             return queues
         pauses.look()
-        return [queue for queue in queues if not pauses.state.is_paused(queue)] if pauses.state.rules else queues
+        return pauses.unpaused(queues)
 
     def in_worker(self, role: Role) -> AbstractContextManager[object]:
         running = ExitStack()
         if role.adapter and (pauses := Pauses.current()):
             if role.stock:
                 running.callback(pauses.keep_looking().stop, 1)
-            sending = Periodic("Sending back paused jobs", partial(_send_back, pauses), timings.reconnect)
+            sending = Periodic("Sending back paused jobs", partial(_send_back, pauses, role.adapter), timings.reconnect)
             running.callback(sending.start(at_once=True).stop, 1)
         return running
 
 
-def _send_back(pauses: Pauses) -> None:
+def _send_back(pauses: Pauses, adapter: Adapter) -> None:
+    if pauses.state.rules and adapter.skips_paused_queues:
+        control.handle_copies(pauses, adapter)
     if pauses.state.aside:  # by the last look, so that an idle worker does not ask
         pauses.look()
         aside.send_back(pauses, timings.lease)

@@ -1,0 +1,113 @@
+"""Getting control messages past a paused queue.
+
+A stock worker takes every message, and handles a control message whether or not its queue is paused. `unijob worker`
+takes nothing from a paused queue, and the pause may come after the send. So the sender keeps a copy of the message in
+the store, and a worker handles that copy if it finds the queue paused.
+"""
+
+import logging
+from contextlib import suppress
+
+from unijob import _clock
+from unijob._adapter.base import Adapter
+from unijob._config.settings import settings
+from unijob._features.base import backend_name, digest
+from unijob._features.pause.pauses import Pauses
+from unijob._middleware import Handler, handler_for
+from unijob._serialization.envelope import Envelope
+from unijob.errors import BrokerError, StoreError, UnreadableMessage
+from unijob.store.base import HELD, Store
+from unijob.store.lock import Lock
+
+log = logging.getLogger("unijob")
+
+_QUEUE = 12  # how many characters of an entry stand for its queue
+
+
+def keep_copy(adapter: Adapter, message: Envelope) -> None:
+    """Call this before a control message is sent. With the store down, the message only goes to the broker."""
+    if store := _store_of_copies(adapter):
+        with suppress(StoreError):
+            store.vet()
+            store.add_entries(
+                _copies(store, adapter), {_entry(message): settings().keys.seal(message).dumps().encode()}
+            )
+
+
+def forget_copy(adapter: Adapter, message: Envelope) -> None:
+    """Call this when a control message has not been sent after all."""
+    if store := _store_of_copies(adapter):
+        with suppress(StoreError):
+            store.remove_entry(_copies(store, adapter), _entry(message))
+
+
+def past_pauses(handler: Handler) -> Handler:
+    """Wrap the handler of messages that have a copy, so that it gets either the message or its copy."""
+
+    def handle(message: Envelope, adapter: Adapter) -> None:
+        if not _copy_was_handled(message, adapter):
+            handler(message, adapter)
+        forget_copy(adapter, message)
+
+    return handle
+
+
+def handle_copies(pauses: Pauses, adapter: Adapter) -> None:
+    """Handle the copies whose queue is paused. One worker at a time does."""
+    store, name = pauses.store, _copies(pauses.store, adapter)
+    if not store.first_entries(name, 1):
+        return
+    with Lock(store, name).if_free() as lock:
+        after = ""
+        while lock and (found := store.first_entries(name, 1, after)):
+            lock.check()
+            [(after, payload)] = found
+            try:
+                message = Envelope.loads(payload)
+            except UnreadableMessage:  # it is from a later release
+                continue
+            if pauses.state.is_paused(message.queue):
+                _handle_copy(store, adapter, message)
+            else:
+                after = after[:_QUEUE] + "g"  # which sorts after all the entries of that queue
+
+
+def _handle_copy(store: Store, adapter: Adapter, message: Envelope) -> None:
+    handler = handler_for(message)
+    if not handler or (message.run_at and message.run_at > _clock.now()):
+        return
+    try:
+        handler(message, adapter)
+    except BrokerError as error:
+        log.warning("A control message of the paused queue %s is tried again. %s", message.queue, error)
+        return
+    store.add_entries(_handled(store, adapter), {_entry(message): b"handled"})
+
+
+def _copy_was_handled(message: Envelope, adapter: Adapter) -> bool:
+    """In doubt it was not, since a handler bears being called twice."""
+    store = _store_of_copies(adapter)
+    with suppress(StoreError):
+        if store and store.entry(_handled(store, adapter), _entry(message)):
+            store.remove_entry(_handled(store, adapter), _entry(message))
+            return True
+    return False
+
+
+def _store_of_copies(adapter: Adapter) -> Store | None:
+    pauses = Pauses.current() if adapter.skips_paused_queues else None
+    return pauses.store if pauses else None
+
+
+def _copies(store: Store, adapter: Adapter) -> str:
+    return f"{HELD}control:{digest(store.scoped(backend_name(adapter)))[:8]}"
+
+
+def _handled(store: Store, adapter: Adapter) -> str:
+    return f"{_copies(store, adapter)}:handled"
+
+
+def _entry(message: Envelope) -> str:
+    """A handler may send its message again for later, and that one is another message."""
+    due = message.run_at.timestamp() if message.run_at else 0
+    return digest(message.queue)[:_QUEUE] + digest(f"{message.id} {due}")
