@@ -46,6 +46,7 @@ class HostOnRedis(RedisQueues):
         host = "" if "://" in (connection.hostname or "") else connection.hostname or "localhost"  # or a unix socket
         self.url = url_of("celery+redis", host, connection.port, connection.password, "")
         self.name = str(self.url)
+        self._database = str(connection.virtual_host or "").strip("/") or "0"
         self.namespace = self._prefix + namespace(app)
         default = app.conf.task_default_queue
         self.store_scope = f"celery {self._prefix} {default}" if self._prefix or default != "celery" else ""
@@ -61,6 +62,10 @@ class HostOnRedis(RedisQueues):
                 return _client_of(node)
         with self.url.translating(*last.connection_errors):
             return _client_of(last)
+
+    def full_name(self) -> str:
+        """The database's number cannot go into `name`, since the store's keys are made from that."""
+        return f"{self.name}{self._database}"
 
     def capabilities(self, queue: str) -> Capabilities:
         fix = "Set broker_transport_options={'priority_steps': list(range(10))}, on producers and workers alike."

@@ -65,6 +65,9 @@ class AttachedAdapter(Adapter):
     def store_key_prefix(self) -> str:
         return self.behind.store_key_prefix()
 
+    def full_name(self) -> str:
+        return f"{self.name} on {self.behind.full_name()}"
+
     def place(self) -> Hashable:
         return self.behind.place()
 

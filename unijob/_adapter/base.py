@@ -74,6 +74,10 @@ class Adapter(ABC):
         """What the keys of a store on that Redis client start with. It may ask the broker."""
         return ""
 
+    def full_name(self) -> str:
+        """`name`, with whatever that leaves out of the broker's address. It does not touch the network."""
+        return self.name
+
     def place(self) -> Hashable:
         """Equal for two adapters that hold the same jobs. It may look a host's name up."""
         return self.name

@@ -31,10 +31,7 @@ class Routed(Struct):
 
 def route(envelope: Envelope, options: Options) -> Routed:
     """The job's backend, and the envelope as that can honour it."""
-    if callable(options.backend):
-        name = in_callers_context(envelope, options.backend)
-    else:
-        name = options.backend
+    name = in_callers_context(envelope, options.backend) if callable(options.backend) else options.backend
     try:
         adapter = settings().named(str(name))
     except ConfigurationError as error:
