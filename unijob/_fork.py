@@ -1,13 +1,26 @@
-"""The one guard against forks: what a process opens, no other process uses."""
+"""The one guard against forks: what a process opens or locks, no other process uses.
+
+A stock worker forks while unijob's threads are at work in it. The child has none of those threads, so a lock that one
+of them held at that moment would stay locked there for ever.
+"""
 
 import os
+import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
+
+_QUICK_ROUND = 0.1  # a round that has taken longer is waiting for a server, and the host's tasks must not wait with it
+_LONGEST_WAIT = 5.0  # the forking thread may itself hold what the other one is waiting for
+_PAUSE = 0.0005
+# Inside these, a thread holds the lock of a module or of a stream, which the child is likely to need.
+_LOCKING_MODULES = ("importlib._bootstrap", "_frozen_importlib", "logging")
 
 
 class PerProcess(Generic[T]):
@@ -62,22 +75,76 @@ class ClosedAtFork:
             lock.release()
 
 
+class _Activity:
+    """What the threads of one process are doing. Each entry is under the id of its thread."""
+
+    def __init__(self) -> None:
+        self.rounds: dict[int, float] = {}
+        """When each round of background work began."""
+        self.forks: dict[int, list[Any]] = {}
+        """The locks that each fork holds."""
+
+
 _guards: weakref.WeakSet[ClosedAtFork] = weakref.WeakSet()
-_forking = threading.local()
+_activity = PerProcess(_Activity)
+
+
+@contextmanager
+def between_forks() -> Iterator[None]:
+    """Do one round of background work. It does not begin during a fork, and a fork waits for it if it is quick."""
+    activity, thread = _activity.get(), threading.get_ident()
+    try:
+        activity.rounds[thread] = time.monotonic()
+        while activity.forks:
+            del activity.rounds[thread]
+            time.sleep(_PAUSE)
+            activity.rounds[thread] = time.monotonic()
+        yield
+    finally:
+        activity.rounds.pop(thread, None)
 
 
 def _before_fork() -> None:
-    held: list[Any] = []
-    _forking.held = held
+    activity = _activity.get()
+    held = activity.forks[threading.get_ident()] = []
+    while _in_a_quick_round(activity):
+        time.sleep(_PAUSE)
     for guard in sorted(_guards, key=id):
-        held.append(lock := guard._lock.get())
+        lock = guard._lock.get()
         lock.acquire()
+        held.append(lock)
         guard._close()
+    give_up = time.monotonic() + _LONGEST_WAIT
+    while _importing_or_logging() and time.monotonic() < give_up:
+        time.sleep(_PAUSE)
 
 
 def _after_fork() -> None:
-    for lock in vars(_forking).pop("held", ()):
+    for lock in _activity.get().forks.pop(threading.get_ident(), ()):
         lock.release()
+
+
+def _in_a_quick_round(activity: _Activity) -> bool:
+    rounds = activity.rounds.copy()
+    rounds.pop(threading.get_ident(), None)
+    return any(time.monotonic() - began < _QUICK_ROUND for began in rounds.values())
+
+
+def _importing_or_logging() -> bool:
+    """Whether another of unijob's threads is. Their names all start with "unijob"."""
+    ours = {thread.ident for thread in threading.enumerate() if thread.name.startswith("unijob")}
+    ours.discard(threading.get_ident())
+    if not ours:
+        return False
+    return any(_holds_a_lock(frame) for thread, frame in sys._current_frames().items() if thread in ours)
+
+
+def _holds_a_lock(frame: FrameType | None) -> bool:
+    while frame:
+        if frame.f_globals.get("__name__") in _LOCKING_MODULES:
+            return True
+        frame = frame.f_back
+    return False
 
 
 if hasattr(os, "register_at_fork"):

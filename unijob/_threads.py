@@ -1,14 +1,41 @@
 """Work that goes on in the background, such as renewing a lease."""
 
 import logging
+import os
 import threading
-from collections.abc import Callable
-from typing import Self
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
 
+from unijob._fork import between_forks
+from unijob._runtime import runtime
 from unijob._timings import timings
 from unijob.errors import BrokerError, StoreError
 
 log = logging.getLogger("unijob")
+
+T = TypeVar("T")
+
+_LONGEST_IDLE = 5.0
+
+
+@dataclass
+class ThreadScopes:
+    by_integration: dict[str, Callable[[], AbstractContextManager[object]]] = field(default_factory=dict)
+    """What stands around the life of each background thread, such as its own database connections."""
+
+
+@contextmanager
+def in_the_background() -> Iterator[None]:
+    """Stand around the life of a thread that may call the application's code, such as a hook or a route."""
+    with ExitStack() as entered:
+        with between_forks():
+            for scope in list(runtime[ThreadScopes].by_integration.values()):
+                entered.enter_context(scope())
+        yield
 
 
 class Periodic:
@@ -35,17 +62,70 @@ class Periodic:
         self.stop()
 
     def run_once(self) -> None:
-        try:
-            self._function()
-            self.failing = False
-        except Exception as error:
-            if not self.failing:
-                unexpected = not isinstance(error, BrokerError | StoreError)
-                log.warning("%s failed, and is tried again. %s", self._what, error, exc_info=unexpected)
-            self.failing = True
+        with between_forks():
+            try:
+                self._function()
+                self.failing = False
+            except Exception as error:
+                if not self.failing:
+                    unexpected = not isinstance(error, BrokerError | StoreError)
+                    log.warning("%s failed, and is tried again. %s", self._what, error, exc_info=unexpected)
+                self.failing = True
 
     def _repeat(self) -> None:
-        if self._at_once:
-            self.run_once()
-        while not self._stopped.wait(timings.reconnect if self.failing else self._seconds):
-            self.run_once()
+        pid = os.getpid()
+        with in_the_background():
+            if self._at_once:
+                self.run_once()
+            while not self._stopped.wait(timings.reconnect if self.failing else self._seconds):
+                if os.getpid() != pid:  # under gevent this is a greenlet, which a forked child inherits
+                    return
+                self.run_once()
+
+
+class BoundedThreads:
+    """At most so many threads, for calls that may hang. Calls take turns in the order in which they came.
+
+    The standard executor will not do: it keeps a call that was given up, and waits for a hung one at exit.
+    """
+
+    def __init__(self, name: str, most: int) -> None:
+        self._name, self._most = name, most
+        self._changed = threading.Condition()
+        self._waiting: OrderedDict[Future[Any], Callable[[], object]] = OrderedDict()
+        self._threads = 0
+        self._idle = 0
+
+    def call(self, function: Callable[[], T], seconds: float) -> T:
+        """Raises TimeoutError after so many seconds. A call that has not begun by then is never made."""
+        future: Future[T] = Future()
+        try:
+            with self._changed:
+                self._waiting[future] = function
+                self._changed.notify()
+                if len(self._waiting) > self._idle and self._threads < self._most:
+                    threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+                    self._threads += 1
+            return future.result(seconds)
+        finally:
+            with self._changed:
+                self._waiting.pop(future, None)
+
+    def _serve(self) -> None:
+        while call := self._next_call():
+            future, function = call
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                future.set_exception(error)
+
+    def _next_call(self) -> tuple[Future[Any], Callable[[], object]] | None:
+        """None ends a thread that has had nothing to do for a while."""
+        with self._changed:
+            self._idle += 1
+            self._changed.wait_for(lambda: self._waiting, _LONGEST_IDLE)
+            self._idle -= 1
+            if self._waiting:
+                return self._waiting.popitem(last=False)
+            self._threads -= 1
+            return None
