@@ -1,8 +1,7 @@
-"""The SQL store's connections: they give up in time, and never cross a fork."""
+"""The SQL store's connections: they are few, give up in time, and never cross a fork."""
 
-import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
@@ -10,22 +9,32 @@ import sqlalchemy as sql
 from sqlalchemy.exc import SQLAlchemyError
 
 from unijob._adapter.url import BackendURL
+from unijob._conflicts import retrying_conflicts
 from unijob._fork import PerProcess
+from unijob._threads import BoundedThreads
 from unijob.errors import ConfigurationError, StoreError
 
 T = TypeVar("T")
 
 _PATIENCE = 3  # a send that waits for the store and then for its broker still fails within 10 s
+_MOST_CONNECTIONS = 10  # for each process, so that a locked table leaves the server's others to the application
+
+# There are so few connections that one to a server which has vanished must not wait for ever.
+_LIBPQ = {"connect_timeout": _PATIENCE, "keepalives_idle": 10, "keepalives_interval": 5, "tcp_user_timeout": 30_000}
+_MYSQL = {"connect_timeout": _PATIENCE, "read_timeout": 60, "write_timeout": 60}
 _CONNECT_ARGS: dict[str, dict[str, Any]] = {
     # Behind PgBouncer in transaction mode, a prepared statement is on another server connection than its next use.
-    "psycopg": {"connect_timeout": _PATIENCE, "prepare_threshold": None},
-    "psycopg2": {"connect_timeout": _PATIENCE},
+    "psycopg": {**_LIBPQ, "prepare_threshold": None},
+    "psycopg2": _LIBPQ,
+    "pymysql": _MYSQL,
+    "mysqldb": _MYSQL,
 }
 
 
 class Database:
     def __init__(self, url: BackendURL) -> None:
         self._translating = url.translating(SQLAlchemyError, OSError, into=StoreError)
+        self._threads = PerProcess(lambda: BoundedThreads("unijob-store", _MOST_CONNECTIONS))
         try:
             resolved = _resolve(url)
             self._engine = PerProcess(lambda: _engine(resolved))
@@ -39,32 +48,21 @@ class Database:
             ) from None
 
     def run(self, work: Callable[[sql.Connection], T]) -> T:
-        """Call `work` with a connection in autocommit mode. Raises StoreError."""
+        """Call `work` with a connection in autocommit mode, and again after a conflict. Raises StoreError."""
+        give_up = time.monotonic() + _PATIENCE
+
+        def attempt() -> T:
+            with self._engine.get().connect() as connection:
+                if time.monotonic() > give_up:  # the caller has been told that it failed
+                    raise TimeoutError
+                return work(connection)
+
         with self._translating:
-            return self._in_time(work)
-
-    def _in_time(self, work: Callable[[sql.Connection], T]) -> T:
-        """Work in a thread, since drivers wait without limit for a server that has frozen."""
-        future: Future[T] = Future()
-
-        def run() -> None:
             try:
-                with self._engine.get().connect() as connection:
-                    if not future.set_running_or_notify_cancel():
-                        return
-                    value = work(connection)
-                future.set_result(value)
-            except BaseException as error:
-                if not future.cancelled():
-                    future.set_exception(error)
-
-        threading.Thread(target=run, name="unijob-store", daemon=True).start()
-        try:
-            return future.result(_PATIENCE)
-        except TimeoutError:
-            raise TimeoutError(f"no answer within {_PATIENCE} s") from None
-        finally:
-            future.cancel()
+                # In a thread, since drivers wait without limit for a server that has frozen.
+                return self._threads.get().call(lambda: retrying_conflicts(attempt), _PATIENCE)
+            except TimeoutError:
+                raise TimeoutError(f"no answer within {_PATIENCE} s") from None
 
 
 def _resolve(given: BackendURL) -> sql.URL:
@@ -85,5 +83,6 @@ def _engine(url: sql.URL) -> sql.Engine:
         isolation_level="AUTOCOMMIT",
         hide_parameters=True,
         pool_pre_ping=True,
-        max_overflow=-1,
+        pool_size=_MOST_CONNECTIONS,
+        max_overflow=0,
     )

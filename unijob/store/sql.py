@@ -24,7 +24,7 @@ _records = sql.Table(
     sql.Column("value", sql.LargeBinary(2**32 - 1), nullable=False),
     sql.Column("expiry", sql.Double, nullable=False, index=True),
 )
-_waitlists = sql.Table(
+_maps = sql.Table(
     "unijob_lines",
     _schema,
     sql.Column("name", sql.String(255), primary_key=True),
@@ -61,6 +61,9 @@ class SqlStore(Store):
 
     def _swap(self, key: str, old: bytes | None, new: bytes, seconds: float | None) -> bool:
         now, name = time.time() + self.skew, self._start + key
+        if seconds == 0:
+            delete = _records.delete().where(_records.c.name == name, _records.c.value == old)
+            return self._database.run(lambda db: db.execute(delete).rowcount > 0)
         row = {"value": new, "expiry": _NEVER if seconds is None else now + seconds}
         replaced = _records.c.expiry <= now if old is None else _records.c.value == old
 
@@ -77,51 +80,53 @@ class SqlStore(Store):
 
         return self._database.run(swap)
 
-    def add_entry(self, waitlist: str, entry: str, data: bytes) -> None:
-        self._execute(_waitlists.insert().values(name=self._start + waitlist, entry=entry, data=data))
+    def add_entry(self, name: str, entry: str, data: bytes) -> None:
+        self._execute(_maps.insert().values(name=self._start + name, entry=entry, data=data))
 
-    def add_entries(self, waitlist: str, entries: Mapping[str, bytes]) -> None:
+    def add_entries(self, name: str, entries: Mapping[str, bytes]) -> None:
         def add(rows: list[dict[str, Any]], db: sql.Connection) -> None:
             try:
-                db.execute(_waitlists.insert().values(rows))
+                db.execute(_maps.insert().values(rows))
             except IntegrityError:
-                for row in rows if len(rows) > 1 else ():
+                if len(rows) == 1:  # it is there already
+                    return
+                for row in rows:
                     add([row], db)
 
         for batch in in_batches(entries):
-            rows = [{"name": self._start + waitlist, "entry": entry, "data": data} for entry, data in batch]
+            rows = [{"name": self._start + name, "entry": entry, "data": data} for entry, data in batch]
             self._database.run(partial(add, rows))
 
-    def remove_map(self, waitlist: str) -> None:
-        self._execute(_waitlists.delete().where(_waitlists.c.name == self._start + waitlist))
+    def remove_map(self, name: str) -> None:
+        self._execute(_maps.delete().where(_maps.c.name == self._start + name))
 
-    def first_entries(self, waitlist: str, most: int, after: str = "") -> list[tuple[str, bytes]]:
-        query = sql.select(_waitlists.c.entry, _waitlists.c.data).where(_waitlists.c.name == self._start + waitlist)
-        query = query.where(_waitlists.c.entry > after)
-        rows = self._database.run(lambda db: db.execute(query.order_by(_waitlists.c.entry).limit(most)).all())
+    def first_entries(self, name: str, most: int, after: str = "") -> list[tuple[str, bytes]]:
+        query = sql.select(_maps.c.entry, _maps.c.data).where(_maps.c.name == self._start + name)
+        query = query.where(_maps.c.entry > after)
+        rows = self._database.run(lambda db: db.execute(query.order_by(_maps.c.entry).limit(most)).all())
         return [(entry, data) for entry, data in rows]
 
-    def remove_entry(self, waitlist: str, entry: str) -> None:
-        self._execute(
-            _waitlists.delete().where(_waitlists.c.name == self._start + waitlist, _waitlists.c.entry == entry)
-        )
+    def remove_entry(self, name: str, entry: str) -> None:
+        self._execute(_maps.delete().where(_maps.c.name == self._start + name, _maps.c.entry == entry))
 
-    def count_entries(self, waitlist: str | None = None) -> int:
+    def count_entries(self, name: str | None = None) -> int:
         self.vet()
-        name = _waitlists.c.name
-        which = name == self._start + waitlist if waitlist else self._ours(_waitlists) & ~name.contains(f":{HELD}")
+        which = _maps.c.name == self._start + name if name else self._not_held()
         return int(self._scalar(sql.select(sql.func.count()).where(which)) or 0)
 
     def map_names(self) -> list[str]:
         self.vet()
-        name = _waitlists.c.name
-        query = sql.select(name).distinct().where(self._ours(_waitlists), ~name.contains(f":{HELD}")).order_by(name)
-        return [each.removeprefix(self._start) for each in self._database.run(lambda db: db.scalars(query).all())]
+        query = sql.select(_maps.c.name).distinct().where(self._not_held()).order_by(_maps.c.name)
+        names = self._database.run(lambda db: db.scalars(query).all())
+        return [name.removeprefix(self._start) for name in names]
 
     def destroy(self) -> None:
         self.vet()
-        for table in (_records, _waitlists):
+        for table in (_records, _maps):
             self._execute(table.delete().where(self._ours(table)))
+
+    def _not_held(self) -> Any:
+        return self._ours(_maps) & ~_maps.c.name.contains(f":{HELD}")
 
     def _ours(self, table: sql.Table) -> Any:
         return sql.func.substr(table.c.name, 1, len(self._start)) == self._start
