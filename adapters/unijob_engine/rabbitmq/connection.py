@@ -53,6 +53,7 @@ class Connection:
             userid=address.user,
             password=address.password,
             login_method=address.login_method,
+            authentication=_by_password(address),
             virtual_host=address.vhost,
             ssl=address.tls,
             connect_timeout=CONNECT_TIMEOUT,
@@ -214,6 +215,14 @@ class ConnectionPool:
                 if not (others and isinstance(error, ERRORS)):
                     raise
         return connection
+
+
+def _by_password(address: Address) -> list[Any] | None:
+    """Left to choose, py-amqp picks EXTERNAL wherever the server offers it, even with no certificate to show."""
+    has_certificate = isinstance(address.tls, dict) and address.tls.get("certfile")
+    if address.login_method or has_certificate:
+        return None
+    return [amqp.sasl.PLAIN(address.user, address.password), amqp.sasl.AMQPLAIN(address.user, address.password)]
 
 
 def readable(descriptor: int, seconds: float) -> bool:
