@@ -71,7 +71,7 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, fo
     progress: Raw = ABSENT
     sealed: str | None = None
     headers: Raw = ABSENT
-    """What a host's tracing added as it was sent. It is there only until the job is in the backend's message."""
+    """What the host's own code added to the message at the call, such as a tenant. Every later message has them too."""
     # Fields from a later release. They stand beside the others in the text.
     unknown_fields: dict[str, Raw] = {}
 
@@ -105,6 +105,9 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, fo
 
     def split_headers(self) -> tuple[Envelope, dict[str, Any]]:
         return (self.replace(headers=ABSENT), msgspec.json.decode(self.headers)) if self.headers else (self, {})
+
+    def host_headers(self) -> dict[str, Any]:
+        return msgspec.json.decode(self.headers) if self.headers else {}
 
     def with_headers(self, headers: dict[str, Any]) -> Envelope:
         return self.replace(headers=Raw(msgspec.json.encode(headers, enc_hook=str))) if headers else self
