@@ -8,6 +8,7 @@ from typing import Any
 
 from huey import Huey
 from huey.api import Task
+from huey.storage import RedisStorage, SqliteStorage
 
 from unijob._fork import PerProcess
 from unijob.adapter import (
@@ -29,7 +30,8 @@ from unijob.adapter import (
 from unijob.errors import ConfigurationError, JobCrashed
 from unijob_huey import translating
 from unijob_huey.compat import GRACEFUL_AT_SIGTERM, receipt_of, stop_flag_of
-from unijob_huey.host import HostStorage
+from unijob_huey.host import HostOnAnyStorage
+from unijob_huey.host_on_sqlite import HostOnSqlite
 from unijob_huey.native import adopt_tasks, call_in
 
 # After a signal to all processes, the consumer sends its workers another. A task that one is just taking would be lost.
@@ -78,9 +80,10 @@ class HueyAdapter(AttachedAdapter):
 
         run.__module__ = "unijob"  # stored messages name the task unijob.run
         try:
-            self._stored = HostStorage(huey, huey.task(task_base=_Task, context=True)(run))
+            self._task = huey.task(task_base=_Task, context=True)(run)
         except ValueError:
             raise ConfigurationError(f"{self.name} has a HueyAdapter already; use that one.") from None
+        self._hosts = {type(huey.storage): _host_for(huey, self._task)}
 
         @huey.post_execute(name="unijob")  # type: ignore[untyped-decorator]
         def forget_the_error(task: Any, value: Any, error: Any) -> None:
@@ -102,6 +105,14 @@ class HueyAdapter(AttachedAdapter):
     def behind(self) -> Adapter:
         return self._immediate if self.app.immediate else self._stored
 
+    @property
+    def _stored(self) -> HostOnAnyStorage:
+        """Huey replaces its storage when its immediate mode is turned on or off."""
+        kind = type(self.app.storage)
+        if kind not in self._hosts:
+            self._hosts[kind] = _host_for(self.app, self._task)
+        return self._hosts[kind]
+
     def native_tasks(self) -> list[NativeTask]:
         return translating.tasks(self.app)
 
@@ -110,6 +121,16 @@ class HueyAdapter(AttachedAdapter):
 
     def worker_command(self, queues: Sequence[str]) -> str:
         return " ".join([f"huey_consumer MODULE.{self._variable} --worker-type process", *GRACEFUL_AT_SIGTERM])
+
+
+def _host_for(huey: Huey, task: Any) -> HostOnAnyStorage:
+    if isinstance(huey.storage, RedisStorage):
+        from unijob_huey.host_on_redis import HostOnRedis
+
+        return HostOnRedis(huey, task)
+    if isinstance(huey.storage, SqliteStorage):
+        return HostOnSqlite(huey, task)
+    return HostOnAnyStorage(huey, task)
 
 
 class _Task(Task):

@@ -1,4 +1,4 @@
-"""A host's Huey storage, whichever that is. Jobs go through its own queue.
+"""A host's Huey, by the calls that every storage has. Jobs go through its own queue.
 
 The store keeps the delayed, the running and the parked ones: Huey's schedule depends on each consumer's time zone, it
 forgets a task as it hands it out, and its results are there to be flushed. Without a store, those have to do.
@@ -6,19 +6,15 @@ forgets a task as it hands it out, and its results are there to be flushed. With
 
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from copy import copy
-from functools import cached_property, partial
-from importlib import import_module
+from contextlib import contextmanager
+from datetime import datetime
+from functools import cached_property
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from huey import Huey
 from huey.constants import EmptyData
-from huey.storage import RedisStorage, SqliteStorage
 
-from unijob._fork import ClosedAtFork
 from unijob.adapter import (
     DEFAULT_PRIORITY,
     DEFAULT_QUEUE,
@@ -40,15 +36,18 @@ from unijob.errors import ConfigurationError
 from unijob_engine import cursors
 from unijob_engine.cursors import MessageCursor
 from unijob_engine.parking import key_of, oldest_first
-from unijob_engine.redis.cursor import Entry, RedisCursor
-from unijob_engine.sqlite import file
-from unijob_engine.sqlite.cursor import SqlCursor, aside
 from unijob_engine.timeouts import url_of
 from unijob_huey import leased
 from unijob_huey.compat import postgresql_url
+from unijob_huey.leased.base import Leasing
 from unijob_huey.native import content_of, is_due_later
 
-_FAILED = "unijob:failed:"
+FAILED = "unijob:failed:"
+"""Starts the key of a parked job that lies among Huey's results."""
+
+HALF_A_STEP = 0.5
+"""Added to a priority, it puts a job ahead of its equals, and of no others."""
+
 _NO_STORE = (
     "Without a store, a killed worker's job is lost, delays depend on the consumers' time zones, and flushing Huey's "
     "results deletes parked jobs. Give configure(store=URL), or for PostgreSQL install unijob[store]."
@@ -58,18 +57,17 @@ _FIXES = {
     "priority": "This storage has no priorities; use PriorityRedisHuey or SqliteHuey.",
 }
 _SUPPLIED = frozenset({"delay", "timeout", "retry"})
-_UNGUARDED = nullcontext()
-_STAMP = 8  # the bytes of time before a message in a Redis queue with priorities
+_NOTHING = Counts(0, 0, 0, 0)
 
 
-class HostStorage(Adapter):
+class HostOnAnyStorage(Adapter):
+    """The subclasses for Redis and SQLite can also list and move the jobs that wait."""
+
     def __init__(self, huey: Huey, task: Any) -> None:
         self._huey = huey
         self._task = task
-        self._guard = ClosedAtFork(self._close_file)
         self.name = huey.name
         self.store_scope = "" if huey.name == "huey" else f"huey {huey.name}"
-        self._stem = f"unijob-attached.huey.{huey.name}:"
 
     @cached_property
     def holding(self) -> Holding | None:
@@ -80,10 +78,9 @@ class HostStorage(Adapter):
             self.holding.promote_due()
 
     def capabilities(self, queue: str) -> Capabilities:
-        priority = bool(self._huey.storage.priority)
         return Capabilities(
             queue=queue == DEFAULT_QUEUE,
-            priority=priority,
+            priority=bool(self._huey.storage.priority),
             timeout=TimeoutLevel.PYTHON,
             fixes=_FIXES,
             supplied=_SUPPLIED,
@@ -91,13 +88,13 @@ class HostStorage(Adapter):
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
         for envelope in envelopes:
-            if not (envelope.run_at and self.holding and self.holding.delay(envelope)):
-                try:
-                    with self._guard.using() if isinstance(self._huey.storage, SqliteStorage) else _UNGUARDED:
-                        self._huey.enqueue(self._task_for(envelope))
-                except Exception:
-                    with self._storage():  # only now, since it costs a tenth of a send
-                        raise
+            if envelope.run_at and self.holding and self.holding.delay(envelope):
+                continue
+            try:
+                self._enqueue(self._task_for(envelope))
+            except Exception:
+                with self._storage():  # It translates the error. Entered for every send, it would add a tenth.
+                    raise
 
     def resend(self, envelopes: Sequence[Envelope], *, front: bool = False) -> None:
         for envelope in envelopes:
@@ -108,67 +105,82 @@ class HostStorage(Adapter):
         task = self._task_for(envelope)
         data = self._huey.serialize_task(task)
         with self._storage(draining=True) as storage:
-            if front and not storage.priority and isinstance(storage, RedisStorage):
-                storage.conn.rpush(storage.queue_key, data)
-            else:  # half a step puts it ahead of its equals
-                ahead = front and isinstance(storage, RedisStorage | SqliteStorage)
-                storage.enqueue(data, task.priority + 0.5 if ahead else task.priority)
+            if front:
+                self._push_to_front(storage, data, task.priority)
+            else:
+                storage.enqueue(data, task.priority)
 
     def _task_for(self, envelope: Envelope) -> Any:
-        due = None if self.holding else envelope.run_at
-        eta = due and (due if self._huey.utc else due.astimezone())
+        # Huey runs the largest first, and the host's tasks have 0 unless they say otherwise.
+        priority = DEFAULT_PRIORITY - envelope.priority if self._huey.storage.priority else None
         return self._task.task_class(
-            (envelope.job, envelope.dumps()),
-            id=os.urandom(16).hex(),
-            eta=eta and eta.replace(tzinfo=None),
-            # Huey runs the largest first, and the host's tasks have 0 unless they say otherwise.
-            priority=DEFAULT_PRIORITY - envelope.priority if self._huey.storage.priority else None,
+            (envelope.job, envelope.dumps()), id=os.urandom(16).hex(), eta=self._eta(envelope), priority=priority
         )
+
+    def _eta(self, envelope: Envelope) -> datetime | None:
+        """Return its due time as Huey writes it, if Huey's own schedule has to hold the job."""
+        if envelope.run_at is None or self.holding:
+            return None
+        due = envelope.run_at if self._huey.utc else envelope.run_at.astimezone()
+        return due.replace(tzinfo=None)
 
     def park(self, parked: Parked) -> None:
         if self.holding:
-            return self.holding.park(parked)
+            self.holding.park(parked)
+            return
         with self._storage(draining=True) as storage:
-            return storage.put_data(_FAILED + key_of(parked), parked.dumps())  # type: ignore[no-any-return]
+            storage.put_data(FAILED + key_of(parked), parked.dumps())
 
     def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
-        later = self._due_later()
+        counts = self._counts()
+        return {queue: counts if queue == DEFAULT_QUEUE else _NOTHING for queue in queues}
+
+    def _counts(self) -> Counts:
+        held: Any = self.holding.counts(DEFAULT_QUEUE) if self.holding else _NOTHING
+        due_later = self._count_due_later()
         with self._storage() as storage:
-            running = storage.running() if hasattr(storage, "running") else None
-            ready, delayed = max(storage.queue_size() - later, 0) + self._aside(), storage.schedule_size() + later
-        held: Any = self.holding.counts(DEFAULT_QUEUE) if self.holding else Counts(0, 0, 0, 0)
-        running = held.running or None if running is None else running  # the host's own tasks leave no record
-        ours = Counts(ready + held.ready, delayed + held.delayed, running, sum(1 for _ in self._failed()) + held.failed)
-        return {queue: ours if queue == DEFAULT_QUEUE else Counts(0, 0, 0, 0) for queue in queues}
+            ready = max(storage.queue_size() - due_later, 0) + self._count_set_aside()
+            delayed = storage.schedule_size() + due_later
+            # The host's own tasks leave no record, so where we have none, the number is unknown.
+            running = held.running or None
+            if isinstance(storage, Leasing):
+                running = storage.running()
+        failed = sum(1 for _ in self._failed_keys())
+        return Counts(ready + held.ready, delayed + held.delayed, running, failed + held.failed)
 
     def sweep_parked(self, visit: Callable[[Parked], bool]) -> None:
-        for key in oldest_first(self._failed):
-            self._visit(key, visit)
+        for key in oldest_first(self._failed_keys):
+            parked = self._read_parked(key)
+            if parked and visit(parked):
+                with self._storage(draining=True) as storage:
+                    storage.delete_data(key)
         if self.holding:
             self.holding.sweep_parked(visit)
 
     def find_parked(self, id: str, visit: Callable[[Parked], bool]) -> None:
-        """Those among Huey's results are found only by reading them all."""
+        """The jobs that are parked among Huey's results are found only by reading them all."""
         if self.holding:
             self.holding.find_parked(id, visit)
 
     def parked_page(self, after: str, most: int) -> tuple[list[Parked], str]:
-        """Those among Huey's results come first."""
-        keys = sorted(self._failed()) if not after or after.isdecimal() else []
-        found, end = list[Parked](), offset(after) + most
-        for key in keys[offset(after) : end]:
-            self._visit(key, lambda parked: bool(found.append(parked)))  # type: ignore[func-returns-value]
-        if len(keys) > end or not self.holding:
-            return found, str(end) * (len(keys) > end)
-        held, following = self.holding.parked_page("" if after.isdecimal() else after, most)
+        """The jobs that are parked among Huey's results come first. A place among those is a number."""
+        found: list[Parked] = []
+        if not after or after.isdecimal():
+            keys = sorted(self._failed_keys())
+            end = offset(after) + most
+            found = [parked for parked in map(self._read_parked, keys[offset(after) : end]) if parked]
+            if len(keys) > end:
+                return found, str(end)
+            after = ""
+        if not self.holding:
+            return found, ""
+        held, following = self.holding.parked_page(after, most)
         return found + held, following
 
-    def _visit(self, key: str, visit: Callable[[Parked], bool]) -> None:
+    def _read_parked(self, key: str) -> Parked | None:
         with self._storage() as storage:
             record = storage.peek_data(key)
-        if record is not EmptyData and visit(Parked.loads(bytes(record), DEFAULT_QUEUE)):
-            with self._storage(draining=True) as storage:
-                storage.delete_data(key)
+        return None if record is EmptyData else Parked.loads(bytes(record), DEFAULT_QUEUE)
 
     def sweep_waiting(self, queues: Sequence[str], choose: Choose, move: Move) -> None:
         if DEFAULT_QUEUE in queues:
@@ -179,137 +191,74 @@ class HostStorage(Adapter):
     def browse(self, queue: str, *, delayed: bool) -> Iterator[Waiting]:
         if queue == DEFAULT_QUEUE:
             yield from cursors.browse(self._cursors(), delayed=delayed)
-            yield from self.holding.browse(queue, delayed=delayed) if self.holding else ()
+            if self.holding:
+                yield from self.holding.browse(queue, delayed=delayed)
 
     def heads(self, queue: str) -> list[Waiting]:
-        due = islice(self.holding.browse(queue, delayed=False), 1) if self.holding else ()
-        return [*cursors.heads(self._cursors()), *due]
-
-    def _due_later(self) -> int:
-        if isinstance(self._huey.storage, RedisStorage | SqliteStorage):
-            return cursors.due_later(self._cursors())
-        with self._storage() as storage:
-            return sum(is_due_later(self._huey, data) for data in storage.enqueued_items(cursors.SEARCHED))
+        heads = cursors.heads(self._cursors())
+        if self.holding:
+            heads += islice(self.holding.browse(queue, delayed=False), 1)
+        return heads
 
     def verdict(self, queues: Sequence[str]) -> Verdict:
-        if hasattr(self._huey.storage, "running"):
+        if isinstance(self._huey.storage, Leasing):
             return Verdict(True)
         return Verdict(None, "Huey keeps no record of running tasks. Stop its consumers, and rely on the counts.")
 
+    def risks(self, queues: Sequence[str]) -> list[str]:
+        if not self.holding:
+            return [_NO_STORE]
+        if isinstance(self._huey.storage, Leasing):
+            return []
+        risk = "Huey deletes a task as it hands it out, so a kill in the moment before it starts loses it."
+        leased_class = f"Leased{type(self._huey.storage).__name__.removesuffix('Storage')}Huey"
+        if leased_class in leased.__all__:
+            risk += f" Use unijob_huey.{leased_class}."
+        return [risk]
+
+    def _read_waiting(self, data: bytes, *, scheduled: bool) -> Waiting:
+        delayed = scheduled or is_due_later(self._huey, data)
+        return Waiting(DEFAULT_QUEUE, content_of(self._huey, data), delayed)
+
+    # The methods below differ for each storage.
+
     def store(self) -> str | Callable[[], object] | None:
-        storage = self._huey.storage
-        if isinstance(storage, RedisStorage):
-            return lambda: _redis().borrow("huey", storage.conn)[1]
-        return file.url_of(Path(storage.filename)) if isinstance(storage, SqliteStorage) else postgresql_url(storage)
+        return postgresql_url(self._huey.storage)
 
     def place(self) -> Hashable:
-        with self._storage() as storage:
-            if isinstance(storage, RedisStorage):
-                return _redis().place_of(storage.conn), storage.queue_key
-            return Path(storage.filename).resolve() if isinstance(storage, SqliteStorage) else id(storage), storage.name
+        return id(self._huey.storage), self._huey.storage.name
 
-    def risks(self, queues: Sequence[str]) -> list[str]:
-        with self._storage() as storage:
-            risks = _redis().durability_risks(storage.conn) if isinstance(storage, RedisStorage) else []
-        if not self.holding:
-            return [*risks, _NO_STORE]
-        if not hasattr(storage, "running"):
-            name = f"Leased{type(storage).__name__.removesuffix('Storage')}Huey"
-            mend = f" Use unijob_huey.{name}." if hasattr(leased, name) else ""
-            risks.append(
-                f"Huey deletes a task as it hands it out, so a kill in the moment before it starts loses it.{mend}"
-            )
-        return risks
+    def _enqueue(self, task: Any) -> None:
+        self._huey.enqueue(task)
 
-    def _failed(self) -> Iterator[str]:
-        """The keys of parked jobs. Huey's own way to list them loads every result that the host has."""
+    def _push_to_front(self, storage: Any, data: bytes, priority: Any) -> None:
+        """An unknown storage may take only whole priorities, so the job goes to the back."""
+        storage.enqueue(data, priority)
+
+    def _count_due_later(self) -> int:
+        """Count the host's delayed tasks that are still in the queue, where Huey puts them first."""
         with self._storage() as storage:
-            if isinstance(storage, RedisStorage) and isinstance(storage.result_key, str):  # results share one hash
-                yield from _redis().fields_of(storage.conn, storage.result_key, f"{_FAILED}*")
-            elif isinstance(storage, SqliteStorage):
-                with storage.db() as db:
-                    query = "select key from kv where queue = ? and key glob ?"
-                    yield from (key for (key,) in db.execute(query, (storage.name, f"{_FAILED}*")))
-            else:
-                yield from (key for key in storage.result_items() if key.startswith(_FAILED))
+            return sum(1 for data in storage.enqueued_items(cursors.SEARCHED) if is_due_later(self._huey, data))
+
+    def _count_set_aside(self) -> int:
+        """Count the messages that a migration has taken, and not yet handed over."""
+        return 0
+
+    def _failed_keys(self) -> Iterator[str]:
+        """Huey's own way to list keys loads every result that the host has."""
+        with self._storage() as storage:
+            yield from (key for key in storage.result_items() if key.startswith(FAILED))
 
     def _cursors(self) -> Sequence[MessageCursor]:
-        storage = self._huey.storage
-
-        def read(delayed: bool, data: bytes, rank: float) -> Waiting:
-            return Waiting(DEFAULT_QUEUE, content_of(self._huey, data), delayed or is_due_later(self._huey, data))
-
-        def read_all(delayed: bool, skip: int, entries: list[Entry]) -> list[Waiting]:
-            return [read(delayed, item[skip:], score) for item, score in entries]
-
-        if isinstance(storage, SqliteStorage):
-            tables = {"task": False, "schedule": True}
-            return [
-                SqlCursor(self._connection, name, storage.name, partial(read, late)) for name, late in tables.items()
-            ]
-        if not isinstance(storage, RedisStorage):
-            raise ConfigurationError(
-                f"The waiting jobs of a {type(storage).__name__} cannot be listed or moved; let its consumer drain it."
-            )
-        ready = partial(read_all, False, _STAMP if storage.priority else 0)
-        return [
-            RedisCursor(self._connection, storage.queue_key, "Z" if storage.priority else "R", self._stem, ready),
-            RedisCursor(
-                self._connection, storage.schedule_key, "Z", self._stem, partial(read_all, True, 0), timed=True
-            ),
-        ]
-
-    def _aside(self) -> int:
-        storage = self._huey.storage
-        if not isinstance(storage, RedisStorage | SqliteStorage):
-            return 0
-        with self._connection() as at:
-            return (
-                int(at.zcard(f"{self._stem}moving"))
-                if isinstance(storage, RedisStorage)
-                else len(aside(at, storage.name))
-            )
-
-    @contextmanager
-    def _connection(self) -> Iterator[Any]:
-        """A Redis client, or a SQLite transaction."""
-        with self._storage(draining=True) as storage:
-            if isinstance(storage, RedisStorage):
-                yield storage.conn
-            else:
-                with storage.db(commit=True) as db:
-                    try:
-                        yield db
-                    except KeyboardInterrupt:  # Huey rolls back only after an Exception
-                        storage.conn.rollback()
-                        raise
+        kind = type(self._huey.storage).__name__
+        raise ConfigurationError(f"The waiting jobs of a {kind} cannot be listed or moved; let its consumer drain it.")
 
     @contextmanager
     def _storage(self, *, draining: bool = False) -> Iterator[Any]:
-        storage = self._huey.storage
-        if draining and isinstance(storage, RedisStorage):
-            storage = copy(storage)
-            storage.conn = _redis().draining(storage.conn)
-        guard = self._guard.using() if isinstance(storage, SqliteStorage) else _UNGUARDED
-        with self._url.translating(Exception), guard:  # each storage has errors of its own
-            try:
-                yield storage
-            except Exception as error:
-                if isinstance(storage, RedisStorage) and _redis().is_read_only(error):  # after a failover
-                    storage.conn.connection_pool.disconnect(inuse_connections=False)
-                raise
-
-    def _close_file(self) -> None:
-        if isinstance(storage := self._huey.storage, SqliteStorage) and storage.filename != ":memory:":
-            storage.close()
+        """Give Huey's storage, and turn its errors into BrokerError. With `draining`, a full one takes writes too."""
+        with self._url.translating(Exception):  # each storage has errors of its own
+            yield self._huey.storage
 
     @cached_property
     def _url(self) -> BackendURL:
-        storage = self._huey.storage
-        redis = isinstance(storage, RedisStorage)
-        return _redis().url_for("huey", storage.conn) if redis else url_of("huey", "", None, None, self._huey.name)
-
-
-def _redis() -> Any:
-    """Only a Huey on Redis has that client."""
-    return import_module("unijob_engine.redis.client")
+        return url_of("huey", "", None, None, self._huey.name)
