@@ -11,7 +11,7 @@ from unijob._adapter.base import Adapter
 from unijob._admin import failed, jobs
 from unijob._config.settings import settings
 from unijob._execute.step_log import SavedStep
-from unijob._features.cancel.requests import Requests
+from unijob._features.cancel.requests import is_cancelled
 from unijob._features.flows.plan import FLOW, Gone, Plan
 from unijob._features.results import records
 from unijob._serialization.envelope import Envelope
@@ -89,7 +89,14 @@ def _add_from_the_store(found: Detail) -> None:
     found.record, place = records.read(store, found.id), found.listed or found.envelope
     if found.record and found.state == "unknown":
         found.state, found.job = "cancelled" if found.record.cancelled else found.record.state, found.record.job
-    found.cancelled = Requests.of(store).fresh().cover_id(found.id, found.job or "")
+    sent = found.envelope or found.record
+    found.cancelled = is_cancelled(
+        store,
+        found.id,
+        job=found.job or "",
+        enqueued_at=sent.enqueued_at.timestamp() if sent else None,
+        flow=place.flow if place else None,
+    )
     found.flow = found.id if found.job == FLOW else ((place and place.flow) or "").partition(":")[0] or None
     with suppress(Gone):  # it has ended
         if found.flow:

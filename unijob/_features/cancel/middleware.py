@@ -1,56 +1,70 @@
 """Keeping a cancelled job from starting, and stopping one that runs."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import suppress
 
 from unijob._execute.interrupt import runs
-from unijob._features.base import best_effort
+from unijob._features.base import best_effort, waiting_for_the_store
 from unijob._features.cancel.requests import Requests
+from unijob._features.view import ViewMiddleware
 from unijob._fork import PerProcess
 from unijob._job.outcome import Outcome
-from unijob._middleware import Execution, Middleware, Role
+from unijob._middleware import Execution
+from unijob._serialization.envelope import Envelope
 from unijob._threads import Periodic
+from unijob.errors import StoreError
 
-_EVERY = 0.25
+_WATCH_EVERY = 0.25
 
 
-class Cancel(Middleware):
-    envelope_field = "id"  # any job can be cancelled
+class Cancel(ViewMiddleware[Requests]):
+    view = Requests
 
-    def around_run(self, execution: Execution, proceed: Callable[[], Outcome]) -> Outcome:
-        if requests := Requests.current():
-            requests.look()
-            if requests.cover(execution.envelope):
+    def run(self, view: Requests, execution: Execution, proceed: Callable[[], Outcome]) -> Outcome:
+        try:
+            if view.cover(execution.envelope):
                 return Outcome("cancelled", execution.envelope)
-            if requests.shared:
-                _watcher.get()
+        except StoreError as error:
+            return waiting_for_the_store(execution, error)
+        if view.shared:
+            _watcher.get()
         return proceed()
 
     def amend(self, execution: Execution, outcome: Outcome) -> Outcome:
         """Any end of a cancelled job but success is `cancelled`, a kill included."""
-        if outcome.kind == "blocked" or outcome.unsettled or outcome.repeated or not (requests := Requests.current()):
+        if outcome.kind == "blocked" or outcome.unsettled or outcome.repeated:
+            return outcome
+        requests = Requests.current()
+        if not requests:
             return outcome
         if outcome.kind != "succeeded":
             requests.look()
-        if not requests.cover(execution.envelope):
+        if not _known_to_cover(requests, execution.envelope):
             return outcome
         with best_effort("noted as cancelled"):
-            requests.met(execution.envelope)
-        return outcome if outcome.kind == "succeeded" else Outcome("cancelled", execution.envelope)
-
-    def in_worker(self, role: Role) -> AbstractContextManager[object]:
-        running = ExitStack()
-        if role.stock and (requests := Requests.current()):
-            running.callback(requests.keep_looking().stop, 1)
-        return running
+            requests.met(execution.envelope.id)
+        if outcome.kind == "succeeded":
+            return outcome
+        return Outcome("cancelled", execution.envelope)
 
 
 def stop_cancelled_runs() -> None:
-    if runs() and (requests := Requests.current()):
-        requests.look()
-        for run in runs():
-            if requests.cover(run.envelope):
-                run.request()
+    if not runs():
+        return
+    requests = Requests.current()
+    if not requests:
+        return
+    requests.look()
+    for run in runs():
+        if _known_to_cover(requests, run.envelope):
+            run.request()
 
 
-_watcher = PerProcess(lambda: Periodic("Stopping cancelled jobs", stop_cancelled_runs, _EVERY).start())
+def _known_to_cover(requests: Requests, envelope: Envelope) -> bool:
+    """This is for a job that has started. In doubt it goes on, and is checked again before its next run."""
+    with suppress(StoreError):
+        return requests.cover(envelope)
+    return False
+
+
+_watcher = PerProcess(lambda: Periodic("Stopping cancelled jobs", stop_cancelled_runs, _WATCH_EVERY).start())
