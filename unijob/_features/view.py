@@ -6,6 +6,7 @@ slow or frozen store slows only the jobs that use it.
 
 import logging
 import math
+import os
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -15,7 +16,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from unijob._config.settings import settings
 from unijob._features.base import waiting_for_the_store
-from unijob._fork import PerProcess
+from unijob._fork import PerProcess, between_forks
 from unijob._job.outcome import Outcome
 from unijob._middleware import Execution, Middleware, Role
 from unijob._runtime import runtime
@@ -122,9 +123,11 @@ class View(ABC):
             reader.changed.notify_all()
 
     def _keep_reading(self, reader: "_Reader") -> None:
-        while True:
+        pid = os.getpid()
+        while os.getpid() == pid:  # under gevent this is a greenlet, which a forked child inherits
             began = time.monotonic()
-            trouble = self._try_to_read()
+            with between_forks():
+                trouble = self._try_to_read()
             with reader.changed:
                 self._tried_at = time.monotonic()
                 self._note(trouble)
@@ -175,6 +178,7 @@ class ViewMiddleware(Middleware, Generic[V]):
     """Decides by a view whether a job may start. Until that has been read, none may."""
 
     envelope_field = "id"  # it stands around every job
+    checks_start = True
     view: type[V]
 
     def around_run(self, execution: Execution, proceed: Callable[[], Outcome]) -> Outcome:
