@@ -10,10 +10,10 @@ from unijob._adapter.base import Adapter
 from unijob._config import registry
 from unijob._config.registry import Declaration
 from unijob._config.settings import settings
-from unijob._enqueue.routing import send_again
 from unijob._execute import rules
-from unijob._execute.answer import REPORTED, Answer
+from unijob._execute.answer import REPORTED, Answer, NotSettled
 from unijob._execute.perform import report_failure
+from unijob._execute.storing import Hold, persist, store_outcome
 from unijob._hooks import monitors
 from unijob._hooks.events import emit, printable, title
 from unijob._job.options import Options
@@ -22,16 +22,12 @@ from unijob._job.run import never
 from unijob._middleware import Execution, Middleware, handler_for, middleware_around_run
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Parked
-from unijob._timings import timings
-from unijob.errors import BrokerError, MissingKey, UnreadableMessage
+from unijob.errors import MissingKey, SendRefused, UnreadableMessage
 
 log = logging.getLogger("unijob")
 
 Runner = Callable[[Declaration, Envelope, Adapter], Outcome]
 """Runs a job, in this thread or in a job process."""
-
-Hold = Callable[[], bool]
-"""Whether to go on waiting for a broker that is down, however long that takes."""
 
 
 def execute(
@@ -55,9 +51,9 @@ def execute(
     if crashes:
         envelope = envelope.replace(crashes=envelope.crashes + crashes)
     if envelope.run_at and envelope.run_at > _clock.now():  # clocks differ, or the broker cannot wait that long
-        return Answer(unsettled=_persist(partial(adapter.resend, [envelope]), hold))
+        return Answer(unsettled=_why_not_written(partial(adapter.resend, [envelope]), hold))
     if handler := handler_for(envelope):
-        return Answer(unsettled=_persist(partial(handler, envelope, adapter), hold))
+        return Answer(unsettled=_why_not_written(partial(handler, envelope, adapter), hold))
     outcome = settle(adapter, envelope, runner, redelivered=redelivered, hold=hold, starts=starts)
     return _answer(outcome, envelope.attempt)
 
@@ -79,25 +75,19 @@ def settle(
     except MissingKey as error:
         outcome = Outcome.of("parked", envelope, error.with_traceback(None))
 
-    follow_ups: list[Envelope] = []
     job = job or Declaration(envelope.job, never, Options(), "")  # it does not run, but its flow has to hear of it
-    execution = Execution(job, envelope, envelope, adapter, follow_ups, redelivered=redelivered)
+    execution = Execution(job, envelope, envelope, adapter, redelivered=redelivered)
     inside_out = middleware_around_run(job.options, envelope)[::-1]
-    proceed: Callable[[], Outcome] = partial(_start, runner, execution, inside_out)
-    for middleware in inside_out:
-        proceed = partial(middleware.around_run, execution, proceed)
-    outcome = outcome or (proceed() if starts else runner(job, envelope, adapter))
-    for middleware in inside_out:
-        outcome = middleware.amend(execution, outcome)
-    for middleware in inside_out:
-        middleware.after_run(execution, outcome)
+    if outcome is None and starts:
+        proceed: Callable[[], Outcome] = partial(_start, runner, execution, inside_out)
+        for middleware in inside_out:
+            proceed = partial(middleware.around_run, execution, proceed)
+        outcome = proceed()
+    elif outcome is None:
+        outcome = runner(job, envelope, adapter)
     duration = time.monotonic() - began
 
-    if not (adapter.in_caller or outcome.unsettled) and (reason := _store(outcome, follow_ups, adapter, hold)):
-        outcome = Outcome.given_back(envelope, reason)
-    if not outcome.unsettled:
-        for middleware in inside_out:
-            middleware.after_store(execution, outcome)
+    outcome = _conclude(execution, outcome, inside_out, hold)
     emit(outcome.kind, outcome.envelope, outcome.error, duration)
     report_failure(outcome, adapter)
     return outcome
@@ -111,30 +101,32 @@ def _start(runner: Runner, execution: Execution, around: Sequence[Middleware]) -
     return runner(execution.job, execution.envelope, execution.adapter)
 
 
-def _store(outcome: Outcome, follow_ups: list[Envelope], adapter: Adapter, hold: Hold) -> str | None:
-    """Send the follow-ups, and then the job's next run or its parked record. Returns why that failed."""
-    for message in follow_ups:
-        if reason := _persist(partial(send_again, adapter, message), hold):
-            return reason
-    if outcome.runs_again:
-        return _persist(partial(send_again, adapter, outcome.envelope), hold)
-    if outcome.kind == "parked" and outcome.error:
-        return _persist(partial(adapter.park, settings().keys.park(outcome.envelope, outcome.error)), hold)
-    return None
-
-
-def _persist(write: Callable[[], None], hold: Hold) -> str | None:
-    """Outlast an outage, since giving the message back would run the job a second time. Returns why it gave up."""
-    give_up = time.monotonic() + timings.settle
-    while True:
+def _conclude(execution: Execution, outcome: Outcome, around: Sequence[Middleware], hold: Hold) -> Outcome:
+    """Let the middleware amend the outcome and hear of it, and store it. Returns the one that stands."""
+    for middleware in around:
+        outcome = middleware.amend(execution, outcome)
+    for middleware in around:
+        middleware.after_run(execution, outcome)
+    if outcome.unsettled:
+        return outcome
+    if not execution.adapter.in_caller:
         try:
-            write()
-            return None
-        except BrokerError as error:
-            if time.monotonic() > give_up and not hold():
-                return f"The job goes back to its queue, since its outcome was not stored. {error}"
-            log.warning("Storing a job's outcome failed, and is tried again. %s", error)
-            time.sleep(timings.reconnect)
+            store_outcome(outcome, execution.follow_ups, execution.adapter, hold)
+        except NotSettled as error:
+            return Outcome.given_back(execution.delivered, str(error))
+        except SendRefused as refused:  # the job cannot run again, which its result and its flow have to hear
+            return _conclude(execution, Outcome.of("parked", outcome.envelope, refused), around, hold)
+    for middleware in around:
+        middleware.after_store(execution, outcome)
+    return outcome
+
+
+def _why_not_written(write: Callable[[], None], hold: Hold) -> str | None:
+    try:
+        persist(write, hold)
+    except (NotSettled, SendRefused) as error:
+        return str(error)
+    return None
 
 
 def _answer(outcome: Outcome, attempt: int) -> Answer:
@@ -156,4 +148,4 @@ def park_unreadable(adapter: Adapter, message: bytes, queue: str, reason: str, h
     """Keep a message that holds no envelope."""
     parked = Parked.unreadable(message, queue, reason)
     failure = f"An unreadable message on the queue {queue} was parked as {parked.id}: {printable(parked.error.message)}"
-    return Answer(failure=failure, unsettled=_persist(partial(adapter.park, parked), hold))
+    return Answer(failure=failure, unsettled=_why_not_written(partial(adapter.park, parked), hold))

@@ -24,6 +24,8 @@ class Outcome(Struct, frozen=True):
     """Why the message goes back to its queue as it is. Then nothing else is stored."""
     repeated: bool = False
     """Whether it is discarded only because this job has ended before."""
+    front: bool = False
+    """Whether it runs again ahead of its queue, because it has had its turn."""
     scopes: Any = None
     """With `exception`, what an error tracker has collected during the run."""
 
