@@ -15,6 +15,8 @@ class Timings:
     """How long the holder of an expired lease has to renew it. An outage, a pause or a clock step expires them all."""
     slot_grace: float = 3.5
     """The same for a limit's slot. It is shorter, since a killed worker's job may wait for both."""
+    silence: float = 300.0
+    """How long a process that is seen to live may fail to renew its leases, as when its job holds the GIL."""
     wake: float = 4.0
     """How often jobs that wait for a limit are looked after."""
     redelivery: float = 4.0
