@@ -9,7 +9,7 @@ from unijob._adapter.protocols import Visit
 from unijob._attached.holding import Holding
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Parked
-from unijob.errors import ConfigurationError
+from unijob.errors import BrokerError, ConfigurationError
 
 
 class StoreBackedAdapter(Adapter):
@@ -34,9 +34,13 @@ class StoreBackedAdapter(Adapter):
         )
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
-        for envelope in envelopes:
-            if not self.holding.delay(envelope):
-                self.publish(envelope)
+        for position, envelope in enumerate(envelopes):
+            try:
+                if not self.holding.delay(envelope):
+                    self.publish(envelope)
+            except BrokerError as error:
+                error.confirmed = frozenset(sent.id for sent in envelopes[:position])
+                raise
 
     def park(self, parked: Parked) -> None:
         self.holding.park(parked)

@@ -29,7 +29,7 @@ def convert(native: Native) -> Envelope:
     using = {"wait_until": native.due} | ({"expires": native.expires} if native.expires else {})
     envelope = prepare(job, using, native.args, dict(native.kwargs), ABSENT).envelope()
     id = native.id if JOB_ID.match(native.id) else sha256(native.id.encode()).hexdigest()[:32]
-    return envelope.replace(id=id)
+    return envelope.replace(id=id).with_headers(native.headers)
 
 
 def deliver_native(
@@ -38,6 +38,7 @@ def deliver_native(
     message: Callable[[], bytes],
     *,
     crashes: int = 0,
+    redelivered: bool = False,
     hold: bool = False,
     stopping: Stopping = never,
     watchdog: Watchdog | None = None,
@@ -60,5 +61,12 @@ def deliver_native(
         refused = Outcome.of("parked", envelope, error.with_traceback(None))
         return execute(adapter, envelope.dumps(), "", lambda *job: refused, hold=lambda: hold, starts=False).result()
     return deliver(
-        adapter, envelope.dumps(), envelope.queue, crashes=crashes, hold=hold, stopping=stopping, watchdog=watchdog
+        adapter,
+        envelope.dumps(),
+        envelope.queue,
+        crashes=crashes,
+        redelivered=redelivered,
+        hold=hold,
+        stopping=stopping,
+        watchdog=watchdog,
     )
