@@ -10,6 +10,7 @@ import msgspec
 
 from unijob._features.base import digest
 from unijob._features.view import View
+from unijob.errors import StoreError
 from unijob.store.base import Store
 
 _WILDCARDS = frozenset("*?[")
