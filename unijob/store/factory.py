@@ -12,7 +12,7 @@ def implied_by(adapter: Adapter, prefix: str | None) -> Store | None:
     if callable(where := adapter.store()):
         from unijob.store.redis import RedisStore
 
-        store = RedisStore(adapter.name, BackendURL("redis://"), _namespace(prefix), where)
+        store = RedisStore(adapter.name, BackendURL("redis://"), _namespace(prefix), where, adapter.store_key_prefix)
     elif where:
         store = from_url(where, prefix)
     else:

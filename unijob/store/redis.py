@@ -1,6 +1,7 @@
 """The store on Redis."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -44,12 +45,27 @@ end
 class RedisStore(Store):
     """A map is a sorted set whose members are an entry, a space and its data."""
 
-    def __init__(self, name: str, url: BackendURL, namespace: str, connect: Callable[[], Any]) -> None:
+    def __init__(
+        self,
+        name: str,
+        url: BackendURL,
+        namespace: str,
+        connect: Callable[[], Any],
+        key_prefix: Callable[[], str] = lambda: "",
+    ) -> None:
+        """`key_prefix` gives what a host puts before all its keys. Like `connect`, it may touch the network."""
         self.name = name
-        self._namespace, self._connect = namespace, cache(connect)
+        self._own_namespace = namespace
+        self._key_prefix = cache(key_prefix)
+        self._connect = cache(connect)
         self._translating = url.translating(redis.RedisError, OSError, BrokerError, into=StoreError)
         self._raw: RawPipeline | None = None
         self._client: Any = None
+
+    @property
+    def _namespace(self) -> str:
+        with self._translating:
+            return self._key_prefix() + self._own_namespace
 
     @staticmethod
     def at(url: BackendURL, namespace: str) -> "RedisStore":
@@ -95,13 +111,13 @@ class RedisStore(Store):
 
     def map_names(self) -> list[str]:
         with self._talking() as client:
-            keys = set(client.scan_iter(self._map_key("*"), count=10_000))
+            keys = set(client.scan_iter(_starting_with(self._map_key("")), count=10_000))
         names = (key.decode().removeprefix(self._map_key("")) for key in keys)
         return sorted(name for name in names if not name.startswith(HELD))
 
     def destroy(self) -> None:
         with self._talking() as client:
-            for key in client.scan_iter(f"{self._namespace}:*", count=10_000):
+            for key in client.scan_iter(_starting_with(f"{self._namespace}:"), count=10_000):
                 client.delete(key)
 
     def risks(self) -> list[str]:
@@ -143,3 +159,8 @@ class RedisStore(Store):
         with self._translating:
             self._client = self._client or _redis.DrainingRedis(connection_pool=self._connect().connection_pool)
             yield self._client
+
+
+def _starting_with(text: str) -> str:
+    """Return a pattern for SCAN. A host's key prefix may hold what is a wildcard there."""
+    return re.sub(r"[][*?\\]", r"\\\g<0>", text) + "*"
