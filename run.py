@@ -4,6 +4,7 @@ python3 run.py example
 python3 run.py dashboard
 python3 run.py test [pytest's arguments]
 python3 run.py oldest [pytest's arguments]
+python3 run.py newer [pytest's arguments]
 python3 run.py lint
 python3 run.py docs
 python3 run.py matrix
@@ -28,6 +29,7 @@ TASKS = {
     "docs": ("docs", [["mkdocs", "build", "--strict", "--quiet"]]),
     "test": ("test", [PYTEST]),
     "oldest": ("oldest", [[*PYTEST, "--oldest"]]),
+    "newer": ("test", [["python", str(ROOT / "tests" / "support" / "newer.py")]]),
     "matrix": ("matrix", [["python", str(ROOT / "matrix" / "regenerate.py")]]),
     "chaos": ("test", [["python", str(ROOT / "matrix" / "chaos.py")]]),
     "bench": ("test", [["python", str(ROOT / "benchmarks" / "benchmark.py")]]),
