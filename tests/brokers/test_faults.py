@@ -20,7 +20,7 @@ from unijob._config.settings import settings
 from unijob._timings import timings
 from unijob.adapter import Failure, Parked
 from unijob_contract import jobs, journal
-from unijob_engine.rabbitmq.connection import Connection, Refused
+from unijob_engine.rabbitmq.connection import Connection, Nacked
 
 
 def park(site, count):
@@ -269,7 +269,7 @@ def test_senders_that_declare_a_delay_queue_at_the_same_moment_are_all_confirmed
         """The real moment lasts for milliseconds, and about one race in fifty meets it."""
         if site.adapter.topology.is_rung(messages[0][0]) and len(refusals) < 2:
             refusals.append(messages)
-            raise Refused(messages)
+            raise Nacked(messages, [])
         return publish(connection, messages)
 
     monkeypatch.setattr(Connection, "publish", as_without_a_leader)

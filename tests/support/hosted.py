@@ -78,8 +78,8 @@ class Hosted(Deployment):
         elif self.url.startswith("amqp"):
             namespace = f"unijob-attached.{'celery.celery' if self.backend == 'celery' else 'dramatiq'}"
             with raw.channel(self) as channel:
-                for rung in range(25):
-                    channel.queue_delete(f"{namespace}:wait-{250 << rung}ms")
+                for name in raw.take_all(channel, f"{namespace}:directory"):  # the rungs, and the failed queues
+                    channel.queue_delete(name.decode())
                 for queue in {*self.used, *known_queues(), "celery", "other"}:
                     for name in (queue, f"{queue}.DQ", f"{queue}.XQ", f"{namespace}:{queue}:failed"):
                         channel.queue_delete(name)

@@ -1,7 +1,7 @@
 """Looking at a broker, and writing to it, behind unijob's back."""
 
 import sqlite3
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import amqp
 
@@ -16,6 +16,15 @@ def broker(site):
 def channel(site):
     with amqp.Connection(f"127.0.0.1:{site.server.port}", "tests", PASSWORD, confirm_publish=True) as connection:
         yield connection.channel()
+
+
+def take_all(channel, queue):
+    """Empty a RabbitMQ queue, which need not exist, and return its messages' bodies."""
+    bodies = []
+    with suppress(amqp.exceptions.NotFound):
+        while message := channel.basic_get(queue, no_ack=True):
+            bodies.append(bytes(message.body))
+    return bodies
 
 
 @contextmanager

@@ -20,7 +20,8 @@ import trustme
 from unijob_contract.waiting import wait_for
 
 # Debian's rabbitmq-server on PATH is a wrapper that switches user; the real script is in its lib folder.
-_RABBITMQ_PATH = os.pathsep.join(["/usr/lib/rabbitmq/bin", os.environ.get("PATH", "")])
+# `run.py newer` names a folder of other versions' programs.
+_BROKERS_PATH = os.environ.get("TEST_BROKERS") or os.pathsep.join(["/usr/lib/rabbitmq/bin", os.environ.get("PATH", "")])
 _POSTGRESQL_PATH = os.pathsep.join([*map(str, Path("/usr/lib/postgresql").glob("*/bin")), os.environ.get("PATH", "")])
 PASSWORD = "s3cret/p@ss#word"
 _ESCAPED = "s3cret%2Fp%40ss%23word"
@@ -73,6 +74,11 @@ class Server:
         finally:
             self.start()
 
+    def restart_empty(self):
+        with self.stopped(signal.SIGKILL):
+            for data in ("data", "appendonlydir"):
+                shutil.rmtree(self.folder / data, ignore_errors=True)
+
     @contextmanager
     def frozen(self):
         self._signal(signal.SIGSTOP)
@@ -100,7 +106,7 @@ class Server:
 
 
 class Redis(Server):
-    program = shutil.which("redis-server")
+    program = shutil.which("redis-server", path=_BROKERS_PATH)
     package = "redis-server"
     extra = ()
 
@@ -130,6 +136,13 @@ class Redis(Server):
             finally:
                 client.replicaof("NO", "ONE")
 
+    def limited_user(self, *rules):
+        """The URL of a new user with these ACL rules."""
+        name = f"limited{free_port()}"
+        with self.client() as client:
+            client.execute_command("ACL", "SETUSER", name, "on", f">{PASSWORD}", *rules)
+        return self.url.replace("//", f"//{name}", 1)
+
     def client(self):
         return redis.Redis.from_url(self.url)
 
@@ -149,10 +162,10 @@ class Redis(Server):
 
 
 class RabbitMQ(Server):
-    program = shutil.which("epmd") and shutil.which("rabbitmq-server", path=_RABBITMQ_PATH)
+    program = shutil.which("epmd") and shutil.which("rabbitmq-server", path=_BROKERS_PATH)
     package = "rabbitmq-server"
     epmd = None
-    extra = ""
+    extra = "{max_message_size, 16777216}"  # the default from RabbitMQ 4.0
 
     @property
     def url(self):
@@ -235,6 +248,17 @@ class RabbitMQ(Server):
             yield
         finally:
             self._control("set_vm_memory_high_watermark", "0.4")
+
+    def limited_user(self, configure, write, read):
+        """The URL of a new user who has each right on the names that match its pattern."""
+        name = f"limited{free_port()}"
+        user, patterns = f'<<"{name}">>', ", ".join(f'<<"{each}">>' for each in (configure, write, read))
+        self._control(
+            "eval",
+            f'rabbit_auth_backend_internal:add_user({user}, <<"{PASSWORD}">>, <<"tests">>), '
+            f'rabbit_auth_backend_internal:set_permissions({user}, <<"/">>, {patterns}, <<"tests">>).',
+        )
+        return self.url.replace("tests", name, 1)
 
     def _control(self, *arguments):
         command = [Path(self.program).with_name("rabbitmqctl"), *arguments]

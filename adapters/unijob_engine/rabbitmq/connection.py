@@ -12,7 +12,7 @@ import sys
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -35,12 +35,18 @@ _KEPT = 8
 _ALARM = "has a memory or disk alarm, and takes no messages. Free some of either, or let workers drain its queues."
 
 
-class Refused(OSError):
-    """RabbitMQ has answered for all messages of a publish, and has not taken these."""
+Addressed = tuple[str, Any]
+"""The name of a queue, and a py-amqp message for it."""
 
-    def __init__(self, messages: list[tuple[str, Any]]) -> None:
+
+class Nacked(OSError):
+    """RabbitMQ has answered for all messages of a publish, and has not taken some."""
+
+    def __init__(self, nacked: list[Addressed], returned: list[Addressed]) -> None:
         super().__init__("the broker refused the message; a queue may be full")
-        self.messages = messages
+        self.nacked = nacked
+        self.returned = returned
+        """Those whose queue is missing."""
 
 
 class Connection:
@@ -70,16 +76,24 @@ class Connection:
 
     def open(self) -> None:
         self._connection.connect()
+        self.renew_channel()
+
+    def renew_channel(self) -> None:
+        """Call it after a refusal. py-amqp opens a closed channel again by itself, but does not ask for confirms."""
         self._connection.sock.settimeout(ANSWER_TIMEOUT)
+        if self.channel:
+            self.channel.close()
         self.channel = self._connection.channel()
         self.channel.confirm_select()
-        self._published = 0
-        self._unconfirmed: dict[int, tuple[str, Any]] = {}
-        self._refused: list[tuple[str, Any]] = []
-        self._returned: list[Any] = []
         self.channel.events["basic_ack"].add(self._on_ack)
         self.channel.events["basic_nack"].add(self._on_nack)
         self.channel.events["basic_return"].add(self._on_return)
+        self._published = 0
+        self._published_before = 0
+        """The count when the latest `publish` began."""
+        self._unconfirmed: dict[int, Addressed] = {}
+        self._nacked: list[Addressed] = []
+        self._returned: list[Addressed] = []
 
     @property
     def server_version(self) -> tuple[int, ...]:
@@ -89,13 +103,18 @@ class Connection:
     def side_channel(self) -> Iterator[Any]:
         """A channel for requests that may be refused, since a refusal closes the channel."""
         channel = self._connection.channel()
-        yield channel
+        try:
+            yield channel
+        except amqp.exceptions.ChannelError:  # after any other error, the whole connection is closed
+            channel.close()
+            raise
         channel.close()
 
-    def publish(self, messages: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    def publish(self, messages: Iterable[Addressed]) -> list[Addressed]:
         """Send each message to its queue and wait for the confirms. Returns those whose queue is missing."""
         if self.patient:
             self._connection.sock.settimeout(None)
+        self._published_before = self._published
         for queue, message in messages:
             self._published += 1
             self._unconfirmed[self._published] = queue, message
@@ -105,10 +124,18 @@ class Connection:
             self._connection.drain_events()
         if self.patient:
             self._connection.sock.settimeout(ANSWER_TIMEOUT)
-        returned, refused, self._returned, self._refused = self._returned, self._refused, [], []
-        if refused:
-            raise Refused(refused + returned)
+        returned, self._returned = self._returned, []
+        nacked, self._nacked = self._nacked, []
+        if nacked:
+            raise Nacked(nacked, returned)
         return returned
+
+    def taken(self, messages: list[Addressed]) -> list[Addressed]:
+        """Of the messages of a `publish` that was cut short, those that RabbitMQ had confirmed."""
+        published = messages[: self._published - self._published_before]
+        others = [*self._unconfirmed.values(), *self._nacked, *self._returned]
+        other_ids = {message.properties.get("message_id") for _, message in others}
+        return [(queue, message) for queue, message in published if message.properties["message_id"] not in other_ids]
 
     def read(self) -> bool:
         """Handle one thing that the broker has said, without waiting. Returns whether there was one."""
@@ -152,12 +179,12 @@ class Connection:
         if blocked and self.patient:
             log.warning("RabbitMQ has a memory or disk alarm. A job waits to be stored until that ends.")
 
-    def _on_ack(self, tag: int, multiple: bool) -> list[tuple[str, Any]]:
+    def _on_ack(self, tag: int, multiple: bool) -> list[Addressed]:
         tags = [each for each in self._unconfirmed if each <= tag] if multiple else [tag]
         return [self._unconfirmed.pop(each) for each in tags if each in self._unconfirmed]
 
     def _on_nack(self, tag: int, multiple: bool) -> None:
-        self._refused += self._on_ack(tag, multiple)
+        self._nacked += self._on_ack(tag, multiple)
 
     def _on_return(self, error: Exception, exchange: str, queue: str, message: Any) -> None:
         self._returned.append((queue, message))
@@ -166,10 +193,17 @@ class Connection:
 class ConnectionPool:
     """A pool. Nobody waits for a connection: when none is idle, another is opened."""
 
-    def __init__(self, url: BackendURL, addresses: Sequence[Address]) -> None:
+    def __init__(self, url: BackendURL, addresses: Sequence[Address], on_lost_touch: Callable[[], None]) -> None:
+        """`on_lost_touch` is called whenever the broker may have restarted unseen, and so may have come back empty."""
+
+        def none_yet() -> deque[Connection]:
+            on_lost_touch()  # what a forked child knows of the broker may be old
+            return deque()
+
         self._url = url
         self._addresses = deque(addresses)
-        self._idle = PerProcess[deque[Connection]](deque)
+        self._on_lost_touch = on_lost_touch
+        self._idle = PerProcess(none_yet)
         self._blocked = PerProcess[deque[Connection]](deque)
         weakref.finalize(self, _close_all, self._idle)
 
@@ -186,7 +220,7 @@ class ConnectionPool:
     def acquire(self, *, patient: bool = False) -> Iterator[Connection]:
         idle = self._idle.get()
         with self._url.translating(*ERRORS):
-            connection = _first_usable(idle) or self._open()
+            connection = self._first_usable(idle) or self._open()
             connection.patient = patient
             try:
                 yield connection
@@ -195,12 +229,24 @@ class ConnectionPool:
                     self._blocked.get().append(connection)  # it will hear when the alarm ends
                     raise BrokerError(f"{self._url} {_ALARM}") from None
                 connection.close(patience=0.05)
+                self._on_lost_touch()
                 raise
         if len(idle) < _KEPT:
             connection.rested_since = time.monotonic()
             idle.append(connection)
         else:
             connection.close(patience=0.5)
+
+    def _first_usable(self, idle: deque[Connection]) -> Connection | None:
+        while True:
+            try:
+                connection = idle.pop()
+            except IndexError:
+                return None
+            if connection.usable():
+                return connection
+            connection.close(patience=0.05)
+            self._on_lost_touch()
 
     def _open(self) -> Connection:
         """A host may name several nodes. The one that answers stays first."""
@@ -236,14 +282,6 @@ def readable(descriptor: int, seconds: float) -> bool:
 def body_of(message: Any) -> bytes:
     """py-amqp leaves an empty one as text."""
     return bytes(message.body or b"")
-
-
-def _first_usable(idle: deque[Connection]) -> Connection | None:
-    with suppress(IndexError):
-        while not (connection := idle.pop()).usable():
-            connection.close(patience=0.05)
-        return connection
-    return None
 
 
 def _close_all(idle: PerProcess[deque[Connection]]) -> None:

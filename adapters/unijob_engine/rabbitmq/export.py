@@ -84,7 +84,7 @@ class Export:
             if not callable(content := self._content(message)):
                 envelope = Envelope.loads(content)
                 due = envelope.run_at.timestamp() if envelope.run_at else 0
-                return self._topology.route(self._connection, envelope.queue, due)
+                return self._topology.route(self._connection, envelope.queue, due, message.properties.get("priority"))
         return None
 
 

@@ -26,14 +26,15 @@ from unijob.adapter import (
 )
 from unijob.errors import BrokerError, UnreadableMessage
 from unijob_engine.rabbitmq.address import Address
-from unijob_engine.rabbitmq.connection import Connection, ConnectionPool, Refused, body_of
+from unijob_engine.rabbitmq.connection import Addressed, Connection, ConnectionPool, body_of
 from unijob_engine.rabbitmq.export import Export, copy_of, give_back, present_messages
+from unijob_engine.rabbitmq.rights import missing_rights
+from unijob_engine.rabbitmq.sending import Addressing, Sending
 from unijob_engine.rabbitmq.topology import FRONT, QUEUE_HEADER, Topology, sizes
 from unijob_engine.timeouts import machine
 
 _PERSISTENT = 2
 _LOCK_PATIENCE = 30.0
-_ELECTION = 3.0
 _UNLISTED = "That is of these queues: AMQP cannot list them. Name any other of the host's in configure(queues=[...])."
 
 CONSUMER_TIMEOUT_RISK = (
@@ -47,7 +48,7 @@ class RabbitMQQueues(Adapter):
         self.url = url
         self.address = addresses[0]
         self.topology = topology
-        self.pool = ConnectionPool(url, addresses)
+        self.pool = ConnectionPool(url, addresses, on_lost_touch=topology.forget)
 
     @abstractmethod
     def render(self, envelope: Envelope) -> tuple[bytes, dict[str, Any], dict[str, Any]]:
@@ -68,34 +69,8 @@ class RabbitMQQueues(Adapter):
     def resend(self, envelopes: Sequence[Envelope], *, front: bool = False) -> None:
         self._publish(envelopes, partial(self._addressed, front=front), patient=True)
 
-    def _publish(
-        self,
-        envelopes: Sequence[Envelope],
-        address: Callable[[Connection, Envelope], tuple[str, Any]],
-        *,
-        patient: bool,
-    ) -> None:
-        with self.pool.acquire(patient=patient) as connection:
-            for _ in range(2):
-                messages = [address(connection, envelope) for envelope in envelopes]
-                returned = {message.properties["message_id"] for _, message in self._confirmed(connection, messages)}
-                envelopes = [envelope for envelope in envelopes if envelope.id in returned]
-                if not envelopes:
-                    return
-                self.topology.forget()
-        raise BrokerError(f"{self.url} keeps losing the queue for {envelopes[0].queue!r}; is something deleting it?")
-
-    def _confirmed(self, connection: Connection, messages: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
-        """`publish`. A rung refuses messages while it has no leader, as when another sender has just declared it."""
-        give_up = time.monotonic() + _ELECTION
-        while True:
-            try:
-                return connection.publish(messages)
-            except Refused as refused:
-                messages = refused.messages
-                if time.monotonic() > give_up or not any(self.topology.is_rung(name) for name, _ in messages):
-                    raise
-                time.sleep(0.05)
+    def _publish(self, envelopes: Sequence[Envelope], address: Addressing, *, patient: bool) -> None:
+        Sending(self.url, self.topology, address).send(self.pool, envelopes, patient=patient)
 
     def park(self, parked: Parked) -> None:
         message = amqp.Message(parked.dumps(), content_type="application/json", delivery_mode=_PERSISTENT)
@@ -171,6 +146,10 @@ class RabbitMQQueues(Adapter):
             return Verdict(None, "RabbitMQ does not show what connected workers hold. Stop them, and ask again.")
         return Verdict(True, _UNLISTED if self.topology.borrowed else None)
 
+    def missing_rights(self, queues: Sequence[str]) -> list[str]:
+        with self.pool.acquire() as connection:
+            return missing_rights(connection, self.topology, queues)
+
     def place(self) -> Hashable:
         with self.url.translating(OSError):
             return machine(self.address.host), self.address.port, self.address.vhost, self.topology.namespace
@@ -220,7 +199,7 @@ class RabbitMQQueues(Adapter):
                 skip = max(skip - size, 0)
         return found, ""
 
-    def _addressed(self, connection: Connection, envelope: Envelope, *, front: bool = False) -> tuple[str, Any]:
+    def _addressed(self, connection: Connection, envelope: Envelope, *, front: bool = False) -> Addressed:
         # RabbitMQ runs the largest first, and takes one above a queue's maximum as that.
         level = FRONT if front else 9 - envelope.priority
         priority = level if front or self.capabilities(envelope.queue).priority else None
@@ -228,8 +207,8 @@ class RabbitMQQueues(Adapter):
 
     def _message(
         self, connection: Connection, envelope: Envelope, due: float, priority: int | None, more: dict[str, Any]
-    ) -> tuple[str, Any]:
-        first, route = self.topology.route(connection, envelope.queue, due)
+    ) -> Addressed:
+        first, route = self.topology.route(connection, envelope.queue, due, priority)
         body, headers, properties = self.render(envelope)
         properties |= {"delivery_mode": _PERSISTENT, "message_id": envelope.id, "priority": priority}
         return first, amqp.Message(body, application_headers=headers | route | more, **properties)

@@ -4,6 +4,10 @@ A delayed message climbs down a ladder of queues whose times to live are powers 
 headers name, and the last exchange hands it to its ready queue. So it waits in the broker and not in a worker, and
 never behind a message that is due later. The rungs are quorum queues, because only those dead-letter at least once.
 
+A time to live runs out only at the head of a queue, and from RabbitMQ 4.0 a quorum queue puts urgent messages first.
+So each priority has rungs of its own, and all messages on a rung are alike. The ladders share their exchanges, where a
+header's value chooses among them. Up to 0.3.0 there was one ladder, whose rungs have no suffix; it still drains.
+
 A rung holds on to a message that no queue takes, and 32 of those block it for all. So the last exchange has an
 alternate one, which leads to the unrouted queue. It stands behind the `due` exchange, whose arguments cannot change.
 
@@ -12,6 +16,7 @@ namespace's directory queue.
 """
 
 import math
+import re
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -39,6 +44,19 @@ def ready_arguments(server: tuple[int, ...]) -> dict[str, Any]:
     return arguments
 
 
+def _ladder_of(priority: int | None) -> str:
+    return "plain" if priority is None else f"p{priority}"
+
+
+def _rungs_until(due: float) -> list[int]:
+    """The rungs whose times add up to the wait, from the bottom."""
+    wait = due - time.time()
+    if wait <= 0:
+        return []
+    ticks = min(math.ceil(wait * 1000 / _TICK_MS), 2**_RUNGS - 1)
+    return [rung for rung in range(ticks.bit_length()) if ticks >> rung & 1]
+
+
 class Topology:
     borrowed = False
     """Whether the ready queues are a host's."""
@@ -52,6 +70,7 @@ class Topology:
         self.holders = f"{namespace}:holders"
         """An empty queue, consumed by whoever holds messages and consumes no other."""
         self._declared: set[str] = set()
+        self._rung_pattern = re.compile(rf"{re.escape(namespace)}:wait-(\d+)ms(-p\d+|-plain)?")
 
     def ready(self, queue: str) -> str:
         return f"{self.namespace}:{queue}:ready"
@@ -67,25 +86,31 @@ class Topology:
         inner = name.removeprefix(f"{self.namespace}:")
         return inner.removesuffix(":failed") if inner != name and inner.endswith(":failed") else None
 
+    def shared_names(self) -> list[str]:
+        """One name of each kind of queue and exchange that belongs to no job queue."""
+        ladder = [self._rung(0, _ladder_of(FRONT)), self._exchange(0), self._exchange(-1), self._arrivals]
+        return [self.directory, self.lock, self.unrouted, self.holders, self.marker("running", "0"), *ladder]
+
     def rungs(self, recorded: set[str]) -> list[str]:
-        """From the top down, as a message goes."""
-        return [name for name in map(self._rung, reversed(range(_RUNGS))) if name in recorded]
+        """The rungs among these names, from the top down, as a message goes."""
+        waits = {name: int(match[1]) for name in recorded if (match := self._rung_pattern.fullmatch(name))}
+        return sorted(waits, key=lambda name: (-waits[name], name))
 
     def is_rung(self, name: str) -> bool:
-        return bool(self.rungs({name}))
+        return bool(self._rung_pattern.fullmatch(name))
 
-    def route(self, connection: Connection, queue: str, due: float) -> tuple[str, dict[str, str]]:
+    def route(self, connection: Connection, queue: str, due: float, priority: int | None) -> tuple[str, dict[str, str]]:
         """Declare a way that reaches `queue` no sooner than `due`. Returns its first queue, and the headers."""
         self.declare(connection, queue)
-        while True:  # declaring a rung takes a moment, after which the rest of the wait may need other rungs
-            ticks = min(math.ceil(max(due - time.time(), 0) * 1000 / _TICK_MS), 2**_RUNGS - 1)
-            rungs = [rung for rung in range(ticks.bit_length()) if ticks >> rung & 1]
-            missing = [rung for rung in rungs if self._rung(rung) not in self._declared]
+        headers = {QUEUE_HEADER: queue, _ROUTED_HEADER: "1"}
+        ladder = _ladder_of(priority)
+        # Declaring a rung takes a moment, after which the rest of the wait may need other rungs.
+        while rungs := _rungs_until(due):
+            missing = [rung for rung in rungs if self._rung(rung, ladder) not in self._declared]
             if not missing:
-                break
-            self._declare_rung(connection, missing[-1])
-        headers = {QUEUE_HEADER: queue, _ROUTED_HEADER: "1"} | {f"{RUNG_HEADER}{rung}": "1" for rung in rungs}
-        return self._rung(rungs[-1]) if rungs else self.ready(queue), headers
+                return self._rung(rungs[-1], ladder), headers | {f"{RUNG_HEADER}{rung}": ladder for rung in rungs}
+            self._declare_rung(connection, missing[-1], ladder)
+        return self.ready(queue), headers
 
     def declare(self, connection: Connection, queue: str) -> None:
         if (ready := self.ready(queue)) not in self._declared:
@@ -141,14 +166,16 @@ class Topology:
         """Declare everything anew at its next use, since something was found missing."""
         self._declared = set()
 
-    def _rung(self, rung: int) -> str:
-        return f"{self.namespace}:wait-{_TICK_MS << rung}ms"
+    def _rung(self, rung: int, ladder: str) -> str:
+        return f"{self.namespace}:wait-{_TICK_MS << rung}ms-{ladder}"
 
     def _exchange(self, rung: int) -> str:
-        return self._rung(rung) + "-or-less" if rung >= 0 else f"{self.namespace}:due"
+        if rung < 0:
+            return f"{self.namespace}:due"
+        return f"{self.namespace}:wait-{_TICK_MS << rung}ms-or-less"
 
-    def _declare_rung(self, connection: Connection, rung: int) -> None:
-        name = self._rung(rung)
+    def _declare_rung(self, connection: Connection, rung: int, ladder: str) -> None:
+        name = self._rung(rung, ladder)
         self._declare_exchange(connection, rung)
         arguments = {
             "x-queue-type": "quorum",
@@ -158,7 +185,7 @@ class Topology:
             "x-overflow": "reject-publish",  # at-least-once needs it
         }
         self._declare_queue(connection, name, arguments)
-        connection.channel.queue_bind(name, self._exchange(rung), arguments={f"{RUNG_HEADER}{rung}": "1"})
+        connection.channel.queue_bind(name, self._exchange(rung), arguments={f"{RUNG_HEADER}{rung}": ladder})
         self._declared.add(name)
 
     def _declare_exchange(self, connection: Connection, rung: int) -> None:
