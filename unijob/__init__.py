@@ -9,7 +9,7 @@ from unijob._enqueue.prepared import Prepared
 from unijob._execute.log_fields import LogFields
 from unijob._execute.steps import Step, astep, step
 from unijob._features.cancel.middleware import Cancel
-from unijob._features.debounce import Debounces
+from unijob._features.debounce.middleware import Debounces
 from unijob._features.expiry import Expiry
 from unijob._features.flows.building import Flow, chain, group
 from unijob._features.flows.middleware import Flows

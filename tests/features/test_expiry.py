@@ -5,6 +5,8 @@ import pytest
 
 import unijob
 from features import jobs
+from unijob._config.settings import settings
+from unijob.adapter import JobFailed, deliver, report_death
 from unijob_contract import journal
 from unijob_contract.jobs import fails, note
 
@@ -27,6 +29,21 @@ def test_a_job_that_has_begun_no_longer_expires(job_queue):
     jobs.retried.using(expires=10).enqueue("run")
     job_queue.drain(advance=100)
     assert journal.marks() == ["run", "run"]
+
+
+def test_a_job_whose_run_has_crashed_does_not_expire(job_queue):
+    crashed = note.using(expires=10).prepare("crashed").envelope().replace(crashes=1)
+    job_queue.drain(advance=100)
+    deliver(settings().adapter, crashed.dumps(), "default")
+    assert journal.marks() == ["crashed"]
+
+
+@pytest.mark.parametrize("timed_out", [True, False])
+def test_the_run_after_a_kill_does_not_expire(job_queue, timed_out):
+    killed = jobs.retried.using(expires=10).prepare("run").envelope()
+    with pytest.raises(JobFailed):
+        report_death(settings().adapter, killed.dumps(), "default", timed_out=timed_out)
+    assert [(each.id, each.expires_at) for each in job_queue.enqueued()] == [(killed.id, None)]
 
 
 @pytest.mark.parametrize(

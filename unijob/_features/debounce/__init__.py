@@ -1,0 +1,1 @@
+"""Running only the last of a series of calls."""
