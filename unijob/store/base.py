@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from unijob import _clock
 from unijob.errors import StoreError
+from unijob.store.presence import Presence
 
 T = TypeVar("T")
 
@@ -45,6 +46,8 @@ class Store(ABC):
     name: str
     scope = ""
     """What tells this application's limits and schedules from those of others that imply the same store."""
+    presence = Presence()
+    """How a process that cannot renew its leases still shows that it lives."""
     skew = 0.0
     """How far the server's clock is ahead of this machine's, in seconds."""
     outage: tuple[float, str] = (-math.inf, "")

@@ -15,6 +15,7 @@ from unijob._lua import EVEN_WHEN_FULL
 from unijob._raw_pipeline import RawPipeline, pack
 from unijob.errors import BrokerError, StoreError
 from unijob.store.base import HELD, Store, in_batches
+from unijob.store.presence import RedisPresence
 
 _PATIENCE = 2.0  # a send that waits for the store and then for its broker still fails within 10 s
 
@@ -61,6 +62,7 @@ class RedisStore(Store):
         self._translating = url.translating(redis.RedisError, OSError, BrokerError, into=StoreError)
         self._raw: RawPipeline | None = None
         self._client: Any = None
+        self.presence = RedisPresence(self._connect)
 
     @property
     def _namespace(self) -> str:

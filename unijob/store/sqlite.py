@@ -12,6 +12,7 @@ from unijob._adapter.url import BackendURL
 from unijob._fork import ClosedAtFork
 from unijob.errors import ConfigurationError, StoreError
 from unijob.store.base import HELD, Store, in_batches
+from unijob.store.presence import FilePresence
 
 _PATIENCE = 3.0  # a send that waits for the store and then for its broker still fails within 10 s
 _SWEEP_EVERY = 60.0
@@ -31,6 +32,7 @@ class SqliteStore(Store):
         if url.path in ("", "/", "/:memory:"):
             raise ConfigurationError(f"A worker cannot reach store={url}; name a file: sqlite:///store.db")
         self._path = Path(url.path[1:]).expanduser().absolute()
+        self.presence = FilePresence(self._path)
         if not self._path.parent.is_dir():
             raise ConfigurationError(f"store={url} is in the folder {self._path.parent}, which does not exist.")
         timeout = url.query.get("timeout", str(_PATIENCE))
