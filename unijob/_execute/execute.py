@@ -19,7 +19,7 @@ from unijob._hooks.events import emit, printable, title
 from unijob._job.options import Options
 from unijob._job.outcome import Outcome
 from unijob._job.run import never
-from unijob._middleware import Execution, Middleware, handler_for, middleware_around_run
+from unijob._middleware import Execution, Middleware, check_again, handler_for, middleware_around_run
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Parked
 from unijob.errors import MissingKey, SendRefused, UnreadableMessage
@@ -80,6 +80,8 @@ def settle(
     inside_out = middleware_around_run(job.options, envelope)[::-1]
     if outcome is None and starts:
         proceed: Callable[[], Outcome] = partial(_start, runner, execution, inside_out)
+        if job.options.features:  # those wait for the store, or for their turn
+            proceed = partial(check_again, execution, proceed)
         for middleware in inside_out:
             proceed = partial(middleware.around_run, execution, proceed)
         outcome = proceed()

@@ -14,7 +14,9 @@ from unijob._job.outcome import Outcome
 from unijob._middleware import Execution, Middleware
 from unijob._serialization.parked import Failure
 from unijob.errors import JobExpired, StoreError
-from unijob.store.base import HELD, Store
+from unijob.store.base import Store
+
+_KEPT = 365 * 86_400.0  # the record is deleted as its job ends, unless that is purged or the store is down just then
 
 
 class Expiry(Middleware):
@@ -39,8 +41,7 @@ class Expiry(Middleware):
     def before_start(self, execution: Execution) -> None:
         if store := _store_of_beginnings(execution):
             with best_effort("noted as begun"):
-                store.vet()
-                store.add_entries(_map_name(execution), {"begun": b""})
+                store.change(_key(execution), lambda old: (b"begun", _KEPT, None))
 
     def amend(self, execution: Execution, outcome: Outcome) -> Outcome:
         """A job that has begun no longer expires. A stopping worker may hand one back that has not."""
@@ -57,15 +58,14 @@ class Expiry(Middleware):
             return  # an earlier delivery may have begun, and only the store knows
         if store := _store_of_beginnings(execution):
             with best_effort("noted as ended"):
-                store.remove_map(_map_name(execution))
+                store.change(_key(execution), lambda old: (b"", 0, None))
 
 
 def _has_begun(execution: Execution) -> bool:
     if execution.envelope.crashes:
         return True
     if store := _store_of_beginnings(execution):
-        store.vet()
-        return bool(store.count_entries(_map_name(execution)))
+        return store.read(_key(execution)) is not None
     # The worker before may only have fetched it ahead. But a job that is half done must not be discarded.
     return bool(execution.redelivered)
 
@@ -76,5 +76,5 @@ def _store_of_beginnings(execution: Execution) -> Store | None:
     return store_for(execution.adapter)
 
 
-def _map_name(execution: Execution) -> str:
-    return f"{HELD}begun:{execution.envelope.id}"
+def _key(execution: Execution) -> str:
+    return f"begun:{execution.envelope.id}"

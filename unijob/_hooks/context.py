@@ -248,9 +248,13 @@ def restored(envelope: Envelope) -> AbstractContextManager[None]:
 def _restored(envelope: Envelope) -> Iterator[None]:
     found = stored(envelope)
     by_functions = []
+
+    def place(name: str) -> tuple[bool, bool]:
+        """Plain values go first, since loading a record may depend on one. The application's own overrule defaults."""
+        return isinstance(found.get(name), dict | list), _carried()[name].declared_at is not None
+
     with ExitStack() as undo:
-        # Plain values first: loading a record may depend on one, such as the tenant.
-        for name in sorted(_carried(), key=lambda name: isinstance(found.get(name), dict | list)):
+        for name in sorted(_carried(), key=place):
             carried = _carried()[name]
             value = values.decode(found.get(name), _NO_CLASSES)
             if not carried.variable:
