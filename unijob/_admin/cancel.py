@@ -10,7 +10,7 @@ from unijob._config.settings import settings
 from unijob._enqueue.aenqueue import to_thread
 from unijob._features.cancel.middleware import stop_cancelled_runs
 from unijob._features.cancel.requests import Requests
-from unijob._features.flows.plan import Plan
+from unijob._features.flows import cancelling
 from unijob._features.results import records
 from unijob._serialization.envelope import JOB_ID
 from unijob.errors import BrokerError, InvalidArguments, MissingKey
@@ -39,21 +39,41 @@ def cancel_all(ids: Sequence[str], pattern: str | None = None) -> None:
         if not isinstance(id, str) or not JOB_ID.match(id):
             raise InvalidArguments("A job is cancelled by its id, as in sent.id: up to 64 letters, digits, _ and -.")
     store = settings().require_store("Cancelling")
+    requests = Requests.of(store)
     if ids:
-        Requests.of(store).add(list(ids))
+        requests.add(list(ids))
     if pattern:
-        Requests.of(store).add([pattern], is_glob=True)
-    parked = list(ids)
+        requests.add([pattern], is_glob=True)
+    # The cancel stands from here on. The rest only makes it show sooner.
+    maybe_parked, in_flows = list(ids), []
     for id in ids:
         with suppress(MissingKey):
-            parked += Plan(store, id).parked_jobs()
-            records.amend(store, id, ["waiting", "failed"], state="discarded", cancelled=True)
+            if place := cancelling.find(store, id):
+                in_flows.append(place)
+            if place and place[0].id == id:
+                maybe_parked += place[0].parked_jobs()
+            _note_in_its_result(requests, id)
     for adapter in dict.fromkeys([settings().adapter, *map(settings().named, settings().names)]):
         try:
             if ids:
-                failed.cancel(adapter, parked, None)
+                failed.cancel(adapter, maybe_parked, None)
             if pattern:
                 failed.cancel(adapter, [], pattern)
-        except BrokerError as error:  # it is cancelled all the same, should it be retried
-            log.warning("If the job is parked, it stays so. %s", error)
+        except BrokerError as error:
+            log.warning("If the job is parked, it is dropped when the failed set is next read. %s", error)
+    for plan, at in in_flows:
+        try:
+            cancelling.announce(plan, at)
+        except (BrokerError, MissingKey) as error:
+            log.warning("The flow %s hears of the cancel only when its jobs are due. %s", plan.id, error)
     stop_cancelled_runs()
+
+
+def _note_in_its_result(requests: Requests, id: str) -> None:
+    record = records.read(requests.store, id)
+    if not record or record.cancelled:
+        return
+    if record.state in ("succeeded", "discarded"):
+        requests.met(id)
+    else:
+        records.amend(requests.store, id, ["waiting", "failed"], state="discarded", cancelled=True)

@@ -1,7 +1,7 @@
 """The failed set: reading it, and retrying or discarding its jobs."""
 
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from fnmatch import fnmatchcase
@@ -15,10 +15,11 @@ from unijob._adapter.protocols import FailedSet, Visit, parked_page, require
 from unijob._admin.lock import exclusively
 from unijob._config.settings import settings
 from unijob._enqueue.routing import send_again
+from unijob._features.cancel.requests import Requests, names_of
 from unijob._middleware import installed
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Parked
-from unijob.errors import MissingKey, UnreadableMessage
+from unijob.errors import MissingKey, StoreError, UnijobError, UnreadableMessage
 
 PAGE = 200
 UNREADABLE = "?"
@@ -63,30 +64,40 @@ class Selection:
     def covers(self, parked: Parked) -> bool:
         return (
             (not self.ids or parked.id in self.ids)
-            and (not self.pattern or fnmatchcase(parked.job or UNREADABLE, self.pattern))
+            and self._covers_the_name(parked.job)
             and self.queue in (None, parked.queue)
             and self.error in (None, parked.error.type)
             and (not self.until or parked.failed_at <= self.until)
         )
 
+    def _covers_the_name(self, job: str | None) -> bool:
+        if not self.pattern:
+            return True
+        names = names_of(job) if job else [UNREADABLE]
+        return any(fnmatchcase(name, self.pattern) for name in names)
+
 
 def every(adapter: Adapter, selection: Selection) -> list[Summary]:
     """Oldest first."""
     found: list[Summary] = []
-    _sweep(adapter, selection, _noting(lambda parked: found.append(Summary.of(parked))))
+    with _dropping_the_cancelled(adapter) as stands:
+        _sweep(adapter, selection, _noting(lambda parked: found.append(Summary.of(parked)), stands))
     return sorted(found, key=lambda each: each.failed_at)
 
 
 def page(adapter: Adapter, selection: Selection, after: str = "") -> tuple[list[Parked], str]:
     """The selected ones among about `PAGE` records, newest first, and the `after` of the next page if there is one."""
     read, following = parked_page(adapter, after, PAGE)
-    return sorted(filter(selection.covers, read), key=lambda each: each.failed_at, reverse=True), following
+    with _dropping_the_cancelled(adapter) as stands:
+        found = [parked for parked in read if selection.covers(parked) and stands(parked)]
+    return sorted(found, key=lambda each: each.failed_at, reverse=True), following
 
 
 def get(adapter: Adapter, id: str, *, thorough: bool = True) -> tuple[Parked, Envelope | None] | None:
     """A job's latest record and its envelope, decrypted where the keys allow. An unreadable message has no envelope."""
     found: list[Parked] = []
-    _sweep(adapter, Selection([id]), _noting(found.append), thorough=thorough)
+    with _dropping_the_cancelled(adapter) as stands:
+        _sweep(adapter, Selection([id]), _noting(found.append, stands), thorough=thorough)
     return _opened(max(found, key=lambda each: each.failed_at)) if found else None
 
 
@@ -119,7 +130,8 @@ def retry(adapter: Adapter, selection: Selection, removal: Removal) -> None:
         send_again(adapter, envelope)
         return True
 
-    _remove(adapter, selection, send, removal)
+    with _dropping_the_cancelled(adapter) as stands:
+        _remove(adapter, selection, lambda parked: stands(parked) and send(parked), removal)
 
 
 def discard(adapter: Adapter, selection: Selection, removal: Removal) -> None:
@@ -127,21 +139,53 @@ def discard(adapter: Adapter, selection: Selection, removal: Removal) -> None:
 
 
 def cancel(adapter: Adapter, ids: Collection[str], pattern: str | None) -> None:
-    """Discard those of the cancelled jobs that are parked. Most often none is, and then it waits for no lock."""
-    found: set[str] = set()
+    """Discard those of the cancelled jobs that are parked. Most often none is, and then it waits for no lock.
+
+    Where a job can be found by its id only by reading every record, it is dropped when the failed set is next read.
+    """
     selection = Selection(set(ids), pattern)
-    if adapter.has("sweep_parked"):
+    found: set[str] = set()
+    can_find = adapter.has("find_parked" if ids else "sweep_parked")
+    if can_find:
         _sweep(adapter, selection, _noting(lambda parked: found.add(parked.id)), thorough=False)
-    if found:
-        _remove(adapter, Selection(found), partial(_discard, adapter, True), Removal())
-    for parked in list(filter(selection.covers, in_memory := getattr(adapter, "parked", []))):  # thread://, job_queue
+    _drop_cancelled(adapter, found)
+    in_memory = getattr(adapter, "parked", [])  # thread:// and job_queue
+    for parked in list(filter(selection.covers, in_memory)):
         _discard(adapter, True, parked)
         in_memory.remove(parked)
 
 
-def _noting(note: Callable[[Parked], object]) -> Visit:
+@contextmanager
+def _dropping_the_cancelled(adapter: Adapter) -> Iterator[Callable[[Parked], bool]]:
+    """Give a test for whether a record stands. The cancelled ones that it has met are discarded afterwards."""
+    requests = Requests.current()
+    if requests and requests.store.exists():
+        requests.fresh()
+    cancelled: set[str] = set()
+
+    def stands(parked: Parked) -> bool:
+        with suppress(UnreadableMessage, StoreError):
+            if requests and requests.cover(Envelope.loads(parked.payload)):
+                cancelled.add(parked.id)
+                return False
+        return True
+
+    yield stands
+    with suppress(UnijobError):  # such as another command's lock; the next reading tries again
+        _drop_cancelled(adapter, cancelled)
+
+
+def _drop_cancelled(adapter: Adapter, ids: Collection[str]) -> None:
+    if ids:
+        _remove(adapter, Selection(ids), partial(_discard, adapter, True), Removal(), thorough=False)
+
+
+def _noting(note: Callable[[Parked], object], only: Callable[[Parked], bool] | None = None) -> Visit:
+    """Return a visit that removes nothing."""
+
     def visit(parked: Parked) -> bool:
-        note(parked)
+        if only is None or only(parked):
+            note(parked)
         return False
 
     return visit
@@ -153,7 +197,7 @@ def _discard(adapter: Adapter, cancelled: bool, parked: Parked) -> bool:
     return True
 
 
-def _remove(adapter: Adapter, selection: Selection, act: Visit, removal: Removal) -> None:
+def _remove(adapter: Adapter, selection: Selection, act: Visit, removal: Removal, *, thorough: bool = True) -> None:
     def visit(parked: Parked) -> bool:
         check_lock()
         if removed := act(parked):
@@ -161,7 +205,7 @@ def _remove(adapter: Adapter, selection: Selection, act: Visit, removal: Removal
         return removed
 
     with exclusively(adapter) as check_lock:
-        removal.missing = _sweep(adapter, selection, visit)
+        removal.missing = _sweep(adapter, selection, visit, thorough=thorough)
 
 
 def _sweep(adapter: Adapter, selection: Selection, visit: Visit, *, thorough: bool = True) -> set[str]:
@@ -175,7 +219,7 @@ def _sweep(adapter: Adapter, selection: Selection, visit: Visit, *, thorough: bo
         missing.discard(parked.id)
         return visit(parked)
 
-    if hasattr(adapter, "find_parked") and len(ids) <= _LOOKED_UP:
+    if hasattr(adapter, "find_parked") and (len(ids) <= _LOOKED_UP or not thorough):
         for id in wanted:
             adapter.find_parked(id, select)
         wanted &= missing if thorough else set()  # a damaged record is found only by reading it

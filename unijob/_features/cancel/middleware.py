@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 
+from unijob._adapter.base import Adapter
 from unijob._execute.interrupt import runs
 from unijob._features.base import best_effort, waiting_for_the_store
 from unijob._features.cancel.requests import Requests
@@ -11,6 +12,7 @@ from unijob._fork import PerProcess
 from unijob._job.outcome import Outcome
 from unijob._middleware import Execution
 from unijob._serialization.envelope import Envelope
+from unijob._serialization.parked import Parked
 from unijob._threads import Periodic
 from unijob.errors import StoreError
 
@@ -41,11 +43,20 @@ class Cancel(ViewMiddleware[Requests]):
             requests.look()
         if not _known_to_cover(requests, execution.envelope):
             return outcome
-        with best_effort("noted as cancelled"):
-            requests.met(execution.envelope.id)
+        _note_met(requests, execution.envelope.id)
         if outcome.kind == "succeeded":
             return outcome
         return Outcome("cancelled", execution.envelope)
+
+    def before_discard(self, parked: Parked, adapter: Adapter, *, cancelled: bool) -> None:
+        requests = Requests.current()
+        if cancelled and requests:
+            _note_met(requests, parked.id)
+
+
+def _note_met(requests: Requests, id: str) -> None:
+    with best_effort("noted as cancelled"):
+        requests.met(id)
 
 
 def stop_cancelled_runs() -> None:

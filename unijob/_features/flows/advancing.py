@@ -1,5 +1,6 @@
 """What follows when a flow starts, or one of its members ends. Any of it may be repeated after a kill."""
 
+import logging
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -15,13 +16,18 @@ from unijob._config.settings import settings
 from unijob._enqueue.bulk import batches
 from unijob._enqueue.enqueue import try_to_send
 from unijob._enqueue.routing import route
+from unijob._features.cancel.requests import Requests, is_cancelled
 from unijob._features.flows.plan import FLOW, Ending, Gone, Node, Plan
 from unijob._features.results import records
+from unijob._hooks.events import emit
+from unijob._job.options import DEFAULT_BACKEND
 from unijob._runtime import runtime
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Failure
 from unijob._serialization.previous import with_previous
-from unijob.errors import JobCancelled
+from unijob.errors import EnqueueError, FlowError, JobCancelled, SendRefused
+
+log = logging.getLogger("unijob")
 
 _MOST_VALUES = 64  # a group's list may be as large as so many messages
 
@@ -37,9 +43,16 @@ class Advance:
         """`member` is the position of the job that has ended, or 0 for the flow's start."""
         self._plan, self._here, self._member = plan, here, member
         self._todo: deque[Callable[[], None]] = deque()
+        self._unsent: EnqueueError | None = None
+        """Why some job was passed over. It is raised at the end, so that the caller tries again later."""
 
     def start(self) -> None:
-        self._work(self._plan.started, partial(self._start, 0))
+        def start() -> None:
+            if self._plan.claim(0, self._member):
+                self._plan.started()
+                self._start(0)
+
+        self._work(start)
 
     def end(self, ending: Ending) -> None:
         self._work(partial(self._end_job, self._member, ending))
@@ -68,15 +81,28 @@ class Advance:
                 self._plan.delete()
             if outermost:
                 _run_inline(inline[id])
+            if self._unsent:
+                raise self._unsent
         finally:
             if outermost:
                 del inline[id]
 
     def _end_job(self, at: int, ending: Ending) -> None:
-        ending, node = self._plan.end(at, ending), self._plan.node(at)
-        if ending.state != "succeeded" and not node.tolerated:
-            self._alert(failure_of(ending))
-        self._ended(at, node, ending)
+        first = self._plan.end(at, ending)
+        if first.by != ending.by:  # if both went on, what follows could be sent twice
+            return
+        node = self._plan.node(at)
+        if first.state != "succeeded" and (not node.tolerated or self._is_cancelled()):
+            self._alert(failure_of(first))
+        self._ended(at, node, first)
+
+    def _end_unsent(self, at: int, envelope: Envelope) -> None:
+        """The job was cancelled before its turn."""
+        job = registry.find(envelope.job)
+        if job and job.options.keep_result:
+            records.note(self._plan.store, job, envelope, "cancelled")
+        emit("cancelled", envelope)
+        self._end_job(at, Ending("cancelled"))
 
     def _end(self, at: int, ending: Ending) -> None:
         self._ended(at, self._plan.node(at), self._plan.end(at, ending))
@@ -105,7 +131,7 @@ class Advance:
         return self._end(at, Ending("succeeded", value))
 
     def _is_cancelled(self) -> bool:
-        return bool((record := records.read(self._plan.store, self._plan.id)) and record.cancelled)
+        return is_cancelled(self._plan.store, self._plan.id, job=FLOW, enqueued_at=None)
 
     def _finish(self, ending: Ending) -> None:
         head, now = self._plan.head(), _clock.now()
@@ -128,48 +154,139 @@ class Advance:
         at = self._plan.head().on_failure
         if at is None or not self._plan.claim(at, self._member) or self._plan.sent(at, at + 1):
             return
-        if (node := self._plan.node(at)).envelope:
-            alert = _due(node).replace(flow=None).versioned()
-            self._send({at: alert.replace(arguments=with_previous(alert.arguments, encoded(error)))})
+        node = self._plan.node(at)
+        if not node.envelope:
+            return
+        alert = _due(node).replace(flow=None).versioned()
+        alert = alert.replace(arguments=with_previous(alert.arguments, encoded(error)))
+        earlier, self._unsent = self._unsent, None
+        self._send({at: self._route(node, alert)})
+        if self._unsent:  # the flow must not end yet, since its plan holds the only copy of that job
+            raise self._unsent
+        self._unsent = earlier
 
     def _start(self, at: int) -> None:
-        while (node := self._plan.node(at)).kind == "chain":
+        """Send the jobs with which the member at this position begins."""
+        node = self._plan.node(at)
+        while node.kind == "chain":
             at += 1
-        nodes, sent = self._plan.nodes(at, node.end) if node.end > at + 1 else {at: node}, self._plan.sent(at, node.end)
+            node = self._plan.node(at)
+        nodes = self._plan.nodes(at, node.end) if node.end > at + 1 else {at: node}
+        sent = self._plan.sent(at, node.end)
+        cancels = Requests.of(self._plan.store)
+        cancels.look()
         jobs, pending = {}, [at]
         while pending:
-            node = nodes[at := pending.pop()]
+            at = pending.pop()
+            node = nodes[at]
             if node.kind == "chain":
                 pending.append(at + 1)
             elif node.kind == "group":
-                pending += reversed(members := list(_members(at, nodes)))
+                members = list(_members(at, nodes))
+                pending += reversed(members)
                 if not members:
                     self._todo.append(partial(self._end_group, at))
             elif not node.envelope:
                 self._todo.append(partial(self._end_job, at, Ending("discarded")))
             elif at not in sent:
-                jobs[at] = _due(node)
+                envelope = _due(node)
+                if cancels.cover(envelope):  # sent, it could wait long before a worker drops it
+                    self._todo.append(partial(self._end_unsent, at, envelope))
+                else:
+                    jobs[at] = self._route(node, envelope)
         self._send(jobs)
 
-    def _send(self, jobs: dict[int, Envelope]) -> None:
+    def _route(self, node: Node, envelope: Envelope) -> tuple[Adapter, Envelope]:
+        if not settings().backends:
+            return self._here, envelope
+        try:
+            routed = route(envelope, registry.options_of(envelope.job))
+        except Exception as error:  # a function for its backend may raise anything
+            adapter = planned_backend(node) or self._here
+            log.warning("%s[%s] goes to %s as planned. %s", envelope.job, envelope.id, adapter.name, Failure.of(error))
+            return adapter, envelope
+        return routed.adapter, routed.envelope
+
+    def _send(self, jobs: dict[int, tuple[Adapter, Envelope]]) -> None:
         by_backend: dict[Adapter, list[Envelope]] = defaultdict(list)
-        for envelope in jobs.values():
-            routed = route(envelope, registry.options_of(envelope.job)) if settings().backends else None
-            by_backend[routed.adapter if routed else self._here].append(routed.envelope if routed else envelope)
-        positions = {envelope.id: at for at, envelope in jobs.items()}
+        positions = {}
+        for at, (adapter, envelope) in jobs.items():
+            by_backend[adapter].append(envelope)
+            positions[envelope.id] = at
         inline = runtime[_Inline].waiting.get(self._plan.id)
         for adapter, envelopes in by_backend.items():
             for batch in batches(envelopes, adapter.batch_size):
-                hand_over = partial(self._hand_over, adapter, {positions[each.id]: each for each in batch})
-                inline.append(hand_over) if inline is not None else hand_over()
+                by_position = {positions[each.id]: each for each in batch}
+                if inline is not None:
+                    inline.append(partial(self._hand_over, adapter, by_position))
+                elif not self._hand_over(adapter, by_position):
+                    break  # the other backends still get theirs
 
-    def _hand_over(self, adapter: Adapter, jobs: dict[int, Envelope]) -> None:
-        accepted = {envelope.id for envelope in try_to_send(adapter, list(jobs.values()))}
-        for at, envelope in jobs.items():
-            if envelope.flow and envelope.id not in accepted:  # its limit has dropped it
-                Advance(self._plan, self._here, at).end(Ending("discarded"))
-        if not adapter.in_caller:
-            self._plan.note_sent(jobs)
+    def _hand_over(self, adapter: Adapter, jobs: dict[int, Envelope]) -> bool:
+        """Send a batch, and pass over the jobs that are refused. Returns False if the backend is down."""
+        while jobs:
+            try:
+                accepted = {envelope.id for envelope in try_to_send(adapter, list(jobs.values()))}
+            except EnqueueError as error:
+                if adapter.in_caller:  # it is the job's own error
+                    raise
+                untried = self._sort_out(adapter, jobs, error)
+                if untried is None:
+                    return False
+                jobs = untried
+                continue
+            if not adapter.in_caller:
+                self._plan.note_sent(at for at, envelope in jobs.items() if envelope.id in accepted)
+            for at, envelope in jobs.items():
+                if envelope.flow and envelope.id not in accepted:  # its limit has dropped it
+                    Advance(self._plan, self._here, at).end(Ending("discarded"))
+                    self._plan.note_sent([at])
+            break
+        return True
+
+    def _sort_out(self, adapter: Adapter, jobs: dict[int, Envelope], error: EnqueueError) -> dict[int, Envelope] | None:
+        """Deal with a batch that has failed. Returns the jobs that are still to be tried, or None in an outage."""
+        self._plan.note_sent(at for at, envelope in jobs.items() if envelope.id in error.confirmed)
+        left = {at: envelope for at, envelope in jobs.items() if envelope.id not in error.confirmed}
+        refusal = error.refusal
+        refused = [at for at, envelope in left.items() if refusal and envelope.id in refusal.refused]
+        if not (refusal and refused):
+            self._unsent = error
+            return None
+        for at in refused:
+            envelope = left.pop(at)
+            if refusal.for_good:
+                self._park_refused(adapter, at, envelope, refusal)
+            else:
+                self._unsent = error
+        return left
+
+    def _park_refused(self, adapter: Adapter, at: int, envelope: Envelope, refusal: SendRefused) -> None:
+        """The job fails as if it had run."""
+        failure, is_member = Failure.of(refusal.with_traceback(None)), bool(envelope.flow)
+        if is_member:
+            envelope = as_parked(self._plan, at, envelope)
+        adapter.park(settings().keys.park(envelope, failure))
+        emit("parked", envelope, failure)
+        if envelope.flow:
+            Advance(self._plan, self._here, at).park(envelope.id, failure)
+        elif is_member:
+            Advance(self._plan, self._here, at).end(Ending("failed", error=failure))
+        self._plan.note_sent([at])
+
+
+def planned_backend(node: Node) -> Adapter | None:
+    """This is None for a backend that is no longer configured."""
+    name = node.backend or DEFAULT_BACKEND
+    return settings().named(name) if name in settings().names else None
+
+
+def as_parked(plan: Plan, at: int, envelope: Envelope) -> Envelope:
+    """A member whose failure is allowed leaves its flow when it is parked, and takes its value along."""
+    with suppress(FlowError):
+        if plan.node(at).tolerated:
+            return plan.with_value(envelope, at).replace(flow=None).versioned()
+    return envelope
 
 
 def show_parked(plan: Plan, error: Failure | None = None) -> None:

@@ -14,12 +14,12 @@ from unijob._enqueue.enqueue import admit, send
 from unijob._enqueue.prepared import Prepared
 from unijob._enqueue.routing import Routed
 from unijob._features.base import control_message, store_for
-from unijob._features.flows.middleware import without_draft
-from unijob._features.flows.plan import FLOW, Draft, Head, Node
+from unijob._features.flows.plan import FLOW, Draft, Head, Node, member_id, new_flow_id
+from unijob._features.flows.starting import without_draft
 from unijob._hooks.events import emit
 from unijob._job import checks, options
 from unijob._job.options import DEFAULT_BACKEND
-from unijob._serialization.envelope import DEFAULT_QUEUE, Envelope, new_id
+from unijob._serialization.envelope import DEFAULT_QUEUE, Envelope
 from unijob.errors import InvalidArguments, InvalidOption, UnsupportedOption
 
 Member: TypeAlias = "Prepared | Flow"
@@ -107,7 +107,7 @@ class _Drafting:
         if not isinstance(on_failure, Prepared | None):
             raise InvalidArguments(f"on_failure takes job.prepare(...), and was given a {type(on_failure).__name__}.")
         self._kept = options.read({"keep_result": keep_result}, "A flow")["keep_result"] or _RESULT_KEPT
-        self._id, self._flow, self._on_failure = new_id(), flow, on_failure
+        self._id, self._flow, self._on_failure = new_flow_id(), flow, on_failure
         self._nodes: list[Node] = []
         self._jobs: list[Routed] = []
         self._waits: set[bool] = set()
@@ -164,10 +164,13 @@ class _Drafting:
                 f"{name}: on_conflict='discard' needs its key as the job is sent, and unijob.PREVIOUS has no value "
                 "then; let a member enqueue it."
             )
-        if not (job := admit(prepared.replace(fields=prepared.fields | {"flow": f"{self._id}:{at}"}))):
+        fields = prepared.fields | {"flow": f"{self._id}:{at}"}
+        job = admit(prepared.replace(id=member_id(self._id, at), fields=fields))
+        if not job:
             return  # a hook has skipped it, and it counts as discarded
         self._jobs.append(job)
         node.envelope = job.envelope.dumps()
+        node.backend = "" if job.backend == DEFAULT_BACKEND else job.backend
         if node.previous is None:
             self._waits.add(prepared.after_commit)
         else:

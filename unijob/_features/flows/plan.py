@@ -7,12 +7,16 @@ there, or removes one, so repeating it changes nothing.
 import os
 from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
+from enum import StrEnum
 from typing import Literal, TypeVar
 
 import msgspec
 
 from unijob._config.settings import settings
+from unijob._serialization.envelope import Envelope, new_id
 from unijob._serialization.parked import Failure
+from unijob._serialization.previous import takes_previous, with_previous
+from unijob.errors import FlowError
 from unijob.store.base import HELD, Store
 
 T = TypeVar("T")
@@ -20,9 +24,30 @@ T = TypeVar("T")
 FLOW = "unijob.flow"
 KEPT_UNFINISHED = timedelta(days=365)
 
-# The first letter of an entry.
-_HEAD, _NODE, _PENDING, _ENDING, _CLAIM, _SENT, _PARKED = "hnpvcsf"
 _UNSTARTED = f"{HELD}flows"
+_POSITION_DIGITS = 6  # in hex, at the end of a member's id
+_LAST_POSITION = 9_999_999
+
+
+class _Kind(StrEnum):
+    """The first letter of an entry, which says what it holds for its position."""
+
+    HEAD = "h"
+    """What holds for the whole flow."""
+    NODE = "n"
+    """A job, a chain or a group."""
+    PENDING = "p"
+    """A member of this group has not ended."""
+    ENDING = "v"
+    """How it has ended, with its value."""
+    CLAIM = "c"
+    """Who may start it."""
+    SENT = "s"
+    """The broker has confirmed this job."""
+    RUNNING = "r"
+    """A worker is running this job."""
+    PARKED = "f"
+    """This job is in the failed set."""
 
 
 class Node(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -40,6 +65,8 @@ class Node(msgspec.Struct, kw_only=True, omit_defaults=True):
     """Whether it is inside a group that allows failure."""
     envelope: str = ""
     """Empty for a job that a hook has skipped."""
+    backend: str = ""
+    """Where the job's route led when the flow was enqueued. It is empty for the default backend."""
     wait: timedelta | None = None
     expires: timedelta | None = None
     """These two count from its turn."""
@@ -65,6 +92,8 @@ class Ending(msgspec.Struct, omit_defaults=True):
     value: str | Failure | None = None
     """As it is encoded, or why it is not."""
     error: Failure | None = None
+    by: str = ""
+    """The id of the control message that has ended a job in its absence. Only that message goes on from there."""
 
 
 class Gone(Exception):
@@ -74,6 +103,14 @@ class Gone(Exception):
 class Plan:
     def __init__(self, store: Store, id: str) -> None:
         self.store, self.id, self._list = store, id, f"{HELD}flow:{id}"
+        self.unnoted: list[int] = []
+        """The jobs that were sent, while the store was too ill to note that."""
+
+    @staticmethod
+    def of(envelope: Envelope) -> tuple["Plan", int]:
+        """Return the plan of a message's flow, and the message's position in it."""
+        id, _, at = (envelope.flow or ":0").partition(":")
+        return Plan(settings().require_store("A flow"), id), int(at)
 
     def create(self, draft: Draft) -> None:
         """The head comes last, and says that the rest is whole."""
@@ -83,86 +120,133 @@ class Plan:
             self.store.remove_entry(_UNSTARTED, entry)
         head = msgspec.structs.replace(draft.head, unstarted=_stamp(now) + os.urandom(6).hex())
         self.store.add_entry(_UNSTARTED, head.unstarted, self.id.encode())
-        entries = {_entry(_NODE, at): keys.pack(node) for at, node in enumerate(draft.nodes)}
-        entries |= {_entry(_PENDING, it.parent or 0, at): b"-" for at, it in enumerate(draft.nodes) if it.in_group}
+        entries = {_entry(_Kind.NODE, at): keys.pack(node) for at, node in enumerate(draft.nodes)}
+        entries |= {_entry(_Kind.PENDING, it.parent or 0, at): b"-" for at, it in enumerate(draft.nodes) if it.in_group}
         self.store.add_entries(self._list, entries)
-        self.store.add_entries(self._list, {_entry(_HEAD, 0): keys.pack(head)})
+        self.store.add_entries(self._list, {_entry(_Kind.HEAD, 0): keys.pack(head)})
 
     def started(self) -> None:
         self.store.remove_entry(_UNSTARTED, self.head().unstarted)
 
     def exists(self) -> bool:
         self.store.vet()
-        return self.store.entry(self._list, _entry(_HEAD, 0)) is not None
+        return self.store.entry(self._list, _entry(_Kind.HEAD, 0)) is not None
 
     def delete(self) -> None:
         self.store.remove_map(self._list)
 
     def head(self) -> Head:
-        return self._get(_HEAD, 0, Head)
+        return self._get(_Kind.HEAD, 0, Head)
 
     def node(self, at: int) -> Node:
-        return self._get(_NODE, at, Node)
+        return self._get(_Kind.NODE, at, Node)
 
     def nodes(self, start: int, end: int) -> dict[int, Node]:
-        found = {at: settings().keys.unpack(data, Node) for at, data in self._range(_NODE, start, end)}
+        found = {at: settings().keys.unpack(data, Node) for at, data in self._range(_Kind.NODE, start, end)}
         if len(found) < end - start:
             raise Gone
         return found
 
     def ending(self, at: int) -> Ending | None:
         self.store.vet()
-        data = self.store.entry(self._list, _entry(_ENDING, at))
+        data = self.store.entry(self._list, _entry(_Kind.ENDING, at))
         return settings().keys.unpack(data, Ending) if data else None
 
     def endings(self, positions: list[int]) -> list[Ending]:
-        found = dict(self._range(_ENDING, positions[0], positions[-1] + 1)) if positions else {}
+        found = dict(self._range(_Kind.ENDING, positions[0], positions[-1] + 1)) if positions else {}
         if not found.keys() >= set(positions):
             raise Gone
         return [settings().keys.unpack(found[at], Ending) for at in positions]
 
+    def ended(self, start: int, end: int) -> dict[int, str]:
+        """Return the `by` of each ending in that range."""
+        return {at: settings().keys.unpack(data, Ending).by for at, data in self._range(_Kind.ENDING, start, end)}
+
+    def with_value(self, envelope: Envelope, at: int) -> Envelope:
+        """Return a job's envelope with the value that `unijob.PREVIOUS` stands for. Raises `FlowError`."""
+        previous = self.node(at).previous
+        if previous is None or not takes_previous(envelope.arguments):
+            return envelope
+        [before] = self.endings([previous])
+        if not isinstance(before.value, str):
+            raise FlowError(f"the value that it takes was not kept. {before.value and before.value.message}")
+        return envelope.replace(arguments=with_previous(envelope.arguments, before.value))
+
     def end(self, at: int, ending: Ending) -> Ending:
         """Returns the first that was recorded."""
-        self.store.add_entries(self._list, {_entry(_ENDING, at): settings().keys.pack(ending)})
-        return self._get(_ENDING, at, Ending)
+        self.store.add_entries(self._list, {_entry(_Kind.ENDING, at): settings().keys.pack(ending)})
+        return self._get(_Kind.ENDING, at, Ending)
 
     def leave(self, group: int, member: int) -> bool:
         """Returns whether all of the group's members have ended."""
-        self.store.remove_entry(self._list, _entry(_PENDING, group, member))
-        return not any(self._range(_PENDING, group, group + 1, page=1))
+        self.store.remove_entry(self._list, _entry(_Kind.PENDING, group, member))
+        return not any(self._range(_Kind.PENDING, group, group + 1, page=1))
 
     def claim(self, at: int, claimant: int) -> bool:
         """One member starts what follows. If its worker is killed, its message comes back and claims it again."""
-        self.store.add_entries(self._list, {_entry(_CLAIM, at): b"%d" % claimant})
-        return self.store.entry(self._list, _entry(_CLAIM, at)) == b"%d" % claimant
+        self.store.add_entries(self._list, {_entry(_Kind.CLAIM, at): b"%d" % claimant})
+        return self.claimant(at) == claimant
+
+    def claimant(self, at: int) -> int | None:
+        found = self.store.entry(self._list, _entry(_Kind.CLAIM, at))
+        return int(found) if found else None
 
     def sent(self, start: int, end: int) -> set[int]:
-        return {at for at, _ in self._range(_SENT, start, end)}
+        return {at for at, _ in self._range(_Kind.SENT, start, end)}
 
     def note_sent(self, positions: Iterable[int]) -> None:
-        self.store.add_entries(self._list, {_entry(_SENT, at): b"-" for at in positions})
+        self.unnoted += positions
+        self.store.add_entries(self._list, {_entry(_Kind.SENT, at): b"-" for at in self.unnoted})
+        self.unnoted = []
+
+    def running(self, start: int, end: int) -> set[int]:
+        return {at for at, _ in self._range(_Kind.RUNNING, start, end)}
+
+    def note_running(self, at: int, *, running: bool) -> None:
+        self.store.vet()
+        if running:
+            self.store.add_entries(self._list, {_entry(_Kind.RUNNING, at): b"-"})
+        else:
+            self.store.remove_entry(self._list, _entry(_Kind.RUNNING, at))
+
+    def parked(self, start: int, end: int) -> set[int]:
+        return {at for at, _ in self._range(_Kind.PARKED, start, end)}
 
     def note_parked(self, at: int, job_id: str | None) -> None:
         """None says that it no longer is."""
         if job_id:
-            self.store.add_entries(self._list, {_entry(_PARKED, at): job_id.encode()})
+            self.store.add_entries(self._list, {_entry(_Kind.PARKED, at): job_id.encode()})
         else:
-            self.store.remove_entry(self._list, _entry(_PARKED, at))
+            self.store.remove_entry(self._list, _entry(_Kind.PARKED, at))
 
     def parked_jobs(self) -> Iterator[str]:
-        return (id.decode() for _, id in self._range(_PARKED, 0, 9_999_999, page=20))
+        return (id.decode() for _, id in self._range(_Kind.PARKED, 0, _LAST_POSITION, page=20))
 
-    def _get(self, kind: str, at: int, cls: type[T]) -> T:
+    def _get(self, kind: _Kind, at: int, cls: type[T]) -> T:
         if not (data := self.store.entry(self._list, _entry(kind, at))):
             raise Gone
         return settings().keys.unpack(data, cls)
 
-    def _range(self, kind: str, start: int, end: int, page: int = 200) -> Iterator[tuple[int, bytes]]:
+    def _range(self, kind: _Kind, start: int, end: int, page: int = 200) -> Iterator[tuple[int, bytes]]:
         found = self.store.entries(self._list, f"{kind}{start:07d}", f"{kind}{end:07d}", min(page, end - start + 1))
         return ((int(entry[1:8]), data) for entry, data in found)
 
 
-def _entry(kind: str, at: int, member: int = 0) -> str:
+def new_flow_id() -> str:
+    return member_id(new_id(), 0)
+
+
+def member_id(flow_id: str, at: int) -> str:
+    """A member's id is its flow's with its position at the end, so that the one leads to the other."""
+    return f"{flow_id[:-_POSITION_DIGITS]}{at:0{_POSITION_DIGITS}x}"
+
+
+def place_of(id: str) -> tuple[str, int]:
+    """Return the flow's id and the position that this id stands for, if it is a member's."""
+    return member_id(id, 0), int(id[-_POSITION_DIGITS:], 16)
+
+
+def _entry(kind: _Kind, at: int, member: int = 0) -> str:
     return f"{kind}{at:07d}{member:07d}0"
 
 

@@ -3,6 +3,7 @@
 import mmap
 import os
 import platform
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -22,6 +23,7 @@ from unijob.store.base import Store
 _LOOK_EVERY = 0.5
 _LONG = 2.0  # so that a run shows by the time that it is 3 s old
 _TIDY_EVERY = 60.0
+_END_PATIENCE = 0.25
 
 
 class Heartbeat(Middleware):
@@ -76,7 +78,9 @@ class _Pulse:
     def end_of_run(self) -> None:
         """The process may exit before its next beat, and its run would then show for a while."""
         if self._shown:
-            self._periodic.run_once()
+            beat = threading.Thread(target=self._periodic.run_once, name="unijob: Ending a run", daemon=True)
+            beat.start()
+            beat.join(_END_PATIENCE)  # a slow store must not hold up the next job
 
     def stop(self) -> None:
         self._periodic.stop(1)

@@ -3,22 +3,26 @@
 from collections.abc import Callable
 from contextlib import suppress
 
+from unijob._adapter.base import Adapter
 from unijob._config import registry
 from unijob._config.registry import Declaration
 from unijob._config.settings import settings
 from unijob._features.base import StoreMiddleware, best_effort, store_for
+from unijob._features.pause.control import past_pauses
 from unijob._features.results import records
 from unijob._job.outcome import Outcome
 from unijob._job.run import Report
 from unijob._middleware import Batch, Execution
 from unijob._serialization.envelope import Envelope
-from unijob.errors import UnijobError
+from unijob._serialization.parked import Parked
+from unijob.errors import BrokerError, MissingKey, UnijobError
 from unijob.store.base import Store
 
 
 class Results(StoreMiddleware):
     option = "keep_result"
-    control_messages = {records.RECORD: records.record_late}
+    envelope_field = "unknown_since"  # a job that this worker does not know may have a result too
+    control_messages = {records.RECORD: past_pauses(records.record_late)}
 
     def around_send(self, batch: Batch, proceed: Callable[[], None]) -> None:
         noted = []
@@ -30,11 +34,18 @@ class Results(StoreMiddleware):
                 noted.append((store, job, envelope))
         try:
             proceed()
-        except BaseException:
+        except BaseException as error:
+            confirmed = error.confirmed if isinstance(error, BrokerError) else frozenset()
             with best_effort("noted as unsent"):
-                for store, job, envelope in [] if batch.store_is_down else noted:
-                    records.note(store, job, envelope, "unknown")
+                for store, job, envelope in noted:
+                    if not batch.store_is_down and envelope.id not in confirmed:
+                        records.note(store, job, envelope, "unknown")
             raise
+
+    def around_run(self, execution: Execution, proceed: Callable[[], Outcome]) -> Outcome:
+        if not execution.job.options.keep_result:
+            return proceed()
+        return super().around_run(execution, proceed)
 
     def run(self, store: Store, execution: Execution, proceed: Callable[[], Outcome]) -> Outcome:
         if records.note(store, execution.job, execution.envelope, "running").cancelled:
@@ -47,12 +58,30 @@ class Results(StoreMiddleware):
         return lambda report: records.amend(store, envelope.id, ["running"], progress=report)
 
     def after_run(self, execution: Execution, outcome: Outcome) -> None:
-        if outcome.kind != "blocked" and not outcome.repeated and (store := store_for(execution.adapter)):
-            with best_effort(f"noted as {outcome.kind}"):
+        store = store_for(execution.adapter)
+        if not store or outcome.kind == "blocked" or outcome.repeated:
+            return
+        with best_effort(f"noted as {outcome.kind}"):
+            if execution.job.options.keep_result:
                 records.note_outcome(store, execution, outcome)
+            elif not outcome.runs_again and not registry.find(execution.job.name):
+                with suppress(MissingKey):
+                    records.note_end_of_unknown(store, outcome)
 
     def before_retry(self, envelope: Envelope) -> None:
-        job = registry.find(envelope.job)
         with suppress(UnijobError):  # also where no store was ever made
-            if (not job or job.options.keep_result) and (store := settings().opened_store):
+            if store := _store_of_result(envelope.job):
                 records.reopen(store, envelope.id)
+
+    def before_discard(self, parked: Parked, adapter: Adapter, *, cancelled: bool) -> None:
+        with suppress(UnijobError):
+            if parked.job and (store := _store_of_result(parked.job)):
+                records.amend(store, parked.id, ["failed"], state="discarded", cancelled=cancelled)
+
+
+def _store_of_result(name: str) -> Store | None:
+    """A job that the command has not loaded may have a result."""
+    job = registry.find(name)
+    if job and not job.options.keep_result:
+        return None
+    return settings().opened_store

@@ -1,5 +1,6 @@
 """`unijob.result`."""
 
+import logging
 import math
 import time
 from collections.abc import Iterator
@@ -13,8 +14,17 @@ from unijob._features.results import records
 from unijob._features.results.records import Record, State
 from unijob._job.run import Report
 from unijob._serialization.arguments import ArgumentCodec
+from unijob._serialization.envelope import JOB_ID
 from unijob._serialization.parked import Failure
-from unijob.errors import InvalidArguments, SerializationError
+from unijob.errors import InvalidArguments, SerializationError, StoreError
+from unijob.store.memory import MemoryStore
+
+log = logging.getLogger("unijob")
+
+# All are in seconds.
+_FIRST_PAUSE = 0.005
+_LONGEST_PAUSE = 0.25
+_WARN_AFTER = 10.0
 
 
 class _Reading:
@@ -23,6 +33,7 @@ class _Reading:
             raise InvalidArguments(f"A result is found by a job's id, as in sent.id, and not by a {type(id).__name__}.")
         self.id = id
         self._record: Record | None = None
+        self._outage: StoreError | None = None
 
     @property
     def state(self) -> State:
@@ -56,13 +67,44 @@ class _Reading:
         self._record = records.read(settings().require_store("A result"), self.id)
         return self
 
+    def _is_final(self) -> bool:
+        """Read it again, and return whether waiting longer would change nothing."""
+        was_known = self._record is not None
+        try:
+            self._read()
+        except StoreError as error:
+            self._outage = error
+            return self.state not in ("waiting", "running", "unknown")
+        self._outage = None
+        if self._record:
+            return self.state not in ("waiting", "running")
+        # A job that was sent while the store was down, or that is in the outbox, has no record until it starts.
+        can_appear = JOB_ID.match(self.id) and not isinstance(settings().opened_store, MemoryStore)
+        return was_known or not can_appear
+
     def _pauses(self, timeout: Duration | None) -> Iterator[float]:
+        """Yield how long to sleep before each further reading. The timeout is checked, and runs, from this call."""
         seconds = math.inf if timeout is None else duration("timeout", timeout).total_seconds()
-        deadline, pause = time.monotonic() + seconds, 0.005
-        while self.state in ("waiting", "running"):
-            if (left := deadline - time.monotonic()) <= 0:
-                raise TimeoutError(f"The job {self.id} is still {self.state} after {seconds:g} s.")
-            yield min(pause := min(pause * 1.5, 0.25), left)
+        began = time.monotonic()
+
+        def pauses() -> Iterator[float]:
+            pause, warned = _FIRST_PAUSE, False
+            while (waited := time.monotonic() - began) < seconds:
+                if waited > _WARN_AFTER and not warned and (self._outage or not self._record):
+                    log.warning("The job %s is still %s.%s", self.id, self.state, self._why_unknown())
+                    warned = True
+                pause = min(pause * 1.5, _LONGEST_PAUSE)
+                yield min(pause, seconds - waited)
+            raise TimeoutError(f"The job {self.id} is still {self.state} after {seconds:g} s.{self._why_unknown()}")
+
+        return pauses()
+
+    def _why_unknown(self) -> str:
+        if self._outage:
+            return f" {self._outage}"
+        if not self._record:
+            return " It has not started, or it has no keep_result, or its result has expired."
+        return ""
 
     def __repr__(self) -> str:
         return f"<unijob result {self.id}: {self.state}>"
@@ -72,10 +114,13 @@ class Result(_Reading):
     """What became of a flow, or of a job that has `keep_result`."""
 
     def wait(self, timeout: Duration | None = None) -> Self:
-        """Read it again until it is neither waiting nor running, and return it. Raises TimeoutError."""
-        for pause in self._read()._pauses(timeout):
-            time.sleep(pause)
-            self._read()
+        """Read it again until the job has ended, and return it. Raises TimeoutError.
+
+        It also waits while the store is down, and for a job that is "unknown" so far.
+        """
+        pauses = self._pauses(timeout)
+        while not self._is_final():
+            time.sleep(next(pauses))
         return self
 
 
@@ -85,9 +130,9 @@ class AsyncResult(_Reading):
     async def wait(self, timeout: Duration | None = None) -> Self:
         import asyncio
 
-        for pause in (await to_thread(self._read))._pauses(timeout):
-            await asyncio.sleep(pause)
-            await to_thread(self._read)
+        pauses = self._pauses(timeout)
+        while not await to_thread(self._is_final):
+            await asyncio.sleep(next(pauses))
         return self
 
 

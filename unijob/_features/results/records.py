@@ -12,6 +12,7 @@ from unijob._adapter.base import Adapter
 from unijob._config.registry import Declaration
 from unijob._config.settings import settings
 from unijob._features.base import control_message, later, worker_name
+from unijob._features.pause.control import keep_copy
 from unijob._hooks.events import printable
 from unijob._job.outcome import Outcome
 from unijob._job.run import Report
@@ -83,6 +84,10 @@ def amend(store: Store, id: str, states: Collection[State], **changes: object) -
         store.change(f"result:{id}", change)
 
 
+def forget(store: Store, id: str) -> None:
+    store.change(f"result:{id}", lambda stored: (b"{}", 0, None))
+
+
 def note_outcome(store: Store, execution: Execution, outcome: Outcome) -> None:
     job, adapter, envelope = execution.job, execution.adapter, outcome.envelope
     news = _news(job, envelope, _STATES.get(outcome.kind, "waiting"))
@@ -98,7 +103,18 @@ def note_outcome(store: Store, execution: Execution, outcome: Outcome) -> None:
             raise
         # It waits on the broker, so that the job need not run again, nor its worker wait.
         late = control_message(RECORD, adapter, envelope.queue, timings.store_retry, (envelope.id, news))
+        keep_copy(adapter, late)
         execution.follow_ups.append(late)
+
+
+def note_end_of_unknown(store: Store, outcome: Outcome) -> None:
+    """This worker lacks the job's options, so it only changes the record that the sender wrote, if there is one."""
+    cancelled = outcome.kind == "cancelled"
+    state = "failed" if outcome.kind == "parked" else "discarded"
+    errors = [outcome.error] if outcome.error else []
+    store.vet()
+    changes = {"state": state, "cancelled": cancelled, "errors": errors, "changed_at": _clock.now()}
+    amend(store, outcome.envelope.id, ["waiting", "running"], **changes)
 
 
 def reopen(store: Store, id: str) -> None:
@@ -116,7 +132,9 @@ def record_late(message: Envelope, adapter: Adapter) -> None:
         return
     except (StoreError, ConfigurationError, MissingKey) as error:
         log.warning("A result cannot be stored yet. %s", error)
-        adapter.resend([later(message, timings.store_retry)])
+        again = later(message, timings.store_retry)
+        keep_copy(adapter, again)
+        adapter.resend([again])
 
 
 def _news(job: Declaration, envelope: Envelope, state: State) -> Record:
