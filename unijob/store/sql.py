@@ -12,6 +12,7 @@ from sqlalchemy.exc import DBAPIError, IntegrityError
 from unijob._adapter.url import BackendURL
 from unijob.store.base import HELD, Store, in_batches
 from unijob.store.database import Database
+from unijob.store.presence import SqlPresence
 
 _SWEEP_EVERY = 60.0
 _NEVER = 1e15
@@ -38,6 +39,7 @@ class SqlStore(Store):
         self.name = str(url)
         self._start = f"{namespace}:"
         self._database = Database(url)
+        self.presence = SqlPresence(self._database.dialect, self._database.run)
         self._next_sweep = 0.0
 
     def _create(self) -> None:
