@@ -46,12 +46,9 @@ def status(adapters: Mapping[str, Adapter], *, prefix_known: bool = True, raisin
     """A backend that cannot be counted hides no other. If it is the only one, its error is raised, or else noted."""
     rows, trouble = Counter[str](), None
     try:
-        for outbox in outboxes():  # first, since their jobs go on to the broker
-            rows.update(outbox.counts())
+        rows = _outbox_rows()  # first, since their jobs go on to the broker
     except StoreError as error:
         trouble = str(error)
-    for name in [name for name in rows if name not in settings().names]:
-        rows[DEFAULT_BACKEND] += rows.pop(name)
     found = _standings(adapters, prefix_known, raising)
     for name, each in found.items():
         if rows[name]:
@@ -60,6 +57,28 @@ def status(adapters: Mapping[str, Adapter], *, prefix_known: bool = True, raisin
         elif trouble:
             found[name] = replace(each, drained=None if each.drained else each.drained, note=trouble, outbox=None)
     return found
+
+
+def _outbox_rows() -> Counter[str]:
+    """Count this application's rows by backend. Those of a backend that was removed count for the default one."""
+    rows = Counter[str]()
+    for outbox in outboxes():
+        for label, count in outbox.counts().items():
+            if label.may_be_ours():
+                backend = label.backend if label.backend in settings().names else DEFAULT_BACKEND
+                rows[backend] += count
+    return rows
+
+
+def untaken_rows() -> dict[str, int] | None:
+    """Count by job the rows in the outbox that no worker takes; None while its database is down."""
+    rows = Counter[str]()
+    try:
+        for outbox in outboxes():
+            rows.update(outbox.untaken())
+    except StoreError:
+        return None
+    return dict(sorted(rows.items()))
 
 
 def _standings(adapters: Mapping[str, Adapter], prefix_known: bool, raising: bool) -> dict[str, Standing]:

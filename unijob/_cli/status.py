@@ -9,6 +9,7 @@ from unijob._admin.showing import UNKNOWN, span
 from unijob._admin.status import Standing
 from unijob._admin.workers import workers
 from unijob._cli.common import json_option, print_json, print_table, with_app
+from unijob._hooks.events import printable
 from unijob._worker.app import App
 from unijob.errors import ConfigurationError, StoreError
 
@@ -23,7 +24,7 @@ def status(app: App, as_json: bool) -> None:
     """Count the jobs in each queue of each backend, and say whether it is drained."""
     adapters = app.adapters
     found, blocked = admin.status(adapters, prefix_known=bool(app.modules)), admin.blocked()
-    alive = _count_workers()
+    alive, untaken = _count_workers(), admin.untaken_rows()
     if as_json:
         backends = {name: {"backend": adapters[name].name, **asdict(each)} for name, each in found.items()}
         print_json(
@@ -32,6 +33,7 @@ def status(app: App, as_json: bool) -> None:
                 "backends": backends,
                 "blocked": blocked,
                 "workers": alive,
+                "untaken": untaken,
             }
         )
     else:
@@ -43,6 +45,9 @@ def status(app: App, as_json: bool) -> None:
             click.echo(f"Also paused, though no queue has that name: {', '.join(unused)}.")
         if blocked != 0:
             click.echo(f"Waiting for a limit or a rate, in the store: {'?' if blocked is None else blocked}.")
+        if untaken:
+            listed = ", ".join(f"{count:,} of {printable(job)}" for job, count in untaken.items())
+            click.echo(f"In the outbox, and taken by no worker: {listed}. Start a worker of their application.")
         if alive == 0 and not all(each.drained for each in found.values()):
             click.echo("No worker is running.")
     if failures := [name for name, each in found.items() if not each.answered]:

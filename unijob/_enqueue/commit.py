@@ -3,40 +3,48 @@
 import logging
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from unijob._adapter.base import Adapter
 from unijob._enqueue.bulk import batches
-from unijob._enqueue.enqueue import send, try_to_send
-from unijob._enqueue.outbox import BATCH, Outbox
+from unijob._enqueue.enqueue import send
+from unijob._enqueue.outbox import Outbox
 from unijob._enqueue.routing import by_backend
+from unijob._enqueue.rows import RowToSend, in_batches, send_rows
 from unijob._enqueue.transactions import Pending
 from unijob._fork import PerProcess
 from unijob._hooks.events import emit
 from unijob._runtime import runtime
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Failure
+from unijob._threads import in_the_background
 from unijob._timings import timings
-from unijob.errors import EnqueueError, StoreError
+from unijob.errors import EnqueueError, StoreError, UnijobError
 
 log = logging.getLogger("unijob")
+
+_MOST_IN_THE_BACKGROUND = 4
 
 
 @dataclass
 class _Outages:
     down: set[Adapter] = field(default_factory=set)
     """The backends whose last send after a commit failed. No commit waits for those."""
-    trying: PerProcess[threading.Semaphore] = field(default_factory=lambda: PerProcess(lambda: threading.Semaphore(4)))
+    trying: PerProcess[threading.Semaphore] = field(
+        default_factory=lambda: PerProcess(lambda: threading.Semaphore(_MOST_IN_THE_BACKGROUND))
+    )
 
 
 def release(committed: Iterable[Pending]) -> None:
     """Send the jobs that this commit was the last for. Only one without a row can make this raise."""
+    send_committed([each for each in committed if each.committed()])
+
+
+def send_committed(committed: Iterable[Pending]) -> None:
     in_memory, with_rows = [], defaultdict(list)
     for each in committed:
-        if not each.committed():
-            continue
         if each.outbox:
             with_rows[each.outbox, each.job.adapter].append(each)
         else:
@@ -44,47 +52,64 @@ def release(committed: Iterable[Pending]) -> None:
     outages = runtime[_Outages]
     for (outbox, adapter), jobs in with_rows.items():
         if adapter not in outages.down:
-            _send_rows(outbox, adapter, jobs)
+            _send_with_rows(outbox, adapter, jobs)
         elif outages.trying.get().acquire(blocking=False):  # that is also how it learns that the broker is back
-            threading.Thread(target=_try_in_background, args=[outbox, adapter, jobs], daemon=True).start()
+            arguments = outbox, adapter, jobs
+            threading.Thread(target=_try_in_background, args=arguments, name="unijob-outbox", daemon=True).start()
         else:
-            _leave(jobs)
+            for each in jobs:
+                emit("outboxed", each.job.envelope)
     _send_from_memory(in_memory)
 
 
-def _send_rows(outbox: Outbox, adapter: Adapter, jobs: list[Pending]) -> None:
-    down, done = runtime[_Outages].down, 0
+def _send_with_rows(outbox: Outbox, adapter: Adapter, jobs: list[Pending]) -> None:
+    """Whatever is not sent now is left to a relay. An error that was raised would pass for a failed commit."""
+    down = runtime[_Outages].down
+    written_at = min(each.written_at for each in jobs)
+    waiting = deque(in_batches([RowToSend(each.row, each.job.envelope) for each in jobs], adapter))
+    left: list[RowToSend] = []
+    trouble: Exception | None = None
     try:
-        for envelopes in batches((each.job.envelope for each in jobs), min(adapter.batch_size, BATCH)):
-            batch = jobs[done : done + len(envelopes)]
-            if time.monotonic() - batch[0].written_at > timings.lease / 3:  # a relay may be about to take them
-                ours = {row.id for row in outbox.claim_own([each.row for each in batch])}
-                batch = [each for each in batch if each.row in ours]
-            if batch:
-                try_to_send(adapter, [each.job.envelope for each in batch])
+        while waiting:
+            if time.monotonic() - written_at > timings.lease / 3:  # a relay may be about to take them
+                waiting[0] = _still_ours(outbox, waiting[0])
+            batch = waiting.popleft()
+            if isinstance(trouble, StoreError) and batch and batch[0].needs_the_store:
+                left += batch  # each would wait out a timeout of its own
+                continue
+            unsent = send_rows(outbox, adapter, batch) if batch else None
+            if not unsent:
                 down.discard(adapter)
-            done += len(envelopes)
-            if batch:
-                outbox.delete([each.row for each in batch])
-    except Exception as error:  # raised, it would pass for a failed commit
-        if isinstance(error, EnqueueError):
-            down.add(adapter)
-        unexpected = not isinstance(error, EnqueueError | StoreError)
-        log.warning("Jobs stay in the outbox, from which a worker will send them. %s", error, exc_info=unexpected)
-        _leave(jobs[done:])
+                continue
+            left += unsent.rows
+            trouble = unsent.error
+            if unsent.refusal:
+                down.discard(adapter)
+            elif isinstance(trouble, EnqueueError):
+                down.add(adapter)
+                break
+    except Exception as error:  # the outbox itself has failed
+        trouble = error
+    if trouble:
+        trace = None if isinstance(trouble, UnijobError) else trouble
+        log.warning("Jobs stay in the outbox, from which a worker will send them. %s", trouble, exc_info=trace)
+    for batch in (left, *waiting):
+        for row in batch:
+            emit("outboxed", row.envelope)
+
+
+def _still_ours(outbox: Outbox, batch: list[RowToSend]) -> list[RowToSend]:
+    claimed = {row.id for row in outbox.claim_own([row.id for row in batch])}
+    return [row for row in batch if row.id in claimed]
 
 
 def _try_in_background(outbox: Outbox, adapter: Adapter, jobs: list[Pending]) -> None:
     try:
-        _send_rows(outbox, adapter, jobs)
-        outbox.close()
+        with in_the_background():
+            _send_with_rows(outbox, adapter, jobs)
+            outbox.close()
     finally:
         runtime[_Outages].trying.get().release()
-
-
-def _leave(jobs: list[Pending]) -> None:
-    for each in jobs:
-        emit("outboxed", each.job.envelope)
 
 
 def _send_from_memory(jobs: list[Pending]) -> None:
@@ -106,7 +131,9 @@ def _send_from_memory(jobs: list[Pending]) -> None:
             except BaseException as error:  # inline, a job's own
                 errors.append(error)
                 if isinstance(error, EnqueueError) and not adapter.in_caller:
-                    outage, unsent = error, unsent + batch
+                    unsent += [envelope for envelope in batch if envelope.id not in error.confirmed]
+                    if not error.refusal:
+                        outage = error
     if unsent:
         cause = next(error for error in errors if isinstance(error, EnqueueError))
         failure = EnqueueError(
