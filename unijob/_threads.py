@@ -22,10 +22,26 @@ T = TypeVar("T")
 _LONGEST_IDLE = 5.0
 
 
+Scope = Callable[[], AbstractContextManager[object]]
+
+
 @dataclass
-class ThreadScopes:
-    by_integration: dict[str, Callable[[], AbstractContextManager[object]]] = field(default_factory=dict)
-    """What stands around the life of each background thread, such as its own database connections."""
+class Scopes:
+    """What each integration does about the threads that it does not start itself, by the integration's name."""
+
+    of_background_threads: dict[str, Scope] = field(default_factory=dict)
+    """They stand around the life of each, to give it its own database connections."""
+    of_coroutines: dict[str, Scope] = field(default_factory=dict)
+    """They stand around a coroutine outside a run, to prepare the thread that will make its queries."""
+
+
+@contextmanager
+def around_a_coroutine() -> Iterator[None]:
+    """Stand around the application's coroutine that has a job's carried values, but is outside its run's hooks."""
+    with ExitStack() as entered:
+        for scope in list(runtime[Scopes].of_coroutines.values()):
+            entered.enter_context(scope())
+        yield
 
 
 @contextmanager
@@ -33,7 +49,7 @@ def in_the_background() -> Iterator[None]:
     """Stand around the life of a thread that may call the application's code, such as a hook or a route."""
     with ExitStack() as entered:
         with between_forks():
-            for scope in list(runtime[ThreadScopes].by_integration.values()):
+            for scope in list(runtime[Scopes].of_background_threads.values()):
                 entered.enter_context(scope())
         yield
 

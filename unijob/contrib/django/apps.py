@@ -10,13 +10,16 @@ class UnijobConfig(AppConfig):
     label = "unijob"
 
     def ready(self) -> None:
-        from unijob.contrib.django import around, mail, outbox, records, settings, transactions
+        from unijob.contrib.django import around, mail, outbox, records, settings, tenants, threads, transactions
 
-        for part in (around, mail, outbox, records, transactions):
+        for part in (around, mail, outbox, records, threads, transactions):
             part.install()
+        if tenants.are_used():
+            tenants.install()
         settings.apply()
         setting_changed.connect(settings.on_change)
         checks.register(settings.check, "unijob")
+        checks.register(outbox.check_routers, "unijob")
         autodiscover_modules("jobs")
         if django.VERSION >= (6,):
             from unijob.contrib.django import task_backend

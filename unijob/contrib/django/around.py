@@ -1,10 +1,12 @@
 """What Django does around a request, done around a job."""
 
+import inspect
 import threading
 from asyncio import AbstractEventLoop
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import copy_context
 from functools import partial
 from typing import Any
 
@@ -16,15 +18,23 @@ from django.utils import timezone, translation
 from unijob._compat import off_the_loop
 from unijob._config import registry
 from unijob._execute import loops
-from unijob._hooks.context import carry
-from unijob._hooks.hooks import around_perform
-from unijob._job.run import Run
+from unijob._hooks.context import carry_by_default, set_by_functions
+from unijob._hooks.hooks import around_perform, hooks_for
+from unijob._job.run import Run, current
+from unijob._runtime import runtime
+from unijob._threads import Scopes
+from unijob.contrib.django.compat import orm_executor
 
 
 def install() -> None:
-    carry("language", get=translation.get_language, restore=_in_language)
-    carry("timezone", get=_zone, restore=_in_zone)
+    carry_by_default("language", get=translation.get_language, restore=_in_language, distinct=False)
+    carry_by_default("timezone", get=_zone, restore=_in_zone, distinct=False)
+    install_for_runs()
+
+
+def install_for_runs() -> None:
     around_perform(_with_fresh_connections)
+    runtime[Scopes].of_coroutines["django"] = _with_the_async_orm
 
 
 def _in_language(code: str | None) -> AbstractContextManager[Any]:
@@ -32,9 +42,12 @@ def _in_language(code: str | None) -> AbstractContextManager[Any]:
 
 
 def _zone() -> str | float:
-    """Its name, or for a fixed one its offset in minutes."""
+    """The current time zone's name, or for a fixed one its offset in minutes."""
     zone = timezone.get_current_timezone()
-    return getattr(zone, "key", None) or float(timezone.now().astimezone(zone).utcoffset().total_seconds() / 60)
+    name: str | None = getattr(zone, "key", None)
+    if name:
+        return name
+    return float(timezone.now().astimezone(zone).utcoffset().total_seconds() / 60)
 
 
 def _in_zone(zone: str | float | None) -> AbstractContextManager[Any]:
@@ -61,21 +74,56 @@ class _OnThisThread(Executor):
 
 
 def _with_fresh_connections(run: Run) -> Iterator[None]:
-    if run.inline:  # they are the caller's, and may be in a transaction
-        if loops.on_own_loop():
+    with ExitStack() as entered:
+        if not run.inline:  # then they are the caller's, and may be in a transaction
+            entered.enter_context(_closing_stale(_close_on_this_thread))
+        elif loops.on_own_loop():
             AsyncToSync.executors.current = _OnThisThread()  # it is set in the job's context alone
+        if _has_a_coroutine(run):
+            entered.enter_context(_with_the_async_orm())
+        yield
+
+
+def _has_a_coroutine(run: Run) -> bool:
+    job = registry.find(run.name)
+    if job and job.is_async:
+        return True
+    return any(map(inspect.isasyncgenfunction, hooks_for("around_perform", run.name)))
+
+
+@contextmanager
+def _with_the_async_orm() -> Iterator[None]:
+    """Prepare the thread on which a coroutine's queries are made. It has connections of its own."""
+    thread: AbstractContextManager[None]
+    if current().inline:
+        thread = nullcontext()
+    elif threading.current_thread() is threading.main_thread():
+        thread = _closing_stale(lambda: SyncToAsync.single_thread_executor.submit(_close_on_this_thread).result())
+    else:
+        thread = _with_a_thread_of_its_own()
+    with thread, _carried_to_the_orm():
+        yield
+
+
+@contextmanager
+def _carried_to_the_orm() -> Iterator[None]:
+    """Set the carried values on that thread too, since one such as a tenant's schema belongs to the connection."""
+    in_the_context = (_in_language, _in_zone)  # asgiref takes these along
+    values = [(carried, value) for carried, value in set_by_functions() if carried.restore not in in_the_context]
+    if not values:
         yield
         return
-    job = registry.find(run.name)
-    with _closing_stale(_close_on_this_thread):
-        if not (job and job.is_async):
-            yield
-        elif threading.current_thread() is threading.main_thread():
-            # The async ORM works on asgiref's one thread, which has connections of its own.
-            with _closing_stale(lambda: SyncToAsync.single_thread_executor.submit(_close_on_this_thread).result()):
-                yield
-        else:
-            yield from _with_a_thread_of_its_own()
+    executor, context, entered = orm_executor(), copy_context(), ExitStack()
+
+    def enter() -> None:
+        for carried, value in values:
+            entered.enter_context(carried.set_to(value))
+
+    try:
+        executor.submit(context.run, enter).result()
+        yield
+    finally:
+        executor.submit(context.run, entered.close).result()
 
 
 @contextmanager
@@ -87,9 +135,11 @@ def _closing_stale(close: Callable[[], object]) -> Iterator[None]:
         close()
 
 
+@contextmanager
 def _with_a_thread_of_its_own() -> Iterator[None]:
     """Async jobs that share a loop each get a thread for the ORM, and so a connection, as requests do under ASGI."""
-    SyncToAsync.thread_sensitive_context.set(context := ThreadSensitiveContext())
+    context = ThreadSensitiveContext()
+    SyncToAsync.thread_sensitive_context.set(context)
     try:
         yield
     finally:

@@ -1,9 +1,10 @@
 """Django's and asgiref's private names."""
 
 import threading
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
-from asgiref.sync import AsyncToSync
+from asgiref.sync import AsyncToSync, SyncToAsync
 
 
 def in_a_real_transaction(connection: Any) -> bool:
@@ -19,3 +20,22 @@ def waiting_thread() -> threading.Thread | None:
     """The thread that is waiting in `async_to_sync` for this coroutine, unless the coroutine has outlived that call."""
     executor: Any = getattr(AsyncToSync.executors, "current", None)
     return None if getattr(executor, "_broken", True) else executor._work_thread
+
+
+def orm_executor() -> Executor:
+    """The executor on which `sync_to_async`, and so the async ORM, works for this context."""
+    chosen: Executor | None = getattr(AsyncToSync.executors, "current", None)
+    if chosen and not getattr(chosen, "_broken", False):
+        return chosen
+    context = SyncToAsync.thread_sensitive_context.get(None)
+    if context is None:
+        return SyncToAsync.single_thread_executor
+    return SyncToAsync.context_to_thread_executor.setdefault(context, ThreadPoolExecutor(max_workers=1))
+
+
+def orm_thread() -> threading.Thread | None:
+    """The thread of `orm_executor`, if it has started."""
+    executor = orm_executor()
+    if isinstance(executor, ThreadPoolExecutor):
+        return next(iter(executor._threads), None)
+    return getattr(executor, "_work_thread", threading.current_thread())

@@ -7,21 +7,20 @@ Django's callbacks miss a `commit()` or a `savepoint_rollback()` made by hand, s
 """
 
 import itertools
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from django.db import connections
-from django.db.backends.signals import connection_created
 
 from unijob._enqueue import transactions
-from unijob._enqueue.commit import release
+from unijob._enqueue.commit import release, send_committed
 from unijob._enqueue.transactions import Pending
 from unijob._runtime import runtime
 from unijob.contrib.django import outbox
 from unijob.contrib.django.compat import in_a_real_transaction, waiting_thread
+from unijob.contrib.django.threads import connections_of
 
 _ticks = itertools.count()
 
@@ -29,18 +28,6 @@ _ticks = itertools.count()
 def install() -> None:
     if _open_transactions not in runtime[transactions.Finders].transactions:
         runtime[transactions.Finders].transactions.append(_open_transactions)
-    connection_created.connect(_note_connection)
-    for connection in connections.all(initialized_only=True):
-        _note_connection(connection)
-
-
-class _Connections:
-    def __init__(self) -> None:
-        self.by_thread: weakref.WeakKeyDictionary[threading.Thread, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
-
-
-def _note_connection(connection: Any, **details: Any) -> None:
-    runtime[_Connections].by_thread.setdefault(threading.current_thread(), weakref.WeakSet()).add(connection)
 
 
 class _Waiting:
@@ -59,8 +46,7 @@ class _Waiting:
 
 def _open_transactions() -> Iterator[transactions.Transaction]:
     """Under `async_to_sync`, the async ORM works on the caller's thread, in its transaction."""
-    caller = waiting_thread()
-    callers = runtime[_Connections].by_thread.get(caller, ()) if caller else ()
+    callers = connections_of(waiting_thread())
     for connection in dict.fromkeys([*connections.all(initialized_only=True), *callers]):
         if in_a_real_transaction(connection):
             yield partial(_hold, connection)
@@ -82,11 +68,12 @@ class _Watch:
         self._savepoints: dict[str, int] = {}  # when each was made; one that is not here is older than every job
 
     def run_and_clear_commit_hooks(self, run_the_hosts: Callable[[], None]) -> None:
-        jobs = self._take()
+        # A callback may commit another transaction, which then has to know that it is the last.
+        jobs = [job for job in self._take() if job.committed()]
         try:
             run_the_hosts()
         finally:
-            release(jobs)
+            send_committed(jobs)
 
     def commit(self, own: Callable[[], None]) -> None:
         waiting = [entry[1].pending for entry in self._connection.run_on_commit if isinstance(entry[1], _Waiting)]
@@ -118,7 +105,8 @@ class _Watch:
     def _take(self, after: int = -1) -> list[Pending]:
         jobs, kept = [], []
         for entry in self._connection.run_on_commit:
-            if isinstance(callback := entry[1], _Waiting) and callback.since > after:
+            callback = entry[1]
+            if isinstance(callback, _Waiting) and callback.since > after:
                 jobs += callback.take()
             else:
                 kept.append(entry)
