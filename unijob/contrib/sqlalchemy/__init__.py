@@ -1,17 +1,21 @@
 """SQLAlchemy, plain or async: records as arguments, one session for each run, and sending after commit."""
 
+import sys
+from functools import partial
+from importlib import import_module
 from typing import Any
 
-from sqlalchemy import MetaData
-from sqlalchemy.ext.asyncio import async_sessionmaker
-from sqlalchemy.orm import sessionmaker
+from sqlalchemy import Engine, MetaData, Table
+from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession, async_sessionmaker
+from sqlalchemy.orm import Session, sessionmaker
 
 from unijob._enqueue.outbox import Outboxes
 from unijob._hooks.hooks import around_perform
 from unijob._runtime import runtime
 from unijob._serialization.registered import register_type
-from unijob.contrib.sqlalchemy import records, sessions, transactions
-from unijob.contrib.sqlalchemy.outbox import Databases
+from unijob.contrib.sqlalchemy import flask, records, sessions, transactions
+from unijob.contrib.sqlalchemy.installations import Installation, Installations
+from unijob.contrib.sqlalchemy.outbox import Databases, table_in
 from unijob.contrib.sqlalchemy.sessions import session
 from unijob.errors import ConfigurationError
 
@@ -19,30 +23,92 @@ __all__ = ["install", "session"]
 
 
 def install(maker: Any, *, name: str = "default", outbox: bool = True, metadata: MetaData | None = None) -> None:
-    """Call it with a `sessionmaker` or an `async_sessionmaker`, in producers and workers alike.
+    """Call it with what your sessions come from, in producers and workers alike.
 
-    Give each further one a `name`, which is stored with its records. `outbox=False` is for a replica. With `metadata`,
-    the outbox's table is left to your migrations.
+    That is a `sessionmaker` or an `async_sessionmaker`, Flask-SQLAlchemy's `db`, or the engine if you write
+    `Session(engine)`. Give each further one a `name`, which is stored with its records. `outbox=False` is for a
+    replica. With `metadata`, the outbox's table is left to your migrations.
     """
-    maker = getattr(maker, "session_factory", maker)  # a scoped_session
-    if runtime[sessions.Makers].by_name.get(name) is maker:
+    source = maker.session if flask.is_extension(maker) else maker
+    source = getattr(source, "session_factory", source)  # a scoped_session
+    installed = runtime[Installations].by_name
+    if name in installed and installed[name].source is source:
+        if databases := installed[name].databases:
+            databases()  # an application factory has made new engines
         return
-    if isinstance(maker, async_sessionmaker):
-        # Events need a class of its own, or they would reach every session in the program.
-        base = maker.kw.get("sync_session_class") or maker.class_.sync_session_class
-        target = type(base.__name__, (base,), {})
-        maker.configure(sync_session_class=target)
-        around_perform(sessions.close_async)
-    elif isinstance(maker, sessionmaker):
-        target = maker.class_
-    else:
-        raise ConfigurationError(f"install takes a sessionmaker, and was given a {type(maker).__name__}.")
-    target._unijob_name = name  # type: ignore[attr-defined]
-    runtime[sessions.Makers].by_name[name] = maker
-    around_perform(sessions.close_plain)
-    register_type(records.Record, "sqlalchemy", encode=records.key_of, decode=records.load, subclasses=True)
+    installation = _installation(name, source)
     if outbox:
-        databases = runtime[Outboxes].finders[f"sqlalchemy {name}"] = Databases(maker, metadata)
-        target._unijob_databases = databases  # type: ignore[attr-defined]
-        databases()
-    transactions.watch(target)
+        _add_outbox(installation, metadata)
+    installed[name] = installation
+    if installation.session_class is not Session:
+        installation.session_class._unijob_installation = installation  # type: ignore[attr-defined]
+    if flask.extension_of(source):
+        around_perform(flask.in_an_application_context)
+    if isinstance(source, async_sessionmaker | AsyncEngine):
+        around_perform(sessions.close_async)
+    around_perform(sessions.close_plain)
+    register_type(records.MappedInstance, "sqlalchemy", encode=records.key_of, decode=records.load, subclasses=True)
+    transactions.watch(installation.session_class)
+
+
+def _installation(name: str, source: Any) -> Installation:
+    if isinstance(source, Engine | AsyncEngine):
+        return Installation(name, source, Session, lambda: [_plain(source)], partial(_session_on, source))
+    if db := flask.extension_of(source):
+        return Installation(name, source, source.class_, lambda: list(flask.engines_of(db).values()), db.session)
+    if isinstance(source, sessionmaker):
+        return Installation(name, source, source.class_, partial(_bound_to, source), source)
+    if isinstance(source, async_sessionmaker):
+        # Events need a class of its own, or they would reach every session in the program.
+        base = source.kw.get("sync_session_class") or source.class_.sync_session_class
+        own_class = type(base.__name__, (base,), {})
+        source.configure(sync_session_class=own_class)
+        return Installation(name, source, own_class, partial(_bound_to, source), source)
+    given = f"the class {source.__name__}" if isinstance(source, type) else f"a {type(source).__name__}"
+    raise ConfigurationError(
+        f"install takes a sessionmaker, an engine or Flask-SQLAlchemy's db, and was given {given}. "
+        "If you write Session(engine), give it the engine."
+    )
+
+
+def _add_outbox(installation: Installation, metadata: MetaData | None) -> None:
+    db = flask.extension_of(installation.source)
+    if not installation.engines():
+        way_out = "Call it after db.init_app(app)" if db else "Call it once the sessionmaker is bound"
+        raise ConfigurationError(
+            f"install found no engine to keep an outbox in, so a crash or an outage could lose jobs. {way_out}, "
+            "or give outbox=False."
+        )
+    table = None if metadata is None else table_in(metadata)
+
+    def tables() -> dict[Engine, Table | None]:
+        if db:  # each of its binds has a metadata of its own
+            engines = flask.engines_of(db).items()
+            return {
+                engine: table if metadata and metadata.info.get("bind_key") == key else None for key, engine in engines
+            }
+        return dict.fromkeys(installation.engines(), table)
+
+    installation.databases = Databases(tables)
+    installation.databases()
+    runtime[Outboxes].finders[f"sqlalchemy {installation.name}"] = installation.databases
+
+
+def _bound_to(maker: Any) -> list[Engine]:
+    binds = [maker.kw.get("bind"), *(maker.kw.get("binds") or {}).values()]
+    return [_plain(bind) for bind in binds if bind is not None]
+
+
+def _plain(bind: Any) -> Engine:
+    """The plain engine behind an async one, or behind a connection."""
+    engine: Engine = getattr(bind, "sync_engine", bind).engine
+    return engine
+
+
+def _session_on(engine: Engine | AsyncEngine) -> Any:
+    """An application that uses SQLModel gets its kind of session, which also has `exec`."""
+    if "sqlmodel" not in sys.modules:
+        return AsyncSession(engine) if isinstance(engine, AsyncEngine) else Session(engine)
+    if isinstance(engine, AsyncEngine):
+        return import_module("sqlmodel.ext.asyncio.session").AsyncSession(engine)
+    return import_module("sqlmodel").Session(engine)

@@ -3,12 +3,31 @@
 from collections.abc import Callable
 from typing import Any
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, Engine
+from sqlalchemy.orm import Session
 from sqlalchemy.orm.mapper import _all_registries
 
 
 def every_mapper() -> list[Any]:
     return [mapper for registry in _all_registries() for mapper in registry.mappers]
+
+
+def has_unflushed_changes(session: Session) -> bool:
+    """`session.new` and `session.dirty` copy all that is pending, each time that they are asked."""
+    if session._new or session._deleted:
+        return True
+    changed = (state.obj() for state in session.identity_map._modified)
+    return any(record is not None and session.is_modified(record) for record in changed)
+
+
+def is_set_to_autocommit(connection: Connection) -> bool:
+    """Whether its engine or its execution options say so."""
+    return connection._is_autocommit_isolation()
+
+
+def flask_engines(db: Any) -> dict[Any, dict[str | None, Engine]]:
+    """Flask-SQLAlchemy's engines, by application and bind key. Its public way needs an application context."""
+    return dict(db._app_engines)
 
 
 def around_commit(connection: Connection, before: Callable[[], None], after: Callable[[], None]) -> None:

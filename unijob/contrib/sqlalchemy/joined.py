@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 
 from sqlalchemy import Connection, event
 
@@ -27,7 +28,7 @@ class _Jobs:
         event.listen(connection, "release_savepoint", lambda *given: self._keep(self._take(1)))
         event.listen(connection, "rollback_savepoint", lambda *given: self._drop(self._take(1)))
         event.listen(connection, "rollback", lambda *given: self._drop(self._take(len(self.levels))))
-        around_commit(connection, lambda: write(connection, sum(self.levels, [])), self._send)  # noqa: RUF017
+        around_commit(connection, lambda: write(connection, list(chain(*self.levels))), self._send)
 
     def _take(self, count: int) -> list[Pending]:
         jobs = [job for level in self.levels[-count:] for job in level]

@@ -3,7 +3,9 @@
 import asyncio
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import Context
 from typing import Any, TypeVar
 
 import sqlalchemy as sql
@@ -13,6 +15,7 @@ from sqlalchemy.util import await_only, greenlet_spawn
 from sqlalchemy.util.concurrency import in_greenlet
 
 from unijob._config.settings import settings
+from unijob._conflicts import retrying_conflicts
 from unijob._enqueue.aenqueue import to_thread
 from unijob._enqueue.outbox import INSERT, TABLE, Outbox, Statement
 from unijob._enqueue.transactions import Pending, rows_for
@@ -20,6 +23,12 @@ from unijob._fork import ClosedAtFork, PerProcess
 from unijob.errors import ConfigurationError, StoreError
 
 T = TypeVar("T")
+
+_SCHEMA_ON_POSTGRESQL = sql.text(
+    "select coalesce("
+    "(select nspname from pg_class join pg_namespace on pg_namespace.oid = relnamespace "
+    f"where pg_class.oid = to_regclass('{TABLE}')), current_schema())"
+)
 
 
 def table_in(metadata: sql.MetaData) -> sql.Table:
@@ -44,15 +53,17 @@ def without_blocking(function: Callable[[], T]) -> T:
 class SqlAlchemyOutbox(Outbox):
     def __init__(self, engine: sql.Engine, table: sql.Table | None) -> None:
         """A `table` is the user's to create."""
-        self._theirs, self._table = engine, table_in(sql.MetaData()) if table is None else table
-        self._name = engine.dialect.identifier_preparer.format_table(self._table)
+        self._theirs = engine
+        self._table = table if table is not None and table.schema else None
+        """The table with its schema, once that is known."""
         self._to_create = table is None
         self._way_out = (
             "Let this database user create it, or give install() your metadata= and run your migrations."
             if table is None
             else "Run: alembic revision --autogenerate && alembic upgrade head"
         )
-        self._engine, self._loop = PerProcess(self._own_engine), PerProcess(_loop_in_a_thread)
+        self._engine = PerProcess(self._own_engine)
+        self._loop = PerProcess(_loop_in_a_thread)
         self._file = ClosedAtFork(lambda: None) if engine.dialect.name == "sqlite" else None
         if self._to_create:
             sql.event.listen(engine, "engine_connect", self._before_a_transaction)
@@ -60,8 +71,9 @@ class SqlAlchemyOutbox(Outbox):
     def write(self, connection: sql.Connection, jobs: Sequence[Pending]) -> None:
         """Insert their rows, in the transaction that is about to commit."""
         if rows := rows_for(jobs, self):
+            table = without_blocking(self._located) if self._table is None else self._table
             try:
-                connection.execute(self._text(INSERT), rows)
+                connection.execute(self._text(INSERT, table), rows)
             except DBAPIError as error:
                 error.hide_parameters = True  # they hold the jobs' arguments
                 if without_blocking(self._is_missing):
@@ -69,39 +81,65 @@ class SqlAlchemyOutbox(Outbox):
                 raise
 
     def run(self, *statements: Statement) -> list[Any]:
+        table = self._located()
+
         def execute(connection: sql.Connection) -> list[Any]:
             for text, given in statements:
-                result = connection.execute(self._text(text), given)
+                result = connection.execute(self._text(text, table), given)
             return [tuple(row) for row in result] if result.returns_rows else []
 
         self._create()
         try:
-            return self._work(execute)
+            return retrying_conflicts(lambda: self._work(execute))
         except (SQLAlchemyError, OSError) as error:
             said = f"The outbox in {self._theirs.url!r} failed ({type(error).__name__})."
             raise StoreError(self._missing() if self._is_missing() else said) from error
 
     def _before_a_transaction(self, connection: sql.Connection) -> None:
         current = settings()
-        if self._to_create and not current.in_a_test and any(not current.named(n).in_process for n in current.names):
+        if self._to_create and not all(current.named(name).in_process for name in current.names):
             without_blocking(self._create)
+
+    def _located(self) -> sql.Table:
+        """Statements name the table's schema, since a session may look only in that of its tenant."""
+        if self._table is None:
+            try:
+                schema = self._find_schema()
+            except (SQLAlchemyError, OSError):  # it is looked for again at the next use
+                return table_in(sql.MetaData())
+            self._table = table_in(sql.MetaData(schema=schema))
+        return self._table
+
+    def _find_schema(self) -> str | None:
+        dialect = self._theirs.dialect.name
+        if dialect in ("mysql", "mariadb"):
+            return self._theirs.url.database
+        if dialect != "postgresql":
+            return None
+        # The pool's listeners may choose a schema by the caller's thread or context, which a relay would not have.
+        with ThreadPoolExecutor(1, "unijob-outbox") as thread:
+            finding = thread.submit(Context().run, self._work, lambda db: db.scalar(_SCHEMA_ON_POSTGRESQL))
+            schema: str | None = finding.result()
+        return schema
 
     def _create(self) -> None:
         if self._to_create:
+            table = self._located()
             with suppress(SQLAlchemyError, OSError):  # another process was first, or the next use tells what is wrong
-                self._work(lambda connection: self._table.create(connection, checkfirst=True))
+                self._work(lambda connection: table.create(connection, checkfirst=True))
                 self._to_create = False
 
     def _is_missing(self) -> bool:
+        schema = self._located().schema
         with suppress(SQLAlchemyError, OSError):
-            return not self._work(lambda connection: sql.inspect(connection).has_table(TABLE, self._table.schema))
+            return not self._work(lambda connection: sql.inspect(connection).has_table(TABLE, schema))
         return False
 
     def _missing(self) -> str:
-        return f"The database {self._theirs.url!r} has no table {TABLE}. {self._way_out}"
+        return f"The database {self._theirs.url!r} has no table {self._located().fullname}. {self._way_out}"
 
-    def _text(self, statement: str) -> sql.TextClause:
-        return sql.text(statement.format(table=self._name))
+    def _text(self, statement: str, table: sql.Table) -> sql.TextClause:
+        return sql.text(statement.format(table=self._theirs.dialect.identifier_preparer.format_table(table)))
 
     def _work(self, function: Callable[[sql.Connection], T]) -> T:
         def work() -> T:
@@ -135,16 +173,17 @@ def _loop_in_a_thread() -> asyncio.AbstractEventLoop:
 
 
 class Databases:
-    """The outboxes of one sessionmaker, which may be bound after it is installed."""
+    """The outboxes of one installation. Its engines are asked for each time, since it may be bound anew."""
 
-    def __init__(self, maker: Any, metadata: sql.MetaData | None) -> None:
-        self._maker, self._table = maker, None if metadata is None else table_in(metadata)
+    def __init__(self, tables: Callable[[], dict[sql.Engine, sql.Table | None]]) -> None:
+        """`tables` gives each engine with the table that is the user's to create there, if any."""
+        self._tables = tables
         self._by_url: dict[sql.URL, SqlAlchemyOutbox] = {}
 
     def __call__(self) -> list[SqlAlchemyOutbox]:
-        binds = [self._maker.kw.get("bind"), *(self._maker.kw.get("binds") or {}).values()]
-        for bind in filter(None, binds):
-            self._add(getattr(bind, "sync_engine", bind).engine)
+        for engine, table in self._tables().items():
+            if engine.url not in self._by_url and not _is_in_memory(engine.url):
+                self._by_url[engine.url] = SqlAlchemyOutbox(engine, table)
         return list(self._by_url.values())
 
     def of(self, connection: sql.Connection) -> SqlAlchemyOutbox | None:
@@ -152,10 +191,8 @@ class Databases:
         self()
         return self._by_url.get(connection.engine.url)
 
-    def _add(self, engine: sql.Engine) -> None:
-        url = engine.url
-        in_memory = url.get_backend_name() == "sqlite" and (
-            url.database in (None, "", ":memory:") or url.query.get("mode") == "memory"
-        )
-        if url not in self._by_url and not in_memory:
-            self._by_url[url] = SqlAlchemyOutbox(engine, self._table)
+
+def _is_in_memory(url: sql.URL) -> bool:
+    if url.get_backend_name() != "sqlite":
+        return False
+    return url.database in (None, "", ":memory:") or url.query.get("mode") == "memory"

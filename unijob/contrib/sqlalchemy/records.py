@@ -7,19 +7,22 @@ import sqlalchemy
 from sqlalchemy.orm import Session, object_session
 
 from unijob.contrib.sqlalchemy.compat import every_mapper
+from unijob.contrib.sqlalchemy.installations import installation_of
 from unijob.contrib.sqlalchemy.sessions import session
 from unijob.contrib.sqlalchemy.transactions import note_use
 from unijob.errors import ConfigurationError, RecordNotFound
 
 
-class Record(ABC):  # noqa: B024
+class MappedInstance(ABC):  # noqa: B024
+    """Every mapped class counts as a subclass of this one."""
+
     @classmethod
     def __subclasshook__(cls, other: type) -> bool:
         return sqlalchemy.inspect(other, raiseerr=False) is not None and hasattr(other, "__mapper__")
 
 
 def _label(mapper: Any) -> str:
-    """The same after the class has moved."""
+    """A model's label stays the same after its class has moved."""
     return f"{mapper.class_.__name__}:{getattr(mapper.local_table, 'fullname', '')}"
 
 
@@ -28,9 +31,11 @@ def key_of(record: Any) -> list[object]:
     key = state.identity or state.mapper.primary_key_from_instance(record)
     if state.transient or None in key:
         raise ValueError("it is not saved; add it to a session and flush that first")
-    if owner is not None:
+    name = "default"
+    if owner is not None and (installation := installation_of(owner)):
+        name = installation.name
         note_use(owner)
-    return [getattr(owner, "_unijob_name", "default"), _label(state.mapper), list(key)]
+    return [name, _label(state.mapper), list(key)]
 
 
 def load(data: list[Any]) -> Any:
@@ -48,4 +53,6 @@ def load(data: list[Any]) -> Any:
     async def loading() -> object:
         return present(await opened.get(found[0], tuple(key)))
 
-    return present(opened.get(found[0], tuple(key))) if isinstance(opened, Session) else loading()
+    if isinstance(opened, Session):
+        return present(opened.get(found[0], tuple(key)))
+    return loading()

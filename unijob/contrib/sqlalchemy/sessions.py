@@ -2,13 +2,13 @@
 
 from collections.abc import AsyncIterator, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import Any
 
 from sqlalchemy.orm import Session
 
 from unijob._job.run import Run, current
 from unijob._runtime import runtime
+from unijob.contrib.sqlalchemy.installations import Installations
 from unijob.contrib.sqlalchemy.transactions import forget_sessions
 from unijob.errors import ConfigurationError
 
@@ -16,22 +16,17 @@ _of_this_run: ContextVar[dict[str, Any]] = ContextVar("unijob.sqlalchemy.session
 _owner: ContextVar[Run | None] = ContextVar("unijob.sqlalchemy.owner", default=None)
 
 
-@dataclass
-class Makers:
-    by_name: dict[str, Any] = field(default_factory=dict)
-
-
 def session(name: str = "default") -> Any:
     """The session of this run, which its record arguments belong to. The job commits; the run's end closes it."""
     current()
-    makers = runtime[Makers].by_name
-    if name not in makers:
-        raise ConfigurationError(f"No sessionmaker is installed as {name!r}; call unijob.contrib.sqlalchemy.install.")
+    installed = runtime[Installations].by_name
+    if name not in installed:
+        raise ConfigurationError(f"Nothing is installed as {name!r}; call unijob.contrib.sqlalchemy.install.")
     sessions = _of_this_run.get(None)
     if sessions is None:
         raise ConfigurationError("The run's session is open only inside the hook that install() registered.")
     if name not in sessions:
-        sessions[name] = makers[name]()
+        sessions[name] = installed[name].open_session()
     return sessions[name]
 
 

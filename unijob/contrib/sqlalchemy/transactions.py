@@ -5,11 +5,10 @@ SELECT begins one too, and that is never committed.
 """
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
 
 from sqlalchemy import Connection, event
 from sqlalchemy.exc import UnboundExecutionError
@@ -18,25 +17,47 @@ from sqlalchemy.orm import Session, SessionTransaction, SessionTransactionOrigin
 from unijob._enqueue.commit import release
 from unijob._enqueue.transactions import Finders, Pending, Transaction
 from unijob._runtime import runtime
+from unijob.contrib.sqlalchemy.compat import around_commit, has_unflushed_changes
+from unijob.contrib.sqlalchemy.installations import installation_of
 from unijob.contrib.sqlalchemy.joined import hold_on
-from unijob.contrib.sqlalchemy.outbox import without_blocking
+from unijob.contrib.sqlalchemy.outbox import Databases, without_blocking
 from unijob.contrib.sqlalchemy.writes import Writes
 
 _used_here: ContextVar[tuple[weakref.ref[Session], ...]] = ContextVar("unijob.sqlalchemy.used", default=())
+_watched: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def watch(target: type[Session]) -> None:
+    """Listen to the sessions of this class. For `Session` itself, that is to those of the installed engines."""
     if _open_transactions not in runtime[Finders].transactions:
         runtime[Finders].transactions.append(_open_transactions)
-    event.listen(target, "after_transaction_create", _begin)
-    event.listen(target, "after_attach", lambda session, instance: note_use(session))
-    event.listen(target, "do_orm_execute", lambda state: note_use(state.session))
-    event.listen(target, "before_flush", lambda session, *_: note_use(session))
-    event.listen(target, "after_begin", _watch_statements)
-    event.listen(target, "before_commit", _before_commit)
-    event.listen(target, "after_commit", lambda session: _state(session).committed.add(id(_innermost(session))))
-    event.listen(target, "after_rollback", _note_rollback)
-    event.listen(target, "after_transaction_end", _end)
+    if any(each in _watched for each in target.__mro__ if each is not Session or target is Session):
+        return
+    _watched.add(target)
+    listeners: dict[str, Callable[..., object]] = {
+        "after_transaction_create": _begin,
+        "after_attach": lambda session, instance: note_use(session),
+        "before_flush": lambda session, context, instances: note_use(session),
+        "after_begin": _watch_statements,
+        "before_commit": _before_commit,
+        "after_commit": _note_commit,
+        "after_rollback": _note_rollback,
+        "after_transaction_end": _end,
+    }
+
+    def is_ours(session: Session) -> bool:
+        if target is not Session:
+            return True
+        has_its_own_listeners = any(each in _watched for each in type(session).__mro__ if each is not Session)
+        return not has_its_own_listeners and installation_of(session) is not None
+
+    def pass_on(listener: Callable[..., object], session: Session, *details: object) -> None:
+        if is_ours(session):
+            listener(session, *details)
+
+    for name, listener in listeners.items():
+        event.listen(target, name, partial(pass_on, listener))
+    event.listen(target, "do_orm_execute", lambda state: pass_on(note_use, state.session))
 
 
 def forget_sessions() -> None:
@@ -50,7 +71,12 @@ class _State:
         self.pending: dict[int, list[Pending]] = {}  # by id: a transaction would keep its session alive
         self.committed: set[int] = set()
         self.writes: list[Writes] = []
-        self.joined = self.committing = self.rolled_back = False
+        self.joined = False
+        """Whether it is part of a connection's own transaction."""
+        self.committing = False
+        self.rolled_back = False
+        self.still_to_commit: list[Connection] = []
+        """Of a commit that is under way, where it has writes in several databases."""
 
 
 def _state(session: Session) -> _State:
@@ -61,14 +87,20 @@ def _state(session: Session) -> _State:
 
 
 def _abandon(state: _State) -> None:
-    for jobs in state.pending.values() if not state.joined else ():
+    if state.joined:  # its jobs wait for the connection
+        return
+    for jobs in state.pending.values():
         for job in jobs:
             job.rolled_back()
 
 
 def note_use(session: Session) -> None:
-    others = [each for each in _used_here.get() if (other := each()) and other is not session]
-    in_use = [each for each in others if (other := each()) and (other.in_transaction() or _outer_transaction(other))]
+    """Make it one of this thread's or task's sessions, and forget those that have ended."""
+    in_use = []
+    for reference in _used_here.get():
+        other = reference()
+        if other is not None and other is not session and (other.in_transaction() or _outer_transaction(other)):
+            in_use.append(reference)
     _used_here.set((*in_use, weakref.ref(session)))
 
 
@@ -77,10 +109,15 @@ def _begin(session: Session, transaction: SessionTransaction) -> None:
     if transaction.parent is None:
         state, bind = _state(session), session.bind
         state.committing = state.rolled_back = False
-        state.joined = isinstance(bind, Connection) and bind.in_transaction()
-        state.joined &= session.join_transaction_mode != "control_fully"
-        if databases := getattr(session, "_unijob_databases", None):
-            databases()  # it may have been bound since it was installed
+        has_an_outer = isinstance(bind, Connection) and bind.in_transaction()
+        state.joined = has_an_outer and session.join_transaction_mode != "control_fully"
+        if databases := _databases_of(session):
+            databases()  # it may have been bound anew since it was installed
+
+
+def _databases_of(session: Session) -> Databases | None:
+    installation = installation_of(session)
+    return installation.databases if installation else None
 
 
 def _watch_statements(session: Session, transaction: SessionTransaction, connection: Connection) -> None:
@@ -99,21 +136,26 @@ def _outer_transaction(session: Session) -> Connection | None:
 def _open_transactions() -> Iterator[Transaction]:
     outer = []
     for reference in _used_here.get():
-        if not (used := reference()):
+        session = reference()
+        if session is None:
             continue
-        if connection := _outer_transaction(used):
-            if connection not in outer:
-                outer.append(connection)
-                yield partial(_hold_on, connection, used)
-        elif (transaction := _innermost(used)) and (
-            transaction.origin is not SessionTransactionOrigin.AUTOBEGIN or _has_writes(used)
-        ):
-            yield partial(_hold, used)
+        connection = _outer_transaction(session)
+        if connection is None:
+            if _holds_jobs(session):
+                yield partial(_hold, session)
+        elif connection not in outer:
+            outer.append(connection)
+            yield partial(_hold_on, connection, session)
 
 
-def _has_writes(session: Session) -> bool:
-    unflushed = session.new or session.deleted or any(map(session.is_modified, session.dirty))
-    return bool(unflushed) or any(each.uncommitted() for each in _state(session).writes)
+def _holds_jobs(session: Session) -> bool:
+    transaction = _innermost(session)
+    if transaction is None:
+        return False
+    if transaction.origin is not SessionTransactionOrigin.AUTOBEGIN:
+        return True
+    writes = _state(session).writes
+    return has_unflushed_changes(session) or any(each.uncommitted() for each in writes)
 
 
 def _innermost(session: Session) -> SessionTransaction | None:
@@ -128,7 +170,7 @@ def _hold(session: Session, job: Pending) -> None:
 
 
 def _hold_on(connection: Connection, session: Session, job: Pending) -> None:
-    hold_on(connection, job, partial(_write, getattr(session, "_unijob_databases", None)))
+    hold_on(connection, job, partial(_write, _databases_of(session)))
     if session.in_transaction():  # the session's own rollback drops it too
         _hold(session, job)
 
@@ -142,23 +184,47 @@ def _before_commit(session: Session) -> None:
         state.committing = True
 
 
+def _note_commit(session: Session) -> None:
+    _state(session).committed.add(id(_innermost(session)))
+
+
 def _note_rollback(session: Session) -> None:
-    _state(session).rolled_back |= not session.in_nested_transaction()
+    if not session.in_nested_transaction():
+        _state(session).rolled_back = True
 
 
 def _write_own(session: Session, jobs: Sequence[Pending]) -> None:
-    """The rows go where the data goes. With writes in two databases, they cannot."""
-    if not jobs or not (databases := getattr(session, "_unijob_databases", None)):
+    """The rows go where the data goes. With writes in several databases, they go into the one that commits last."""
+    databases = _databases_of(session)
+    if not (jobs and databases):
         return
     watched = _state(session).writes
     connections = [each.connection for each in watched if each.uncommitted()] or [each.connection for each in watched]
+    if len(connections) > 1 and not session.twophase:  # in two phases, they all commit as one
+        _write_at_the_last_commit(session, databases, connections)
+        return
     with suppress(UnboundExecutionError):
-        if len(connections := connections or [session.connection()]) == 1:
-            _write(databases, connections[0], jobs)
+        _write(databases, connections[0] if connections else session.connection(), jobs)
 
 
-def _write(databases: Any, connection: Connection, jobs: Sequence[Pending]) -> None:
-    if outbox := jobs and databases and databases.of(connection):
+def _write_at_the_last_commit(session: Session, databases: Databases, connections: list[Connection]) -> None:
+    """A session commits its connections in no fixed order."""
+    state = _state(session)
+    jobs = state.pending[id(session.get_transaction())]
+    state.still_to_commit = remaining = list(connections)
+
+    def before(connection: Connection) -> None:
+        if state.still_to_commit is remaining and connection in remaining:
+            remaining.remove(connection)
+            if not remaining:
+                _write(databases, connection, jobs)
+
+    for connection in connections:
+        around_commit(connection, partial(before, connection), lambda: None)
+
+
+def _write(databases: Databases | None, connection: Connection, jobs: Sequence[Pending]) -> None:
+    if jobs and databases and (outbox := databases.of(connection)):
         outbox.write(connection, jobs)
 
 
@@ -170,13 +236,14 @@ def _end(session: Session, transaction: SessionTransaction) -> None:
     state.committed.discard(key)
     if transaction.parent is None:
         # In autocommit mode, what was flushed is saved however the session ends.
-        committed |= any(each.autocommit and each.any for each in state.writes) and not state.rolled_back
+        if not state.rolled_back and any(each.autocommit and each.any for each in state.writes):
+            committed = True
+        state.still_to_commit = []
         while state.writes:
             state.writes.pop().close()
         # Closing a joined session leaves the outer transaction alone, unless the session has a savepoint in it.
-        if state.joined and (
-            committed or not (state.rolled_back or session.join_transaction_mode == "create_savepoint")
-        ):
+        undone = state.rolled_back or session.join_transaction_mode == "create_savepoint"
+        if state.joined and (committed or not undone):
             return
     if not committed:
         for job in jobs:

@@ -1,17 +1,21 @@
-"""Whether a connection's transaction has written. The session and the driver tell, and not the text of the SQL."""
+"""Whether a connection's transaction has written. The session and the driver tell, wherever they can."""
 
+import re
 from typing import Any, cast
 
 from sqlalchemy import Connection, Select, event
+
+from unijob.contrib.sqlalchemy.compat import is_set_to_autocommit
+
+# On MariaDB, only its text tells a write that returns rows from a query.
+_RETURNING = re.compile(r"\b(insert|replace|update|delete)\b.*\breturning\b", re.IGNORECASE | re.DOTALL)
 
 
 class Writes:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self._driver = cast(Any, connection.connection.driver_connection)
-        self.autocommit = getattr(connection.connection.dbapi_connection, "autocommit", None) is True or (
-            connection.get_execution_options().get("isolation_level") == "AUTOCOMMIT"
-        )
+        self.autocommit = _is_autocommit(connection)
         self.any = False
         """Whether a statement is known to have written, also where that was committed at once."""
         self._unsure = False
@@ -41,7 +45,7 @@ class Writes:
         elif compiled is not None and isinstance(compiled.statement, Select):
             self.any = any(cte.element.is_dml for cte in compiled.ctes or ())
         elif connection.dialect.name != "postgresql" or self.autocommit:
-            self.any = cursor.description is None and cursor.rowcount > 0
+            self.any = cursor.rowcount > 0 if cursor.description is None else bool(_RETURNING.search(sql))
         else:
             self._unsure = True
             if connection.dialect.is_async:  # a plain `enqueue` in a coroutine could not ask
@@ -49,7 +53,8 @@ class Writes:
 
     def _ask_the_server(self) -> None:
         """PostgreSQL gives a transaction an id at its first write."""
-        self._unsure, cursor = False, self.connection.connection.cursor()
+        self._unsure = False
+        cursor = self.connection.connection.cursor()
         try:
             cursor.execute("select txid_current_if_assigned()")
             self.any = cursor.fetchone()[0] is not None  # type: ignore[index]
@@ -57,3 +62,13 @@ class Writes:
             pass
         finally:
             cursor.close()
+
+
+def _is_autocommit(connection: Connection) -> bool:
+    if is_set_to_autocommit(connection):
+        return True
+    # The driver may have been told directly. MySQL's drivers have a method to ask, and their `autocommit` sets it.
+    driver = connection.connection.driver_connection
+    if ask := getattr(driver, "get_autocommit", None):
+        return bool(ask())
+    return getattr(connection.connection.dbapi_connection, "autocommit", None) is True
