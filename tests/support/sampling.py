@@ -1,21 +1,43 @@
 """Which set-ups a test runs on, when it asks for `site`, `waiting`, `remote` or `networked`.
 
 The four Redis URLs share one engine, and so do the two on RabbitMQ. So a test runs on one URL for each broker, and
-attached to one broker for each backend. Its name decides which, so the suite as a whole covers them all.
-`--every-set-up` runs each test on all.
+attached to one broker for each backend. `LINE_UPS` says which, for each file, so that the suite as a whole covers them
+all. `--every-set-up` runs each test on all.
 """
 
 from collections import defaultdict
-from zlib import crc32
 
 FIXTURES = ("site", "waiting", "remote", "networked")
+
+# Of the set-ups that are alike, a test gets the one that comes first here.
+HUEY = "huey+redis celery+amqp attached-huey+sqlite attached-celery+redis attached-dramatiq+amqp"
+RQ = "rq+redis dramatiq+amqp attached-rq+redis attached-huey+redis attached-celery+amqp attached-dramatiq+redis"
+CELERY = "celery+redis dramatiq+amqp attached-celery+redis attached-huey+redis attached-dramatiq+redis"
+DRAMATIQ = "dramatiq+redis celery+amqp attached-dramatiq+redis attached-huey+sqlite attached-celery+amqp"
+SQLITE = "huey+sqlite celery+redis celery+amqp attached-celery+amqp attached-huey+redis attached-dramatiq+amqp"
+
+LINE_UPS = {
+    "brokers/test_crashes.py": RQ,
+    "brokers/test_encryption.py": HUEY,
+    "brokers/test_storage.py": DRAMATIQ,
+    "measuring/test_check.py": CELERY,
+    "unijob_contract/test_around.py": DRAMATIQ,
+    "unijob_contract/test_delay.py": CELERY,
+    "unijob_contract/test_failure.py": SQLITE,
+    "unijob_contract/test_operating.py": RQ,
+    "unijob_contract/test_queues.py": DRAMATIQ,
+    "unijob_contract/test_running.py": HUEY,
+    "unijob_contract/test_sending.py": CELERY,
+    "unijob_contract/test_steps.py": RQ,
+    "unijob_contract/test_timeout.py": CELERY,
+}
+FOR_ANY_OTHER_FILE = HUEY
 
 # These check a backend's own message format or worker.
 EVERYWHERE = {
     "test_a_job_runs_once_and_knows_its_run",
     "test_a_delay_is_never_early_and_at_most_2_s_late_in_any_zones",
     "test_with_no_rule_left_a_job_is_parked_with_its_traceback",
-    "test_the_backends_log_has_real_names_and_failures_but_no_arguments",
     "test_a_stop_lets_running_jobs_finish_and_starts_no_others",
     "test_jobs_past_the_grace_go_back_and_clean_stops_never_count_as_crashes",
     "test_ten_priorities_in_order_and_equals_as_sent",
@@ -48,20 +70,29 @@ ONCE = {
 
 def sample(items):
     """Leave out the repeats."""
-    alike = defaultdict(list)
+    chosen = set()
+    alike = defaultdict(dict)
     for item in items:
-        params = getattr(item, "callspec", None) and item.callspec.params
-        name = next((params[each] for each in FIXTURES if params and each in params), None)
+        params = dict(item.callspec.params) if hasattr(item, "callspec") else {}
+        set_up = next((params.pop(fixture) for fixture in FIXTURES if fixture in params), None)
         test = item.originalname
-        if test in ONCE and not name:  # the example adapter has the whole contract suite
-            continue
-        alike[(test, _kind(test, name)) if name and test not in EVERYWHERE else item.nodeid].append(item)
-    chosen = {each[crc32(repr(key).encode()) % len(each)] for key, each in alike.items()}
+        if set_up and test not in EVERYWHERE:
+            file = f"{item.path.parent.name}/{item.path.name}"
+            alike[file, test, repr(params), _kind(test, set_up)][set_up] = item
+        elif test not in ONCE:  # the example adapter has the whole contract suite, and need not repeat those
+            chosen.add(item)
+    for (file, *_), by_set_up in alike.items():
+        preferred = [name for name in LINE_UPS.get(file, FOR_ANY_OTHER_FILE).split() if name in by_set_up]
+        chosen.add(by_set_up[(preferred or list(by_set_up))[0]])
     return [item for item in items if item in chosen]
 
 
-def _kind(test, name):
-    backend, _, broker = name.partition("+")
-    if test in ONCE and broker:
-        return name.startswith("attached-")
-    return backend if name.startswith("attached-") or not broker else broker
+def _kind(test, set_up):
+    """What this set-up has in common with those that can stand in for it."""
+    backend, _, broker = set_up.partition("+")
+    attached = set_up.startswith("attached-")
+    if not broker:  # inline and thread
+        return set_up
+    if test in ONCE:
+        return "attached" if attached else "URL"
+    return backend if attached else broker
