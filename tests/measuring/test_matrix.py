@@ -119,6 +119,15 @@ def contents(site):
     return raw.everything(site)
 
 
+@pytest.fixture
+def interruptible_children():
+    """A shell starts a background job with SIGINT ignored, and children inherit that. They inherit no handler."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible_children")
 @pytest.mark.parametrize("name", [*ONE_FOR_EACH_BROKER, "dramatiq+redis"])
 def test_an_interrupted_probe_leaves_the_broker_as_it_was(make_site, name, tmp_path):
     site = make_site(name)
