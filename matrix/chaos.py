@@ -1,5 +1,7 @@
 """Kills and pauses workers, and restarts and fills brokers, at seeded moments, and counts what becomes of the jobs.
 
+From a URL, jobs with several features at once run among them (`mixing.py`), with cancels and pauses.
+
 Run by itself, it does so on every set-up, alone, attached and from a URL, and rewrites the matrix's last table.
 """
 
@@ -72,6 +74,8 @@ class Run:
         self.restarts = 0
         self.producer = None
         self.flows = 0
+        # Its jobs are declared only once the subject has configured this process.
+        self.mixer = import_module("mixing").Mixer(persist) if commits else None
 
     def storm(self):
         events = [self.kill] * self.plan.kills
@@ -82,9 +86,8 @@ class Run:
         for step, event in enumerate(events):
             for number in range(step, self.plan.jobs, len(events)):
                 self.send(number)
-            for _ in range(3 if self.commits else 0):
-                persist(partial(import_module("committing").send_a_flow, self.flows))
-                self.flows += 1
+            if self.commits:
+                self.send_with_features(step)
             self.watch(self.chance.uniform(0.3, 1.2) if event in (self.kill, self.restart) else 0.1)
             event()
             if self.commits and step % 2:
@@ -92,6 +95,14 @@ class Run:
         if self.producer:
             self.await_a_commit()
             self.producer.kill()
+
+    def send_with_features(self, step):
+        if step % 8 == 2:
+            self.mixer.cancel_and_pause(self.watch)
+        self.mixer.send(step)
+        for _ in range(3):
+            persist(import_module("committing").send_a_flow, self.flows)
+            self.flows += 1
 
     def await_a_commit(self):
         """On a busy machine, a producer takes seconds to start."""
@@ -183,11 +194,14 @@ class Run:
         """Wait until all have finished, or nothing has run for the whole window."""
         while True:
             seen = len(self.bench.journal())
-            self.watch(self.plan.window, until=lambda seen=seen: len(self.bench.journal()) > seen or not self.missing())
-            if not self.missing() or len(self.bench.journal()) == seen:
+            self.watch(self.plan.window, until=lambda seen=seen: len(self.bench.journal()) > seen or self.is_done())
+            if self.is_done() or len(self.bench.journal()) == seen:
                 break
             self.watch(1)
         self.watch(6)  # duplicates come last
+
+    def is_done(self):
+        return not self.missing() and not (self.mixer and self.mixer.missing(self.bench.journal()))
 
     def missing(self):
         committed, run = self.orders()
@@ -199,6 +213,8 @@ class Run:
         history = defaultdict(list)
         for entry in self.bench.journal():
             number, _, event = entry.mark.partition(" ")
+            if number == "mixed":
+                continue
             event = "finished" if number.startswith(("order-", "flow-")) else event
             history[number].append((event or "began", entry.at))
         gaps = [b[1] - a[1] for each in history.values() for a, b in pairwise(each) if a[0] == b[0] == "began"]
@@ -208,6 +224,8 @@ class Run:
         return {
             "committed": len(committed),
             "flows": self.flows,
+            "mixed": self.mixer.calls if self.mixer else 0,
+            "breaches": self.mixer.breaches(self.bench.journal()) if self.mixer else [],
             "rolled_back_but_run": len(run - committed),
             "lost": self.missing() - stranded,
             "stranded": stranded,
@@ -217,12 +235,12 @@ class Run:
         }
 
 
-def persist(send):
+def persist(send, *args):
     """Only a job that was accepted can be lost."""
     give_up = time.monotonic() + 30
     while True:
         try:
-            return send()
+            return send(*args)
         except Exception:
             if time.monotonic() > give_up:
                 raise
@@ -251,9 +269,10 @@ def run_one(name, view, plan):
         os.environ[SPEC] = json.dumps(spec)
         bench = ProbeHarness({"URL": ThroughUnijob, "attached": Attached, "alone": Alone}[view](), Path(folder))
         stack.callback(bench.close)
-        if view == "URL":  # so that the workers relay its outbox
+        if view == "URL":  # so that the workers relay its outbox, and know the mixed jobs
             command = bench.subject.command
-            bench.subject.command = lambda queues: [*command(queues), "-A", "committing", "-t", str(plan.threads)]
+            more = ["-A", "committing", "-A", "mixing", "-t", str(plan.threads)]
+            bench.subject.command = lambda queues: [*command(queues), *more]
         run = Run(bench, server, plan, commits=view == "URL")
         stack.callback(lambda: run.producer and run.producer.kill())
         run.storm()
@@ -298,6 +317,8 @@ def main(one, views, **options):
     render()
     if any(each["lost"] or each["stranded"] or each["rolled_back_but_run"] for each in rows if "URL" in each["view"]):
         sys.exit("unijob lost or stranded a job; see compat_matrix.md.")
+    if breaches := [f"{each['set_up']}, {each['view']}: {it}" for each in rows for it in each.get("breaches", [])]:
+        sys.exit("\n".join(["Features did not hold together:", *breaches]))
 
 
 if __name__ == "__main__":

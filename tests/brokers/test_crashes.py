@@ -22,7 +22,8 @@ def test_a_short_chaos_run_loses_nothing(name, server):
         server(name.partition("+")[2])  # skips without the program
     result = measure(name, "URL", Plan(jobs=200, kills=4, restarts=1, faults=False))
     assert (result["lost"], result["stranded"], result["rolled_back_but_run"]) == (0, 0, 0), result
-    assert min(result["cut_off"], result["committed"]) > 0, result
+    assert result["breaches"] == []
+    assert min(result["cut_off"], result["committed"], result["mixed"]) > 0, result
     assert result["recovery"] < 45  # 30 s, and the broker's restart
 
 
