@@ -6,13 +6,16 @@ import threading
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from unijob._adapter.base import Adapter
 from unijob._adapter.capabilities import Capabilities
 from unijob._adapter.protocols import Verdict
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Parked
+from unijob.errors import UnreadableMessage
+
+T = TypeVar("T")
 
 
 class AttachedAdapter(Adapter):
@@ -50,6 +53,9 @@ class AttachedAdapter(Adapter):
     def capabilities(self, queue: str) -> Capabilities:
         return self.behind.capabilities(queue)
 
+    def around_call(self, envelope: Envelope, accept: Callable[[Envelope], T]) -> T:
+        return self.behind.around_call(envelope, accept)
+
     def send(self, envelopes: Sequence[Envelope]) -> None:
         self.behind.send(envelopes)
 
@@ -73,6 +79,20 @@ class AttachedAdapter(Adapter):
 
     def risks(self, queues: Sequence[str]) -> list[str]:
         return self.behind.risks(queues)
+
+
+def with_message_headers(payload: str, headers: dict[str, Any]) -> str:
+    """Give an envelope the host's headers of the message that holds it, unless it has its own.
+
+    0.3.0 wrote them only there, and the job's later messages need them too.
+    """
+    if not headers:
+        return payload
+    try:
+        envelope = Envelope.loads(payload)
+    except UnreadableMessage:  # it is parked as it came
+        return payload
+    return payload if envelope.headers else envelope.with_headers(headers).dumps()
 
 
 def dead_letters(count: int, where: str) -> Verdict | None:

@@ -2,10 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from typing import TypeVar
 
 from unijob._adapter.capabilities import Capabilities
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Parked
+
+T = TypeVar("T")
 
 
 class Adapter(ABC):
@@ -50,6 +53,15 @@ class Adapter(ABC):
     @abstractmethod
     def park(self, parked: Parked) -> None:
         """Add a record to the failed set."""
+
+    def around_call(self, envelope: Envelope, accept: Callable[[Envelope], T]) -> T:
+        """Let a host's own code see the call of a job, in the caller's context, and return what `accept` returns.
+
+        Call `accept` once, with `envelope.with_headers(...)` for whatever the host adds to its messages. It may send
+        the job now, later or never. Every message for the job then has to hold `envelope.host_headers()`. To
+        refuse the job, raise instead. The envelope is not encrypted yet, so show others only `sealed(envelope)`.
+        """
+        return accept(envelope)
 
     def resend(self, envelopes: Sequence[Envelope], *, front: bool = False) -> None:
         """`send`, for jobs that were accepted earlier, such as retries. With `front`, they have had their turn.

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from unijob._adapter.base import Adapter
 from unijob._enqueue import transactions
-from unijob._enqueue.enqueue import admit, send
+from unijob._enqueue.enqueue import accept, admit, send
 from unijob._enqueue.prepared import Prepared
 from unijob._enqueue.routing import Routed
 from unijob._hooks.events import emit
@@ -34,7 +34,7 @@ async def aenqueue(prepared: Prepared) -> Envelope | None:
     called = time.monotonic()
     # Transactions are asked for here, since they belong to this thread.
     if not (prepared.after_commit and transactions.open_transactions()):
-        return await to_thread(lambda: _send(admit(prepared), called))
+        return await to_thread(partial(accept, prepared, lambda job: _send(job, called)))
     job = await to_thread(partial(admit, prepared))
     if job and (still_open := transactions.open_transactions()):
         transactions.defer(job, still_open)

@@ -1,9 +1,10 @@
-"""The way of a job from its call to the broker: route, hooks, transaction, middleware, send."""
+"""The way of a job from its call to the broker: route, hooks, host, transaction, middleware, send."""
 
 import logging
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeVar
 
 from unijob._adapter.base import Adapter
 from unijob._config import registry
@@ -32,22 +33,47 @@ from unijob.errors import (
 
 log = logging.getLogger("unijob")
 
+T = TypeVar("T")
+
 _ROOM_FOR_FIELDS = 2048  # more than all of an envelope's other fields can take
 
 
 def enqueue(prepared: Prepared) -> Envelope | None:
-    """Returns None if a hook or a middleware has dropped the job."""
-    job = admit(prepared)
-    if job is None:
-        return None
-    if prepared.after_commit and (open_now := transactions.open_transactions()):
-        transactions.defer(job, open_now)
-        return job.envelope
-    sent = send(job.adapter, [job.envelope])
-    return sent[0] if sent else None
+    """Send a job, or hand it to the open transactions. Returns None if a hook or a middleware has dropped it."""
+
+    def send_or_defer(job: Routed) -> Envelope | None:
+        open_now = transactions.open_transactions() if prepared.after_commit else []
+        if open_now:
+            transactions.defer(job, open_now)
+            return job.envelope
+        sent = send(job.adapter, [job.envelope])
+        return sent[0] if sent else None
+
+    return accept(prepared, send_or_defer)
 
 
 def admit(prepared: Prepared) -> Routed | None:
+    """Do all that belongs to the call, for a job that is sent later. Returns None if a hook has dropped it."""
+    return accept(prepared, lambda job: job)
+
+
+def accept(prepared: Prepared, then: Callable[[Routed], T]) -> T | None:
+    """Do all that belongs to the call, and pass the job to `then` at the point where its host would publish it.
+
+    A host's headers are taken here and never again, since whoever sends the job on may be another tenant.
+    """
+    job = _past_the_hooks(prepared)
+    if job is None:
+        return None
+
+    def proceed(envelope: Envelope) -> T:
+        job.envelope = envelope
+        return then(job)
+
+    return job.adapter.around_call(job.envelope, proceed)
+
+
+def _past_the_hooks(prepared: Prepared) -> Routed | None:
     """Make the job's envelope, find its backend, and let the hooks change or halt it."""
     if prepared.missing:
         raise MissingContext(
