@@ -4,9 +4,8 @@ import gc
 import tracemalloc
 from contextlib import suppress
 
-from costs import Cost
-
 import unijob
+from costs import Cost
 from support.servers import free_port
 from unijob._config.settings import settings
 from unijob._features.cancel.requests import Requests

@@ -200,7 +200,7 @@ def test_a_later_member_is_routed_in_its_callers_context_and_outlasts_a_broken_r
 
     unijob.carry(tenant)
     unijob.configure("thread://", backends={"other": "thread://"}, store=f"sqlite:///{journal._path().parent}/store.db")
-    later = unijob.job(lambda: tenant.get(), name="later", backend=route)
+    later = unijob.job(lambda: str(tenant.get()), name="later", backend=route)
     tenant.set("acme")
     flow = chain(jobs.member.prepare("a"), later.prepare()).enqueue()
     assert unijob.result(flow.id).wait(10).value == "acme"
@@ -213,7 +213,7 @@ def test_a_flow_goes_on_and_a_glob_covers_a_job_after_a_rename(job_queue):
         flow = chain(jobs.member.prepare("a"), old.prepare("in a flow")).enqueue()
         old.using(wait=60).enqueue("cancelled")
     with runtime.isolated():
-        unijob.job(lambda mark: journal.write(mark), name="report.new", aliases=["report.old"])
+        unijob.job(lambda mark: journal.write(str(mark)), name="report.new", aliases=["report.old"])
         job_queue.drain()
         cancel_all([], "report.new")
         job_queue.drain(advance=100)
