@@ -27,6 +27,7 @@ from unijob._job.run import Run, Stopping, never, running
 from unijob._middleware import middleware_for
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.values import NotLoaded
+from unijob._threads import around_a_coroutine
 from unijob.errors import Skip
 
 log = logging.getLogger("unijob")
@@ -139,7 +140,8 @@ def report_failure(outcome: Outcome, adapter: Adapter) -> None:
             if inspect.iscoroutine(result := hook(this, error)):
                 from unijob._execute.loops import complete
 
-                complete(result)
+                with around_a_coroutine():
+                    complete(result)
 
     for hook in hooks_for("on_failure", this.name):
         try:
