@@ -26,7 +26,7 @@ __all__ = ["MailRefused", "RecipientRejected", "Server", "TemporaryFailure", "co
     discard_on=RecipientRejected,
 )
 def deliver(sender: str, recipients: list[str], message: str, mailer: str = DEFAULT_MAILER) -> None:
-    """The job. `message` is its bytes as Latin-1, which keeps ASCII at its own size."""
+    """Send one mail. `message` is its bytes as Latin-1, which keeps ASCII at its own size."""
     from unijob.contrib.mail.smtp import send
 
     server, data = current_server(mailer), message.encode("latin-1")
@@ -47,5 +47,7 @@ def deliver_later(
 
     if not isinstance(message, Message):
         raise InvalidArguments(f"deliver_later takes an email.message.EmailMessage, not a {type(message).__name__}.")
-    call = flatten(message, sender, recipients)
-    return deliver.enqueue(*call) if mailer == DEFAULT_MAILER else deliver.enqueue(*call, mailer)
+    sender, recipients, text = flatten(message, sender, recipients)
+    if mailer == DEFAULT_MAILER:  # the job's own default, which the message need not carry
+        return deliver.enqueue(sender, recipients, text)
+    return deliver.enqueue(sender, recipients, text, mailer)

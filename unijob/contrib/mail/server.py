@@ -42,13 +42,19 @@ def configure(server: str | Server | None) -> None:
 
 
 def current_server(mailer: str) -> Server:
+    """For the default mailer, unijob's own settings come first. For a named one, the framework's do."""
     url = os.environ.get("UNIJOB_SMTP_URL", "").strip()
     servers = runtime[Servers]
-    ours = servers.configured or (_parse(url) if url else None)
+    ours = servers.configured
+    if not ours and url:
+        ours = _parse(url)
     if ours and mailer == DEFAULT_MAILER:
         return ours
-    if server := (servers.frameworks(mailer) if servers.frameworks else None) or ours:
-        return server
+    frameworks = servers.frameworks(mailer) if servers.frameworks else None
+    if frameworks:
+        return frameworks
+    if ours:
+        return ours
     raise ConfigurationError("This worker has no SMTP server; set UNIJOB_SMTP_URL, and retry the job.")
 
 

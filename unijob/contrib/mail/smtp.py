@@ -23,10 +23,16 @@ _ABOUT_THE_SENDER = re.compile(r"relay|auth|sender|helo|client|block|spam|policy
 
 
 def flatten(message: Message, sender: str | None, recipients: list[str] | None) -> tuple[str, list[str], str]:
-    senders = _addresses([sender] if sender else message.get_all("Sender") or message.get_all("From", []))
+    """Return the address that the mail is from, those that it goes to, and its bytes as Latin-1."""
+    if sender:
+        senders = _addresses([sender])
+    else:
+        senders = _addresses(message.get_all("Sender") or message.get_all("From", []))
     if recipients is None:
         recipients = [each for header in ("To", "Cc", "Bcc") for each in message.get_all(header, [])]
-    to = _addresses([recipients] if isinstance(recipients, str) else recipients)
+    elif isinstance(recipients, str):
+        recipients = [recipients]
+    to = _addresses(recipients)
     if not senders or not to:
         raise InvalidArguments("A mail needs a valid From address, and at least one in To, Cc or Bcc.")
     sent = copy.copy(message)
@@ -35,7 +41,8 @@ def flatten(message: Message, sender: str | None, recipients: list[str] | None) 
     if "Date" not in sent:
         sent["Date"] = formatdate(localtime=True)
     if "Message-ID" not in sent:
-        sent["Message-ID"] = make_msgid(domain=senders[0].rpartition("@")[2].encode("idna").decode())
+        domain = senders[0].rpartition("@")[2]
+        sent["Message-ID"] = make_msgid(domain=domain.encode("idna").decode())
     rules: Any = sent.policy
     if not "".join([*senders, *to]).isascii() and isinstance(rules, policy.EmailPolicy):
         rules = rules.clone(utf8=True)
@@ -49,7 +56,8 @@ def _addresses(headers: list[Any]) -> list[str]:
     if any("\r" in text or "\n" in text for text in texts):
         raise InvalidArguments("A mail address has a line break in it; remove that.")
     found = [address for text in texts for _, address in getaddresses([text]) if address]
-    if len(found) < sum("@" in text for text in texts):
+    # `getaddresses` passes over what it cannot read, and that recipient would silently get no mail.
+    if len(found) < len([text for text in texts if "@" in text]):
         raise InvalidArguments(
             "A mail address cannot be read; write it as name@example.org or Name <name@example.org>."
         )
@@ -57,7 +65,7 @@ def _addresses(headers: list[Any]) -> list[str]:
 
 
 def send(server: Server, sender: str, message: bytes, step: Step) -> None:
-    """The cursor holds who is still to get it, so that a retry leaves out those who have."""
+    """Send the mail. The step's cursor holds who is still to get it, so that a retry leaves out those who have."""
     cursor = step.cursor
     refused = _try(server, sender, cursor["to"], message) if cursor["to"] else {}
     replies = {address: f"{code} {text.decode(errors='replace')}" for address, (code, text) in refused.items()}
@@ -86,14 +94,15 @@ def _listed(replies: dict[str, str]) -> str:
 
 
 def _try(server: Server, sender: str, recipients: list[str], message: bytes) -> dict[str, tuple[int, bytes]]:
-    """Returns the reply to each recipient who did not get it."""
+    """Try to send the mail, and return the reply to each recipient who did not get it."""
     connection = None
     try:
         connection = _connect(server)
-        international = not "".join([sender, *recipients]).isascii()
-        options = ["SMTPUTF8"] * international + ["BODY=8BITMIME"] * (
-            not message.isascii() and connection.has_extn("8bitmime")
-        )
+        options = []
+        if not "".join([sender, *recipients]).isascii():
+            options.append("SMTPUTF8")
+        if not message.isascii() and connection.has_extn("8bitmime"):
+            options.append("BODY=8BITMIME")
         return connection.sendmail(sender, recipients, message, options)
     except smtplib.SMTPRecipientsRefused as error:
         # After a 421, smtplib gives up without asking about the rest, or sending to those accepted.
