@@ -54,7 +54,7 @@ def from_a_url(data):
 
     def merged(lines):
         name = "; ".join(line.row["set_up"] for line in lines) if len(alike) > 1 else "All seven"
-        return summary.Line(lines[0].row | {"set_up": name}, lines[0].answers)
+        return summary.SetUpSummary(lines[0].row | {"set_up": name}, lines[0].answers)
 
     return _table(map(merged, alike.values()), summary.BASIC)
 

@@ -5,7 +5,7 @@ from importlib import import_module
 
 import monitors
 from hosts import queue_name, settings
-from unijob._matrix.subject import Refused, ThroughUnijob
+from unijob._matrix.subject import OptionRefused, ThroughUnijob
 
 
 def _host(part="host"):
@@ -51,7 +51,7 @@ class Alone(_OnAHost):
 
     def _feature(self, name):
         if not hasattr(_host("features"), name):
-            raise Refused("it has no call for that")
+            raise OptionRefused("it has no call for that")
         return getattr(_host("features"), name)
 
 

@@ -4,7 +4,7 @@ from celery import chord
 
 from hosts.celery_host import app, given
 from unijob._matrix import actions
-from unijob._matrix.subject import Refused
+from unijob._matrix.subject import OptionRefused
 
 _LIMIT = app.conf.task_time_limit
 if given["probe"] == "default_limit" and _LIMIT:
@@ -22,14 +22,14 @@ def cancel(sent):
     try:
         app.control.revoke(sent.id, terminate=True)
     except Exception as error:  # SQS has no broadcast
-        raise Refused(type(error).__name__) from None
+        raise OptionRefused(type(error).__name__) from None
 
 
 def send_flow():
     try:
         chord(member.si("a second", "member") for _ in range(2))(member.si("note", "last"))
     except NotImplementedError as error:
-        raise Refused(str(error).strip().partition(".")[0]) from None
+        raise OptionRefused(str(error).strip().partition(".")[0]) from None
 
 
 def timer():

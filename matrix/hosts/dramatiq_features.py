@@ -10,7 +10,7 @@ from dramatiq.rate_limits.backends import RedisBackend
 from hosts import queue_name
 from hosts.dramatiq_host import actors, broker, given, on_redis
 from unijob._matrix import actions
-from unijob._matrix.subject import Refused
+from unijob._matrix.subject import OptionRefused
 
 _IDLE_COMMANDS = 2 / 0.75  # a second: a queue and its delay queue are each polled every 0.5 to 1 s
 
@@ -34,7 +34,7 @@ def rated(action, mark):
 
 def send_rated(order):
     if not backend:
-        raise Refused("a rate limiter needs a backend")
+        raise OptionRefused("a rate limiter needs a backend")
     rated.send(order.action, order.mark)
 
 
@@ -45,7 +45,7 @@ def send_flow():
     try:
         members.run()
     except RuntimeError as error:
-        raise Refused(str(error).partition("!")[0]) from None
+        raise OptionRefused(str(error).partition("!")[0]) from None
 
 
 def timer():

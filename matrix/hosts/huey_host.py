@@ -5,7 +5,7 @@ import unijob_huey
 from hosts import BIN, attach, load_features, settings
 from unijob._matrix import actions
 from unijob._matrix.harness import NotApplicable
-from unijob._matrix.subject import Refused
+from unijob._matrix.subject import OptionRefused
 
 given = settings()
 
@@ -38,7 +38,7 @@ def send(order):
             retries=order.attempts and order.attempts - 1,
         )
     except (NotImplementedError, ConfigurationError) as error:
-        raise Refused(str(error)) from None
+        raise OptionRefused(str(error)) from None
 
 
 def command(queues):

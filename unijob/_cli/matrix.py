@@ -16,7 +16,7 @@ from unijob.errors import ConfigurationError
 from unijob.store import factory
 
 if TYPE_CHECKING:
-    from unijob._matrix.summary import Line
+    from unijob._matrix.summary import SetUpSummary
 
 
 @click.command()
@@ -55,8 +55,8 @@ def matrix(app: App, need: Sequence[str], broker: str | None, full: bool, as_jso
         _print_one_screen(lines, list(summary.BASIC))
 
 
-def _print_one_screen(lines: "list[Line]", columns: list[str]) -> None:
-    def cells(line: "Line") -> list[str]:
+def _print_one_screen(lines: "list[SetUpSummary]", columns: list[str]) -> None:
+    def cells(line: "SetUpSummary") -> list[str]:
         answers = [line.answers[column] for column in columns]
         return [each.word + "*" * bool(each.setting) + "!" * bool(each.catches) for each in answers]
 
@@ -71,13 +71,13 @@ def _print_one_screen(lines: "list[Line]", columns: list[str]) -> None:
     click.echo("* needs a setting, ! has a catch: see --need timeout,rate,... or --full.")
 
 
-def _print_those_that_give(lines: "list[Line]", columns: list[str]) -> None:
+def _print_those_that_give(lines: "list[SetUpSummary]", columns: list[str]) -> None:
     if not lines:
         click.echo("No set-up gives all of that.")
         return
     catches: list[str] = []
 
-    def row(line: "Line") -> list[str]:
+    def row(line: "SetUpSummary") -> list[str]:
         its = [catch for column in columns for catch in line.answers[column].catches]
         catches.extend(catch for catch in its if catch not in catches)
         numbers = ",".join(str(catches.index(catch) + 1) for catch in its)

@@ -16,10 +16,15 @@ SPEC = "UNIJOB_PROBE"
 """The environment variable that describes the current probe, in JSON."""
 
 STALL = 5.0
+"""How long a job stalls unless a timeout stops it, in seconds."""
 WORK = 3.0
+"""How long a job works, in seconds."""
 TICK = 3
+"""The seconds between a schedule's ticks."""
 RATE = 2
+"""The starts that a rate allows in a second."""
 AT_ONCE = 8
+"""How many `async def` jobs are offered to one process."""
 
 
 def spec() -> dict[str, Any]:

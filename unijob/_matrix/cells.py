@@ -7,9 +7,10 @@ from typing import Any
 
 from unijob._adapter.capabilities import Capabilities, TimeoutLevel
 from unijob._matrix.actions import RATE, STALL
-from unijob._matrix.probes import BACKLOG, DELAYS, LIMIT, LIMITED, RATED, TICKS, WINDOW, Result
+from unijob._matrix.probes import BACKLOG, DELAYS, LIMITED, RATED, TICKS, TIME_LIMIT, WINDOW, Result
 
-Row = dict[str, Any]
+Measurements = dict[str, Any]
+"""The raw results of all probes for one view of one set-up."""
 
 # Rounding a due time up to a whole second is late; anything before this is early.
 _EARLY = -0.005
@@ -35,8 +36,13 @@ def _queue_order(result: Result) -> str:
 
 
 def _timeout_level(result: Result) -> TimeoutLevel:
-    ladder = [_stopped(result, stall) for stall in ("cpu", "sleep", "catches everything")]
-    return TimeoutLevel([*ladder, False].index(False))
+    if not _stopped(result, "cpu"):
+        return TimeoutLevel.NONE
+    if not _stopped(result, "sleep"):
+        return TimeoutLevel.PYTHON
+    if not _stopped(result, "catches everything"):
+        return TimeoutLevel.INTERRUPTS
+    return TimeoutLevel.KILLS
 
 
 def _delayed(result: Result) -> str:
@@ -59,15 +65,16 @@ def _retries(result: Result) -> str:
 
 def _position(result: Result) -> str:
     place = result["position"]
-    levels = f" ({result['levels']} levels)" if _has_priority(result) else ""
-    return f"#{place}{levels}" if place else "Not within a minute"
+    if not place:
+        return "Not within a minute"
+    return f"#{place} ({result['levels']} levels)" if _has_priority(result) else f"#{place}"
 
 
 def _lateness(result: Result) -> str:
     late = result["late"]
-    return (
-        f"{min(late):+.1f} to {max(late):+.1f} s" if len(late) == len(DELAYS) else f"{len(late)} of {len(DELAYS)} ran"
-    )
+    if len(late) != len(DELAYS):
+        return f"{len(late)} of {len(DELAYS)} ran"
+    return f"{min(late):+.1f} to {max(late):+.1f} s"
 
 
 def _long_delay(result: Result) -> str:
@@ -90,13 +97,12 @@ def _interrupted(result: Result) -> str:
         return "Finished"
     if result["remains"] != "waiting":
         return "Kept as failed" if result["remains"] else "Lost"
-    if not (timer := result["timer"]):
+    timer = result["timer"]
+    if not timer:
         return f"Not back within {WINDOW:g} s"
-    return (
-        f"{timer['then']} after about {timer['seconds'] / 60:.0f} min*"
-        if timer["seconds"]
-        else "Stays marked as running"
-    )
+    if not timer["seconds"]:
+        return "Stays marked as running"
+    return f"{timer['then']} after about {timer['seconds'] / 60:.0f} min*"
 
 
 def _poison(result: Result) -> str:
@@ -113,7 +119,9 @@ def _zones(result: Result) -> str:
 
 
 def _cancel(result: Result) -> str:
-    return "No" if not result["waiting"] else "Yes" if result["running"] else "Waiting only"
+    if not result["waiting"]:
+        return "No"
+    return "Yes" if result["running"] else "Waiting only"
 
 
 def _rate(result: Result) -> str:
@@ -129,7 +137,7 @@ def _monitors(result: Result) -> str:
 
 
 def severity(probe: str, result: Result) -> tuple[float, ...]:
-    """The higher, the worse. Of several trials, the worst is shown."""
+    """Give a key that sorts the worse result last. Of several trials, the worst is shown."""
     if result.keys() & {"refused", "applies", "silent"}:
         return (math.inf,)
     if probe == "delay":
@@ -139,7 +147,9 @@ def severity(probe: str, result: Result) -> tuple[float, ...]:
     if probe == "priority":
         return result["position"] or math.inf, -result["levels"]
     if probe == "timeout":
-        return sum(not _stopped(result, stall) for stall in result["took"]), sum(result["took"].values())
+        unstopped = [stall for stall in result["took"] if not _stopped(result, stall)]
+        return len(unstopped), sum(result["took"].values())
+    # The rest strike at a running job. It is worst if it never finished, and next if it finished twice.
     if not result["finishes"]:
         return 2, ["failed", "waiting", None].index(result["remains"])
     return result["finishes"] > 1, -1 if result["back_after"] is None else result["back_after"]
@@ -162,14 +172,17 @@ def stall(name: str) -> Callable[[Result], str]:
         took = result["took"][name]
         if not _stopped(result, name):
             return "No"
-        if took < LIMIT + 1:
+        if took < TIME_LIMIT + 1:
             return "Yes"
-        return f"{'Killed' if name == 'catches everything' else 'Yes,'} after {took:.0f} s"
+        if name == "catches everything":
+            return f"Killed after {took:.0f} s"
+        return f"Yes, after {took:.0f} s"
 
     return read
 
 
 Reading = tuple[str, Callable[[Result], str]]
+"""The name of a probe, and the function that puts its result into words."""
 
 ASYNC: Reading = ("outside", lambda result: "Yes" if result["outside"] else "No")
 QUEUES: Reading = ("queues", lambda result: "Yes" if result["separate"] else "No")
@@ -210,27 +223,34 @@ def words(result: Result, read: Callable[[Result], str]) -> str:
     return "N/A" if result.get("applies") is False else read(result)
 
 
-def cell(row: Row, reading: Reading) -> str:
-    """The stock answer, and the setting that was measured to change it."""
+def cell(row: Measurements, reading: Reading) -> str:
+    """Give the stock answer, and the setting that was measured to change it."""
     probe, read = reading
-    text = stock = words(row["results"][probe], read)
-    if (mend := row["mended"].get(probe)) and (mended := words(mend["result"], read)) != stock:
-        text += f"; {mended.removeprefix('No: ')} with {mend['setting']}"
-    return text
+    stock = words(row["results"][probe], read)
+    mend = row["mended"].get(probe)
+    mended = words(mend["result"], read) if mend else stock
+    if mended == stock:
+        return stock
+    return f"{stock}; {mended.removeprefix('No: ')} with {mend['setting']}"
 
 
 def disagreements(declared: Capabilities, results: dict[str, Result]) -> list[str]:
-    """Where what an adapter states and what was measured differ."""
+    """List where what an adapter states differs from what was measured."""
     found = []
     results = defaultdict(lambda: {"applies": False}, results)
-    for reading, option in _OPTIONS.items():
-        measured = words(results[reading[0]], reading[1])
-        if measured != "N/A" and bool(getattr(declared, option)) == measured.startswith("No"):
-            found.append(f"{option} is declared as {bool(getattr(declared, option))}, but measured as {measured!r}")
-    if "took" in results["timeout"] and (level := _timeout_level(results["timeout"])) < declared.timeout:
-        found.append(f"timeout is declared as {declared.timeout.name}, but measured as {level.name}")
+    for (probe, read), option in _OPTIONS.items():
+        measured = words(results[probe], read)
+        is_declared, works = bool(getattr(declared, option)), not measured.startswith("No")
+        if measured != "N/A" and is_declared != works:
+            found.append(f"{option} is declared as {is_declared}, but measured as {measured!r}")
+    if "took" in results["timeout"]:
+        level = _timeout_level(results["timeout"])
+        if level < declared.timeout:
+            found.append(f"timeout is declared as {declared.timeout.name}, but measured as {level.name}")
     if declared.priority and results["priority"].get("levels", 10) != 10:
         found.append(f"priority is declared, but {results['priority']['levels']} levels of 10 were measured")
-    if declared.queue_order and (order := words(results["order"], _queue_order)) not in (declared.queue_order, "N/A"):
-        found.append(f"queue_order is declared as {declared.queue_order}, but measured as {order!r}")
+    if declared.queue_order:
+        order = words(results["order"], _queue_order)
+        if order not in (declared.queue_order, "N/A"):
+            found.append(f"queue_order is declared as {declared.queue_order}, but measured as {order!r}")
     return found

@@ -15,11 +15,11 @@ from typing import Any
 from unijob._matrix.subject import Order
 
 PATIENCE = 60.0
-"""For what is sure to happen on a set-up that works, even on a crowded machine."""
+"""The seconds to wait for what is sure to happen on a set-up that works, even on a crowded machine."""
 
 
 class NotApplicable(Exception):
-    pass
+    """The probe's question makes no sense on this set-up."""
 
 
 class Silent(Exception):

@@ -17,10 +17,9 @@ if "url" in _spec:
 
 coroutine = job(name=f"{_name}.coroutine")(actions.perform_async)
 by_attempts = {
-    attempts: job(name=f"{_name}.{attempts}", retry=Retry(attempts=attempts, wait=0) if attempts else None)(
-        actions.perform
-    )
-    for attempts in (None, 2, 3)
+    None: job(name=f"{_name}.None")(actions.perform),
+    2: job(name=f"{_name}.2", retry=Retry(attempts=2, wait=0))(actions.perform),
+    3: job(name=f"{_name}.3", retry=Retry(attempts=3, wait=0))(actions.perform),
 }
 
 if _spec.get("probe") == "limit":

@@ -1,4 +1,4 @@
-"""The probes. Each runs jobs, and returns what it saw; `cells` turns that into words."""
+"""The matrix's probes. Each runs jobs on one set-up, and returns what it saw; `cells` turns that into words."""
 
 import os
 import signal
@@ -15,29 +15,41 @@ import psutil
 from unijob._execute.rules import MAX_CRASHES
 from unijob._matrix.actions import AT_ONCE, STALL, STALLS, TICK, WORK
 from unijob._matrix.harness import NotApplicable, ProbeHarness
-from unijob._matrix.subject import Refused, ThroughUnijob
+from unijob._matrix.subject import OptionRefused, ThroughUnijob
 
 Result = dict[str, Any]
 
 BACKLOG = 300
+"""How many jobs an urgent one has to pass."""
 DELAYS = (1.2, 1.9, 2.5, 3.3)
+"""They are fractional, to show a backend that rounds to whole seconds."""
 LONG_DELAY = 18.0
-LIMIT = 1
+"""It is several times the redelivery timeout that the probe sets."""
+TIME_LIMIT = 1
+"""The timeout of a job that stalls, in seconds."""
 WINDOW = 32.0
-LIMITED = 4
-TICKS = 8
-RATED = 12
+"""How long a probe waits for a job to come back, in seconds."""
 POISON_WINDOW = 45.0
+LIMITED = 4
+"""How many jobs meet a concurrency limit."""
+TICKS = 8
+"""How many ticks of a schedule are watched."""
+RATED = 12
+"""How many jobs meet a rate."""
+
+_EACH_QUEUE = 40
 _SETTLE = 1.0  # a backend acknowledges and fetches ahead in the background
 
 
 def outside(bench: ProbeHarness) -> Result:
+    """Find out whether a job runs outside its caller's thread."""
     bench.start()
     run = bench.flush("job")
     return {"outside": (run.pid, run.thread) != (os.getpid(), threading.get_ident())}
 
 
 def queues(bench: ProbeHarness) -> Result:
+    """Find out whether a worker leaves another queue's job alone."""
     _needs_workers(bench)
     bench.send("note", "other", queue="other")
     bench.start_idle()
@@ -49,18 +61,20 @@ def queues(bench: ProbeHarness) -> Result:
 
 
 def order(bench: ProbeHarness) -> Result:
+    """Count how often a worker with two full queues changes between them."""
     _needs_workers(bench)
     for queue in ("other", "default"):
-        for _ in range(40):
+        for _ in range(_EACH_QUEUE):
             bench.send("note", queue, queue=queue)
     bench.start("default", "other")
-    bench.wait(lambda: len(bench.marks()) == 80, bench.patience)
+    bench.wait(lambda: len(bench.marks()) == 2 * _EACH_QUEUE, bench.patience)
     marks = bench.marks()
-    return {"ran": len(marks), "first": marks[0] if marks else None, "turns": sum(a != b for a, b in pairwise(marks))}
+    turns = sum(1 for earlier, later in pairwise(marks) if earlier != later)
+    return {"ran": len(marks), "first": marks[0] if marks else None, "turns": turns}
 
 
 def priority(bench: ProbeHarness) -> Result:
-    """With the worker held, a backlog at the last priority, and then one job of each other, the most urgent last."""
+    """Hold the worker, and send a backlog at the last priority. Then send one job of each other, most urgent last."""
     if not outside(bench)["outside"]:
         raise NotApplicable
     bench.send("gate", "gate", priority=9)
@@ -71,17 +85,18 @@ def priority(bench: ProbeHarness) -> Result:
         bench.send("note", str(level), priority=level)
     time.sleep(0.5)  # the worker fetches ahead as far as it will
     bench.open_gate()
-    bench.wait(lambda: len(bench.marks()) == BACKLOG + 11, bench.patience)
+    bench.wait(lambda: len(bench.marks()) == BACKLOG + 11, bench.patience)  # nine more, the gate, and the first job
     ran = [int(mark) for mark in bench.marks() if mark.isdigit()]
     urgent = [level for level in ran if level < 9]
-    passed = 8 in ran and ran.index(8) < BACKLOG / 2
-    return {
-        "position": ran.index(0) + 1 if 0 in ran else None,
-        "levels": 1 + sum(a < b for a, b in pairwise(urgent)) + passed,
-    }
+    # They were sent in the opposite order, so each step up is a level that the backend tells from the one before.
+    levels = 1 + sum(1 for earlier, later in pairwise(urgent) if earlier < later)
+    if 8 in ran and ran.index(8) < BACKLOG / 2:
+        levels += 1  # it also tells 8 from the backlog's 9
+    return {"position": ran.index(0) + 1 if 0 in ran else None, "levels": levels}
 
 
 def delay(bench: ProbeHarness) -> Result:
+    """Measure how late delayed jobs start on an idle worker."""
     bench.start_idle()
     due = {}
     for seconds in DELAYS:
@@ -92,6 +107,7 @@ def delay(bench: ProbeHarness) -> Result:
 
 
 def long_delay(bench: ProbeHarness) -> Result:
+    """Count the runs of a job that is delayed past the broker's redelivery timeout."""
     _needs_workers(bench)
     bench.start_idle()
     bench.start()
@@ -101,15 +117,16 @@ def long_delay(bench: ProbeHarness) -> Result:
 
 
 def timeout(bench: ProbeHarness) -> Result:
-    """For each way to stall, the seconds until the job or its process ended."""
+    """For each way to stall, measure the seconds until the job or its process ended."""
     bench.start_idle()
     took = {}
     for stall in STALLS:
-        bench.send(stall, stall, timeout=LIMIT, attempts=None)
+        bench.send(stall, stall, timeout=TIME_LIMIT, attempts=None)
         began = bench.expect(stall)
         ended = partial(bench.seen, f"{stall} ended")
         bench.wait(partial(_has_ended, ended, began.pid), 2 * STALL)
-        took[stall] = round((ended()[0].at if ended() else time.time()) - began.at, 2)
+        ended_at = ended()[0].at if ended() else time.time()  # a job that is killed writes no mark
+        took[stall] = round(ended_at - began.at, 2)
         bench.flush(f"after {stall}")
     bench.send("work", "unlimited")
     bench.expect("unlimited")
@@ -124,24 +141,28 @@ def _has_ended(marks: Callable[[], object], pid: int) -> bool:
 
 
 def retries(bench: ProbeHarness) -> Result:
+    """Count the runs of two failing jobs that have different numbers of attempts."""
     bench.start_idle()
     for attempts in (2, 3):
         bench.send("fail", str(attempts), attempts=attempts)
     bench.wait(lambda: len(bench.seen("2")) >= 2 and len(bench.seen("3")) >= 3, 15)
-    time.sleep(3)  # a run too many
+    time.sleep(3)  # for a run too many to show
     return {"runs": [len(bench.seen("2")), len(bench.seen("3"))]}
 
 
 def failure(bench: ProbeHarness) -> Result:
+    """Watch what becomes of a failing job that has no options."""
     bench.start_idle()
     bench.send("fail", "job")
     bench.expect("job")
     bench.wait(lambda: len(bench.seen("job")) > 1, WINDOW if bench.has_workers else 1)
     runs = bench.seen("job")
-    return {"again_after": round(runs[1].at - runs[0].at) if runs[1:] else None, "remains": _remains(bench)}
+    again_after = round(runs[1].at - runs[0].at) if len(runs) > 1 else None
+    return {"again_after": again_after, "remains": _remains(bench)}
 
 
 def coroutine(bench: ProbeHarness) -> Result:
+    """Find out whether an `async def` job runs."""
     bench.start_idle()
     bench.send("note", "job", coroutine=True)
     bench.flush("after")
@@ -149,12 +170,12 @@ def coroutine(bench: ProbeHarness) -> Result:
 
 
 def limit(bench: ProbeHarness) -> Result:
-    """Jobs with a limit of one on two workers. Then the holder's worker is killed, with another job waiting."""
+    """Run jobs with a limit of one on several workers, and kill the holder's worker while the others wait."""
     _needs_unijob(bench)
     try:  # on a queue of its own, or its worker would fetch the others ahead and die with them
         bench.send("gate", "holder", limited=True, queue="other")
         bench.start("other")
-    except Refused:
+    except OptionRefused:
         bench.send("gate", "holder", limited=True)
         bench.start()
     holder = bench.expect("holder")
@@ -168,15 +189,17 @@ def limit(bench: ProbeHarness) -> Result:
     killed = time.time()
     bench.open_gate()
     bench.wait(lambda: len(bench.seen("job finished")) == LIMITED, 2 * WINDOW)
-    steps = [{"job": 1, "job finished": -1}.get(mark, 0) for mark in bench.marks()]
+    changes = [{"job": 1, "job finished": -1}.get(mark, 0) for mark in bench.marks()]
+    next_starts = [run.at for run in bench.seen("job") + bench.seen("holder")[1:]]
     return {
         "ran": len(bench.seen("job finished")),
-        "at_once": max(*accumulate(steps), 1 + overtaken),
-        "free_after": round(min([run.at for run in bench.seen("job") + bench.seen("holder")[1:]] or [0]) - killed),
+        "at_once": max(*accumulate(changes), 1 + overtaken),
+        "free_after": round(min(next_starts, default=0) - killed),
     }
 
 
 def schedule(bench: ProbeHarness) -> Result:
+    """Count the ticks of a schedule that two workers run, and those that come twice."""
     _needs_unijob(bench)
     for _ in range(2):
         bench.start()
@@ -209,6 +232,7 @@ def zones(bench: ProbeHarness) -> Result:
 
 
 def default_limit(bench: ProbeHarness) -> Result:
+    """Find out whether the backend stops a job that has no timeout."""
     bench.start_idle()
     bench.send("work", "job")
     bench.expect("job")
@@ -233,7 +257,7 @@ def poison(bench: ProbeHarness) -> Result:
 
 
 def cancel(bench: ProbeHarness) -> Result:
-    """Of a job that waits with no worker up, of one that waits behind another, and of one that runs."""
+    """Cancel a job that waits with no worker up, one that waits behind another, and one that runs."""
     _needs_store(bench)
     bench.subject.cancel(bench.send("note", "unattended"))
     bench.start_idle()
@@ -249,7 +273,7 @@ def cancel(bench: ProbeHarness) -> Result:
 
 
 def rate(bench: ProbeHarness) -> Result:
-    """The seconds from the first start to the last, on two workers. It repeats until both have had a share."""
+    """Measure the seconds from the first start to the last, on two workers. It repeats until both have had a share."""
     _needs_store(bench)
     for _ in range(2):
         bench.start()
@@ -266,17 +290,18 @@ def rate(bench: ProbeHarness) -> Result:
 
 
 def flow(bench: ProbeHarness) -> Result:
+    """Note the order in which the members of a flow run."""
     _needs_store(bench)
     bench.start()
     bench.start_idle()
     bench.subject.send_flow()
     bench.wait(partial(bench.seen, "last"), WINDOW)
-    time.sleep(2 * _SETTLE)  # a run too many
+    time.sleep(2 * _SETTLE)  # for a run too many to show
     return {"marks": [mark for mark in bench.marks() if mark in ("member finished", "last")]}
 
 
 def asyncio(bench: ProbeHarness) -> Result:
-    """How many `async def` jobs one process runs at once, in a worker with that many threads where it can have them."""
+    """Count the `async def` jobs that one process runs at once, with as many threads where its worker has them."""
     _needs_workers(bench)
     bench.start_idle()
     for _ in range(AT_ONCE):
@@ -287,7 +312,9 @@ def asyncio(bench: ProbeHarness) -> Result:
 
 
 def monitors(bench: ProbeHarness) -> Result:
-    if (shown := bench.subject.monitors(bench)) is None:
+    """Ask each of the backend's monitors whether it shows a job."""
+    shown = bench.subject.monitors(bench)
+    if shown is None:
         raise NotApplicable
     return {"shown": shown}
 
@@ -315,19 +342,22 @@ def _interrupted(strike: Callable[[ProbeHarness, Any, int], None], bench: ProbeH
     return {
         "starts": len(starts),
         "finishes": len(bench.seen("job finished")),
-        "back_after": round(starts[1].at - struck) if starts[1:] else None,
+        "back_after": round(starts[1].at - struck) if len(starts) > 1 else None,
         "remains": _remains(bench),
         "timer": bench.subject.timer(),
     }
 
 
 def _remains(bench: ProbeHarness) -> str | None:
+    """Say in which state the broker still has the job, if it does."""
     if bench.workers:  # RabbitMQ counts a message only once no worker holds it
         time.sleep(_SETTLE)
         bench.kill_workers()
         time.sleep(_SETTLE)
     waiting, failed = bench.subject.remains()
-    return "failed" if failed else "waiting" if waiting else None
+    if failed:
+        return "failed"
+    return "waiting" if waiting else None
 
 
 def _needs_workers(bench: ProbeHarness) -> None:

@@ -17,10 +17,12 @@ from typing import Any
 from unijob._matrix import actions
 from unijob._matrix.harness import PATIENCE, NotApplicable, ProbeHarness, Silent
 from unijob._matrix.probes import PROBES, TIMED, Result
-from unijob._matrix.subject import Refused
+from unijob._matrix.subject import OptionRefused
 from unijob.errors import UnijobError
 
 THROUGH_UNIJOB = "unijob._matrix.subject:ThroughUnijob"
+
+_MOST_TIMED_AT_ONCE = 7  # more would crowd the machine, and show in what they measure
 
 
 @dataclass(eq=False)
@@ -62,10 +64,12 @@ def run_all(trials: Sequence[Trial], *, lanes: int, on_done: Callable[[], object
             trial.result, trial.supplied = json.loads(Path(folder, "result").read_text())
         on_done()
 
-    for timed, width in ((True, min(lanes, 7)), (False, lanes)):
+    timed = [trial for trial in trials if trial.probe in TIMED]
+    others = [trial for trial in trials if trial.probe not in TIMED]
+    for batch, width in ((timed, min(lanes, _MOST_TIMED_AT_ONCE)), (others, lanes)):
         with ThreadPoolExecutor(width) as threads:
             try:
-                list(threads.map(run, [trial for trial in trials if (trial.probe in TIMED) == timed]))
+                list(threads.map(run, batch))
             except BaseException:
                 with starting:
                     cancelled.set()
@@ -82,7 +86,7 @@ def _main() -> None:
     signal.signal(signal.SIGTERM, lambda number, frame: threading.Thread(target=bench.abandon).start())
     try:
         result = PROBES[spec["probe"]](bench)
-    except Refused as refusal:
+    except OptionRefused as refusal:
         result = {"refused": str(refusal)}
     except NotApplicable:
         result = {"applies": False}

@@ -15,12 +15,14 @@ from unijob._serialization.parked import Parked
 from unijob.errors import JobTimeout, UnsupportedOption
 
 
-class Refused(Exception):
+class OptionRefused(Exception):
     """The set-up said that it cannot honour an option."""
 
 
 @dataclass(frozen=True)
 class Order:
+    """One job that a probe asks for, in no backend's terms. It does `action`, and writes `mark` to the journal."""
+
     action: str
     mark: str
     queue: str = "default"
@@ -34,23 +36,30 @@ class Order:
 
 
 class ThroughUnijob:
-    """unijob on the spec's URL. A subject for a backend alone has the same methods."""
+    """This subject is unijob on the spec's URL. A subject for a backend alone has the same methods."""
 
     def __init__(self) -> None:
         self._jobs: Any = import_module("unijob._matrix.jobs")
 
     def send(self, order: Order) -> Any:
         """Returns what `cancel` takes."""
-        job = self._jobs.coroutine if order.coroutine else self._jobs.by_attempts[order.attempts]
-        job = self._jobs.limited if order.limited else self._jobs.rated if order.rated else job
-        using = job.using(
+        using = self._job_for(order).using(
             queue=self.queue(order.queue), priority=order.priority, wait=order.delay, timeout=order.timeout
         )
         try:
             with contextlib.suppress(OSError, JobTimeout):  # inline, the job's own error
                 return using.enqueue(order.action, order.mark)
         except UnsupportedOption as refusal:
-            raise Refused(str(refusal).partition(": ")[2]) from None
+            raise OptionRefused(str(refusal).partition(": ")[2]) from None
+
+    def _job_for(self, order: Order) -> Any:
+        if order.limited:
+            return self._jobs.limited
+        if order.rated:
+            return self._jobs.rated
+        if order.coroutine:
+            return self._jobs.coroutine
+        return self._jobs.by_attempts[order.attempts]
 
     def queue(self, name: str) -> str:
         return name
@@ -59,7 +68,7 @@ class ThroughUnijob:
         cancel(sent.id)
 
     def send_flow(self) -> None:
-        """Two jobs side by side, and a third when both have finished."""
+        """Send two jobs side by side, and a third when both have finished."""
         job = self._jobs.by_attempts[None].using(queue=self.queue("default"))
         chain(group(job.prepare("a second", "member") for _ in range(2)), job.prepare("note", "last")).enqueue()
 
@@ -88,7 +97,7 @@ class ThroughUnijob:
 
     def require_store(self) -> None:
         if not settings().opened_store:
-            raise Refused("it needs store=")
+            raise OptionRefused("it needs store=")
 
     def remains(self) -> tuple[int, int]:
         """How many jobs the broker still has: waiting or held, and failed."""

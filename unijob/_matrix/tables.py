@@ -8,8 +8,8 @@ from typing import Any
 
 from unijob._matrix import cells, speed
 from unijob._matrix.actions import AT_ONCE, RATE, STALL, STALLS, TICK, WORK
-from unijob._matrix.cells import Reading, Row
-from unijob._matrix.probes import BACKLOG, DELAYS, LIMIT, LIMITED, LONG_DELAY, POISON_WINDOW, RATED, TICKS, WINDOW
+from unijob._matrix.cells import Measurements, Reading
+from unijob._matrix.probes import BACKLOG, DELAYS, LIMITED, LONG_DELAY, POISON_WINDOW, RATED, TICKS, TIME_LIMIT, WINDOW
 from unijob._matrix.summary import BASIC, FURTHER
 
 
@@ -23,7 +23,7 @@ class Table:
     def headings(self) -> list[str]:
         return ["Set-up", "View", *self.columns]
 
-    def lines(self, rows: list[Row]) -> Iterator[list[str]]:
+    def lines(self, rows: list[Measurements]) -> Iterator[list[str]]:
         """A row for another pool is measured by fewer probes, and is shown only where it changes an answer."""
         usual = ["-"] * len(self.columns)
         for row in rows:
@@ -37,10 +37,11 @@ class Table:
 
 
 def _gist(cell: str) -> str:
-    """Without what differs from run to run, or is said of settings."""
+    """Leave out what differs from run to run, or is said of settings."""
     return cell.partition(";")[0].partition(" after ")[0]
 
 
+_STALL_HEADINGS = {"cpu": "CPU loop", "catches Exception": "Catches Exception"}
 _STRIKES = ["SIGTERM to the worker", "SIGTERM to all its processes", "kill -9 the job's process", "kill -9 all"]
 
 TABLES = [
@@ -82,12 +83,9 @@ TABLES = [
     ),
     Table(
         "Timeouts",
-        f"Whether a timeout of {LIMIT} s stops a job that would stall for {STALL:g} s. Celery alone is given a soft "
-        "limit, and a hard one 2 s later.",
-        {
-            name.capitalize().replace("Cpu", "CPU loop").replace("exc", "Exc"): ("timeout", cells.stall(name))
-            for name in STALLS
-        },
+        f"Whether a timeout of {TIME_LIMIT} s stops a job that would stall for {STALL:g} s. Celery alone is given "
+        "a soft limit, and a hard one 2 s later.",
+        {_STALL_HEADINGS.get(name, name.capitalize()): ("timeout", cells.stall(name)) for name in STALLS},
     ),
     Table(
         "Defaults",
@@ -124,14 +122,16 @@ TABLES = [
 
 
 def shipped() -> dict[str, Any]:
-    results, chaos, measured = (
-        json.loads(files("unijob._matrix").joinpath(f"{n}.json").read_text()) for n in ("results", "chaos", "speed")
-    )
-    return {**results, "chaos": chaos, "speed": measured}
+    """Load the results that come with the package."""
+    return {**_load("results"), "chaos": _load("chaos"), "speed": _load("speed")}
+
+
+def _load(name: str) -> Any:
+    return json.loads(files("unijob._matrix").joinpath(f"{name}.json").read_text())
 
 
 def drawn(data: dict[str, Any]) -> Iterator[tuple[str, list[list[str]], str]]:
-    """Each table that has rows: its title, its cells under their headings, and its method."""
+    """Yield each table that has rows: its title, its cells under their headings, and its method."""
     for table in TABLES:
         if lines := list(table.lines(data["rows"])):
             yield table.title, [table.headings, *lines], table.method
