@@ -4,17 +4,18 @@ Nothing here touches the settings or that package until a job is enqueued or run
 """
 
 import asyncio
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
 from django.apps import apps
 from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS, connections
-from django.utils.functional import SimpleLazyObject
+from django.utils.functional import LazyObject
 
+from unijob._execute import loops
 from unijob._hooks.context import carry_by_default
 from unijob._hooks.hooks import around_perform
 from unijob._job.run import Run
@@ -24,7 +25,8 @@ from unijob.errors import RecordNotFound
 
 CARRIED_AS = "django_tenants.schema"
 
-_restored: ContextVar[str | None] = ContextVar("unijob.django.schema", default=None)
+_restored: ContextVar[Any] = ContextVar("unijob.django.tenant", default=None)
+"""The tenant that `in_schema` has set. All threads of a run share it, so it is loaded once."""
 
 
 def install() -> None:
@@ -59,13 +61,22 @@ def _schema() -> str | None:
     connection = _tenants_connection()
     if connection is None:
         return None
-    # A coroutine has a connection that is never used. Unless it has chosen a schema on that one, the one that counts
-    # is on the thread that makes its queries, where the tenant's middleware has run.
-    if _on_a_loop() and connection.schema_name == (_restored.get() or public_schema()):
-        for other in threads.connections_of(orm_thread()):
-            if other.alias == connection.alias:
-                return str(other.schema_name)
+    if _on_a_loop() and connection.schema_name == getattr(connection, "unijob_schema", public_schema()):
+        return _schema_of_a_coroutine(connection)
     return str(connection.schema_name)
+
+
+def _schema_of_a_coroutine(unused: Any) -> str:
+    """A coroutine has a connection that makes no queries, and this one has chosen no schema on it.
+
+    So the one that counts is on the thread that makes its queries, where the tenant's middleware has run, or else that
+    of the plain code which has started the loop.
+    """
+    others = threads.connections_of(orm_thread())
+    if not loops.on_own_loop():
+        others += threads.connections_of(threading.current_thread())
+    schemas: list[str] = [other.schema_name for other in others if other.alias == unused.alias] or [unused.schema_name]
+    return next((schema for schema in schemas if schema != public_schema()), public_schema())
 
 
 def _on_a_loop() -> bool:
@@ -83,48 +94,57 @@ def in_schema(schema: str | None) -> Iterator[None]:
     if connection is None or schema is None:
         yield
         return
-    earlier = connection.tenant, connection.include_public_schema
-    if schema != connection.schema_name:
-        if schema == public_schema():
-            connection.set_schema_to_public()
-        else:
-            connection.set_tenant(_Tenant(schema))
     if not _on_a_loop():
         threads.note_connection(connection)
-    restored_before = _restored.get()
-    _restored.set(schema)
+    earlier, included_public = connection.tenant, connection.include_public_schema
+    restored_before, given_before = _restored.get(), getattr(connection, "unijob_schema", public_schema())
     try:
+        if schema != connection.schema_name:
+            _switch(connection, schema)
+        _restored.set(connection.tenant)
+        connection.unijob_schema = schema  # so that a coroutine's own choice can be told from this one
         yield
     finally:
         _restored.set(restored_before)
-        if connection.tenant is not earlier[0]:
-            connection.set_tenant(*earlier)
+        connection.unijob_schema = given_before
+        if connection.tenant is not earlier:
+            connection.set_tenant(earlier, included_public)
 
 
-class _Tenant(SimpleLazyObject):
+def _switch(connection: Any, schema: str) -> None:
+    if schema == public_schema():
+        connection.set_schema_to_public()
+    elif schema == getattr(_restored.get(), "schema_name", None):
+        connection.set_tenant(_restored.get())
+    else:
+        connection.set_tenant(_Tenant(schema))
+
+
+class _Tenant(LazyObject):
     """A schema's tenant. It is loaded at its first use, since the connection may be stale when the schema is set."""
 
     def __init__(self, schema: str) -> None:
-        super().__init__(partial(_load, schema))
-        self.__dict__["schema_name"] = schema
+        super().__init__()
+        self.__dict__.update(schema_name=schema, unijob_checked=False)
 
+    def _setup(self) -> None:
+        from django_tenants.postgresql_backend.base import FakeTenant  # type: ignore[import-untyped]
+        from django_tenants.utils import get_tenant_model, schema_exists  # type: ignore[import-untyped]
 
-def _load(schema: str) -> Any:
-    from django_tenants.postgresql_backend.base import FakeTenant  # type: ignore[import-untyped]
-    from django_tenants.utils import get_tenant_model, schema_exists  # type: ignore[import-untyped]
-
-    with in_schema(public_schema()):
-        tenant = get_tenant_model()._base_manager.filter(schema_name=schema).first()
-        if tenant is not None:
-            return tenant
-        if schema_exists(schema):  # as `schema_context` allows
-            return FakeTenant(schema)
-    raise RecordNotFound(f"the tenant's schema {schema!r} does not exist")
+        # It has a value before the connection is switched back, since the project's own method for that may read it.
+        self._wrapped = FakeTenant(self.schema_name)
+        with in_schema(public_schema()):
+            record = get_tenant_model()._base_manager.filter(schema_name=self.schema_name).first()
+            if record is not None:
+                self._wrapped = record
+            elif not schema_exists(self.schema_name):  # `schema_context` allows a schema without a record
+                raise RecordNotFound(f"the tenant's schema {self.schema_name!r} does not exist")
+        self.__dict__["unijob_checked"] = True
 
 
 def _with_the_tenant_loaded(run: Run) -> Iterator[None]:
     """PostgreSQL passes over a schema that is gone, so the job would work on the public tables."""
     connection = _tenants_connection()
-    if connection is not None and type(connection.tenant) is _Tenant:
-        bool(connection.tenant)  # this loads it
+    if connection is not None and type(connection.tenant) is _Tenant and not connection.tenant.unijob_checked:
+        connection.tenant._setup()
     yield

@@ -32,14 +32,20 @@ def install(maker: Any, *, name: str = "default", outbox: bool = True, metadata:
     source = maker.session if flask.is_extension(maker) else maker
     source = getattr(source, "session_factory", source)  # a scoped_session
     installed = runtime[Installations].by_name
-    if name in installed and installed[name].source is source:
-        if databases := installed[name].databases:
-            databases()  # an application factory has made new engines
-        return
+    if name not in installed or installed[name].source is not source:
+        _install(name, source, outbox, metadata)
+    installation = installed[name]
+    if db := flask.extension_of(source):
+        installation.application = flask.application_of(db)
+    if installation.databases:
+        installation.databases()  # each call of an application factory makes new engines
+
+
+def _install(name: str, source: Any, outbox: bool, metadata: MetaData | None) -> None:
     installation = _installation(name, source)
     if outbox:
         _add_outbox(installation, metadata)
-    installed[name] = installation
+    runtime[Installations].by_name[name] = installation
     if installation.session_class is not Session:
         installation.session_class._unijob_installation = installation  # type: ignore[attr-defined]
     if flask.extension_of(source):
@@ -82,15 +88,12 @@ def _add_outbox(installation: Installation, metadata: MetaData | None) -> None:
     table = None if metadata is None else table_in(metadata)
 
     def tables() -> dict[Engine, Table | None]:
-        if db:  # each of its binds has a metadata of its own
-            engines = flask.engines_of(db).items()
-            return {
-                engine: table if metadata and metadata.info.get("bind_key") == key else None for key, engine in engines
-            }
+        if db and metadata:  # which is that of one of its binds
+            migrated = metadata.info.get("bind_key")
+            return {engine: table if key == migrated else None for key, engine in flask.engines_of(db).items()}
         return dict.fromkeys(installation.engines(), table)
 
     installation.databases = Databases(tables)
-    installation.databases()
     runtime[Outboxes].finders[f"sqlalchemy {installation.name}"] = installation.databases
 
 

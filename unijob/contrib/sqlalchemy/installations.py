@@ -21,6 +21,8 @@ class Installation:
     engines: Callable[[], list[Engine]]
     open_session: Callable[[], Any]
     databases: Databases | None = None
+    application: Any = None
+    """Flask's latest application is kept alive here, since Flask-SQLAlchemy forgets one that is in no variable."""
 
 
 @dataclass
