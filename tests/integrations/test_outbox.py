@@ -226,7 +226,7 @@ def test_keys_prefixes_a_bad_row_and_the_queues_own_file(project, tmp_path):
 
 
 @both
-def test_a_replica_or_a_second_open_transaction_gets_no_row(project, framework):
+def test_a_replica_gets_no_row_and_of_two_transactions_the_last_has_it(project, framework):
     site = project(framework)
     site.produce("""
         unijob.after_enqueue(lambda envelope: journal.write_outside("sent"))
@@ -236,6 +236,8 @@ def test_a_replica_or_a_second_open_transaction_gets_no_row(project, framework):
     """)
     site.produce("with app.replica(), app.atomic(before_the_send=die): jobs.note.enqueue('both')", KILLED)
     assert (site.counts().ready, site.report("status")["backends"]["default"]["outbox"]) == (1, 0)
+    site.produce("with app.atomic(before_the_send=die), app.replica(): jobs.note.enqueue('last')", KILLED)
+    assert len(site.rows()) == 1
 
 
 def test_a_missing_table_names_the_command_and_rolls_back(project):
