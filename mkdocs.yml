@@ -17,7 +17,7 @@ validation:
 nav:
   - Home: README.md
   - Learn: [tutorial.md, concepts.md]
-  - Guides: [attaching.md, libraries.md, django.md, fastapi.md, sqlalchemy.md, mail.md]
+  - Guides: [attaching.md, libraries.md, django.md, flask.md, fastapi.md, sqlalchemy.md, mail.md]
   - Writing jobs: [api.md, transactions.md, store.md, flows.md, steps.md, hooks.md, testing.md, recipes.md]
   - Running them: [workers.md, operating.md, deploying.md, reliability.md, troubleshooting.md]
   - Choosing and moving: [compat_matrix.md, measurements.md, performance.md, moving.md, translating.md]
