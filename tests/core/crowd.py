@@ -42,6 +42,11 @@ def in_recv():
         ours.recv(1)
 
 
+@unijob.job(timeout=0.1)
+def holds_the_gil():
+    ctypes.PyDLL(None).sleep(600)
+
+
 @unijob.job(timeout=1)
 async def awaits(mark):
     journal.write(mark)

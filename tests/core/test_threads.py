@@ -55,22 +55,35 @@ def test_one_segfault_among_twenty_parks_that_job_and_counts_nothing_for_the_oth
     assert [len(site.entries(n)) for n in range(19)] == [2] * 19
 
 
-def test_a_thread_stuck_in_recv_is_killed_before_its_retry_and_its_neighbour_is_not_charged(site):
-    crowd.neighbour.enqueue("cut off")
+def test_a_thread_stuck_in_recv_is_killed_after_its_neighbour_has_ended_and_before_its_retry(site):
+    crowd.neighbour.enqueue("healthy")
     crowd.in_recv.enqueue()
-    worker = site.start("-t", "4", "--grace", "1")
-    site.until(lambda: site.parked() and site.entries("cut off done"))
+    worker = site.start("-t", "4", "--grace", "0")
+    site.until(lambda: "its retry waits" in worker.log)
+    jobs.note.using(wait=2.5).enqueue("later")  # by then, a process that did not answer would have been killed
+    assert site.wait("later")[0].pid != site.entries("healthy")[0].pid
+    assert site.marks().count("recv") == 1
 
+    journal.open_gate()
+    site.until(site.parked)
     assert errors(site) == [("in_recv", "JobTimeout")]
     assert [(each.attempt, each.overlaps) for each in site.entries("recv")] == [(1, False), (2, False)]
-    assert [(each.attempt, each.crashes) for each in site.entries("cut off")] == [(1, 0)] * 2
-    assert "has a job that does not stop" in worker.log
+    assert [site.marks().count(mark) for mark in ("healthy", "healthy done")] == [1, 1]
 
 
-def test_the_neighbours_of_a_job_that_swallows_its_timeout_finish_within_the_grace(site):
+def test_a_neighbour_that_a_stuck_job_keeps_from_running_is_not_waited_for(site):
+    crowd.neighbour.enqueue("frozen")
+    site.start("-t", "4", "--grace", "0")
+    site.wait("frozen")
+    crowd.holds_the_gil.enqueue()
+    site.wait("frozen done")
+    assert {(each.attempt, each.crashes) for each in site.entries("frozen")} == {(1, 0)}
+
+
+def test_the_neighbours_of_a_job_that_swallows_its_timeout_finish(site):
     crowd.neighbour.enqueue("spared")
     crowd.swallows.enqueue()
-    worker = site.start("-t", "4", "--grace", "100")
+    worker = site.start("-t", "4")
     site.until(lambda: "does not stop" in worker.log)
     jobs.note.enqueue("later")
     assert site.wait("later")[0].pid != site.entries("spared")[0].pid
@@ -119,13 +132,14 @@ def test_limits_cancel_steps_and_a_stop_work_on_threads(site):
 
 
 def test_processes_retire_after_max_jobs_wait_for_their_jobs_and_are_bounded(site):
-    worker = site.start("-t", "10", "--max-jobs", "1", "--grace", "0")
+    worker = site.start("-t", "10", "--max-jobs", "1", "--grace", "0", TEST_PRELOAD="core.impatient")
     for n in range(4):
         crowd.neighbour.enqueue(n)
         site.wait(n)
     assert worker.log.count("--max-jobs") == 4
     jobs.note.enqueue("waits")
-    site.until(lambda: site.counts().running == 5)
+    site.until(lambda: "All job processes are retiring" in worker.log)
+    assert (site.counts().running, site.counts().ready) == (4, 1)
     assert len(psutil.Process(worker.process.pid).children()) == len({site.entries(n)[0].pid for n in range(4)}) == 4
 
     journal.open_gate()

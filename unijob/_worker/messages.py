@@ -42,6 +42,11 @@ def encode_outcome(outcome: Outcome) -> bytes:
     return msgspec.json.encode((outcome.kind, changed, outcome.error, outcome.result))
 
 
+def is_outcome(message: bytes) -> bool:
+    """An outcome is a JSON array, and the messages that may come before it are words."""
+    return message.startswith(b"[")
+
+
 def decode_outcome(data: bytes, delivered: Envelope) -> Outcome:
     kind, changed, error, result = _decode(data)
     return Outcome(kind, Envelope.loads(changed) if changed else delivered, error, result=result)

@@ -33,6 +33,8 @@ def serving_http(
     def why_not_ready() -> str | None:
         if health.phase != "working":
             return f"It is {health.phase}."
+        if hindrance := health.hindrance:
+            return hindrance
         try:
             with asking:
                 if adapter.has("counts"):

@@ -16,10 +16,14 @@ import msgspec
 import psutil
 
 from unijob._worker.channel import Channel
+from unijob._worker.control import FLUSH, LOADED, PING, Control
+from unijob._worker.flushing import FLUSH_TIME
 from unijob._worker.messages import Start
 
 _MARK = "UNIJOB_JOB_PROCESS"  # every program that a job starts inherits it, also one that leaves the process tree
 _TICK = 0.01  # the precision of the time at which a process was created
+_LOOK_EVERY = 0.25
+_PING_TIME = 0.5
 
 
 class JobProcess:
@@ -33,7 +37,7 @@ class JobProcess:
         self._mark = os.urandom(12).hex()
         with contextlib.ExitStack() as theirs:
             self._sockets, descriptors = [], []
-            for _ in range(start.threads):
+            for _ in range(1 + start.threads):  # the first is for `control`
                 pair = socket.socketpair()
                 for end in pair:
                     end.setblocking(True)  # the application may have set a default timeout
@@ -46,7 +50,8 @@ class JobProcess:
         self._watched = psutil.Process(self._process.pid)
         # psutil's times of creation can all be off by a second, so they are measured against this process's.
         self._clock_offset = self._watched.create_time() - spawned
-        self.channels = [Channel(each.fileno()) for each in self._sockets]
+        control_channel, *self.channels = [Channel(each.fileno()) for each in self._sockets]
+        self.control = Control(control_channel)
         self.ready = False
         """Whether it has loaded the application."""
         self.unfinished: dict[int, float] = {}
@@ -55,7 +60,7 @@ class JobProcess:
         self.has_stuck_job = False
         self._ending = threading.RLock()
         with contextlib.suppress(OSError):  # a dead process is found out when its answer is awaited
-            self.channels[0].send(msgspec.json.encode(self.start))
+            control_channel.send(msgspec.json.encode(self.start))
 
     def _spawn(self, descriptors: list[int]) -> "subprocess.Popen[bytes]":
         # Blocked until the new process has its handlers, so that a stop signal for all processes spares it.
@@ -77,6 +82,11 @@ class JobProcess:
         return self._process.poll() is None
 
     @property
+    def has_ended(self) -> bool:
+        """Whether it is known to be gone. Unlike `alive`, this makes no system call."""
+        return self._process.returncode is not None
+
+    @property
     def memory(self) -> int:
         """Its resident size in bytes."""
         try:
@@ -91,6 +101,20 @@ class JobProcess:
             return "was killed, since a job in it did not stop"
         return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
 
+    def wait_until_loaded(self) -> bool:
+        """Returns False if it has died instead."""
+        while not self.control.wait_for(LOADED, _LOOK_EVERY):
+            if not self.alive:
+                return False
+            time.sleep(_TICK)  # it may have closed its socket a moment before its end
+        self.ready = True
+        return True
+
+    def flush(self) -> None:
+        """Let it send the spans that it has buffered, before it is killed. One that is frozen is not waited for."""
+        if self.ready and self.control.ask(PING, _PING_TIME):
+            self.control.ask(FLUSH, FLUSH_TIME)
+
     def signal(self, number: int) -> None:
         self._process.send_signal(number)
 
@@ -100,9 +124,15 @@ class JobProcess:
 
     def dismiss(self) -> None:
         """Ask an idle process to exit, which lets its `atexit` functions run."""
-        with self._ending, contextlib.suppress(OSError):
-            for channel in self.channels if self.runs_at_end is None else ():
-                channel.send(b"") if self.ready else self.kill()
+        with self._ending:
+            if self.runs_at_end is not None:
+                return
+            if not self.ready:
+                self.kill()
+                return
+            with contextlib.suppress(OSError):
+                for channel in self.channels:
+                    channel.send(b"")
 
     def end(self, patience: float = 0) -> None:
         """Make sure that the process and all that it started are gone."""
@@ -121,6 +151,7 @@ class JobProcess:
         """End it, once no thread uses its channels."""
         with self._ending:
             self.end(patience)
+            self.control.disconnect()
             if self._sockets:
                 os.close(self._lifeline)
             while self._sockets:

@@ -17,7 +17,7 @@ from unijob._adapter.protocols import Consuming, busy, require
 from unijob._worker.health import Health
 from unijob._worker.messages import Start
 from unijob._worker.pool import Pool
-from unijob._worker.supervisor import Retirement
+from unijob._worker.supervisor import Retirement, Supervisor
 from unijob._worker.worker import Worker
 from unijob.errors import BrokerError
 
@@ -30,6 +30,9 @@ _QUIET = 0.6
 _ECHO = 0.2
 # For the backend to send its last acknowledgements. With the default grace, a stop fits into the usual 30 s.
 _FAREWELL = 4.0
+# Any replacement leaves a moment without a process, so the log says so only when that lasts.
+_COMPLAIN_AFTER = 10.0
+_COMPLAIN_EVERY = 60.0
 
 
 def serve(
@@ -40,17 +43,19 @@ def serve(
     stopping = threading.Event()
     _on_signals(lambda number, frame: sys.exit(0))  # nothing runs yet
     with closing(Pool(start, processes, retirement, stopping)) as pool:
-        pool.start()
+        watch = _ProcessWatch(pool.usual)
+        pool.usual.start()
+        while not pool.usual.wait_until_started(_TICK):
+            watch.look()
         _on_signals(lambda number, frame: signals.append(time.monotonic()))
-        worker = Worker(
-            adapter, pool.run, queues=queues, concurrency=concurrency, stopping=stopping, verbose=start.verbose
-        )
+        worker = Worker(adapter, pool, queues=queues, concurrency=concurrency, stopping=stopping, verbose=start.verbose)
         log.info("Worker ready on %s; queues: %s; concurrency: %d.", adapter.name, ", ".join(queues), concurrency)
         backend = _in_background(adapter, worker)
         drained = _Drained(adapter, worker)
         health.phase = "working"
         while not (backend.done() or signals or pool.broken or (burst and drained())):
             health.turned_at = time.monotonic()
+            health.hindrance = watch.look() or worker.why_features_wait()
             wait([backend], _TICK)
 
         health.phase, health.turned_at = "stopping", math.inf
@@ -97,6 +102,32 @@ def _in_background(adapter: Adapter, worker: Worker) -> Future[None]:
     return future
 
 
+class _ProcessWatch:
+    """Says in the log when the worker has had no process that can run a job for a while."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._last_well = time.monotonic()
+        self._complained_at: float | None = None
+
+    def look(self) -> str | None:
+        """Returns why no job can start."""
+        reason, now = self._supervisor.why_no_job_can_start(), time.monotonic()
+        if reason is None:
+            if self._complained_at is not None:
+                log.info("A job process is ready, and jobs can start.")
+            self._last_well, self._complained_at = now, None
+        elif self._is_time_to_complain(now):
+            log.warning("This worker has been unable to start a job for %.0f s. %s", now - self._last_well, reason)
+            self._complained_at = now
+        return reason
+
+    def _is_time_to_complain(self, now: float) -> bool:
+        if self._complained_at is None:
+            return now - self._last_well >= _COMPLAIN_AFTER
+        return now - self._complained_at >= _COMPLAIN_EVERY
+
+
 class _Drained:
     """Tells when nothing has been due or running for a moment."""
 
@@ -106,10 +137,11 @@ class _Drained:
         self._last_busy = time.monotonic()
 
     def __call__(self) -> bool:
+        worker = self._worker
         try:
-            if self._worker.idle_since() is None or busy(self._adapter, self._worker.unpaused()):
+            if worker.idle_since() is None or worker.why_features_wait() or busy(self._adapter, worker.unpaused()):
                 self._last_busy = time.monotonic()
         except BrokerError:  # the backend's worker logs it, and reconnects
             self._last_busy = time.monotonic()
-        idle_since = self._worker.idle_since()
+        idle_since = worker.idle_since()
         return idle_since is not None and time.monotonic() - max(idle_since, self._last_busy) > _QUIET

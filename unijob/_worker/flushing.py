@@ -1,0 +1,34 @@
+"""Sending what tracing libraries have buffered, before a kill would lose it."""
+
+import logging
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+from unijob._runtime import runtime
+
+log = logging.getLogger("unijob")
+
+FLUSH_TIME = 3.0
+
+
+@dataclass
+class TracerProviders:
+    """The OpenTelemetry providers that unijob was given, besides the global one."""
+
+    given: list[Any] = field(default_factory=list)
+
+
+def flush_telemetry() -> None:
+    """It imports nothing: a library that the application has not loaded has nothing buffered."""
+    providers = list(runtime[TracerProviders].given)
+    if trace := sys.modules.get("opentelemetry.trace"):
+        providers.append(trace.get_tracer_provider())
+    try:
+        for provider in providers:
+            if hasattr(provider, "force_flush"):  # only the SDK's has that
+                provider.force_flush(int(FLUSH_TIME * 1000))
+        if sentry := sys.modules.get("sentry_sdk"):
+            sentry.flush(FLUSH_TIME)
+    except Exception:
+        log.exception("The buffered spans of a job process were not sent.")
