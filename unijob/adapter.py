@@ -25,7 +25,7 @@ from unijob._middleware import Serving
 from unijob._serialization.envelope import DEFAULT_PRIORITY, DEFAULT_QUEUE, JOB_ID, PRIORITIES, Envelope
 from unijob._serialization.parked import Failure, Parked
 from unijob._worker.app import load_application
-from unijob._worker.worker import Worker
+from unijob._worker.worker import Reservation, Worker
 
 __all__ = [
     "CLEAN_UP_TIME",
@@ -58,6 +58,7 @@ __all__ = [
     "NativeTask",
     "NotSettled",
     "Parked",
+    "Reservation",
     "Serving",
     "StoreBackedAdapter",
     "TimeoutLevel",
