@@ -20,7 +20,12 @@ _FOR_A_CONNECTION = () if VERSION >= (5, 3) else ("MULTI",)  # an older pool ask
 
 
 def pack(command: Command) -> bytes:
-    return b"*%d\r\n%b" % (len(command), b"".join([b"$%d\r\n%b\r\n" % (len(part), part) for part in command]))
+    return b"*%d\r\n%b" % (len(command), pack_parts(command))
+
+
+def pack_parts(parts: Sequence[bytes]) -> bytes:
+    """A piece of a packed command, for arguments that are sent again and again."""
+    return b"".join([b"$%d\r\n%b\r\n" % (len(part), part) for part in parts])
 
 
 class RawPipeline:

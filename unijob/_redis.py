@@ -138,5 +138,6 @@ class _DrainingPipeline(Pipeline):
 
 
 def _run_when_full(client: redis.Redis, commands: Sequence[Sequence[Any]]) -> list[Any]:
-    replies: Any = client.eval(f"{EVEN_WHEN_FULL} {RUN_COMMANDS} return run(1, #ARGV)", 0, *flatten(commands))
+    script, first_key = f"{EVEN_WHEN_FULL} {RUN_COMMANDS} return run(1, #ARGV)", commands[0][1]
+    replies: Any = client.eval(script, 1, first_key, *flatten(commands))
     return list(replies)

@@ -10,6 +10,8 @@ from unijob.adapter import Parked
 Key = TypeVar("Key", str, tuple[str, str])
 
 _HELD = 20_000
+ID_AT = 17
+"""Where the job's id starts in a key."""
 
 
 def key_of(parked: Parked) -> str:

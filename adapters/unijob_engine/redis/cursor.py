@@ -39,7 +39,7 @@ local function window(most, bytes, size)
 end
 """
 
-# KEYS: the list or set, the set of what is aside, and the key that the movers of due jobs watch.
+# KEYS: the list or set, and the set of what is aside.
 # ARGV goes on with the time at which the batch is abandoned, and the items.
 _SET_ASIDE = f"""{EVEN_WHEN_FULL} {_WINDOW}
 local taken, indexes = {{}}, {{}}
@@ -65,8 +65,6 @@ for n = 4, #ARGV do
     end
 end
 if kind ~= 'Z' and #taken > 0 then redis.call('LREM', key, kind == 'L' and #taken or -#taken, 'unijob-gap') end
-redis.call('SET', KEYS[3], 1)
-redis.call('DEL', KEYS[3])
 return taken
 """
 
@@ -123,9 +121,9 @@ class RedisCursor:
 
     def set_aside(self, after: bytes | None, handles: Sequence[bytes]) -> list[int]:
         self._abandoned_at = time.time() + ASIDE
-        keys = self.key, f"{self.stem}moving", f"{self.stem}mover"
+        keys = self.key, f"{self.stem}moving"
         with self.talking() as client:
-            return list(client.eval(_SET_ASIDE, 3, *keys, self.kind, after or "", self._abandoned_at, *handles))
+            return list(client.eval(_SET_ASIDE, 2, *keys, self.kind, after or "", self._abandoned_at, *handles))
 
     def drop(self, handles: Sequence[bytes]) -> None:
         with self.talking() as client, client.pipeline() as pipe:

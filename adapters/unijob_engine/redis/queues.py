@@ -15,6 +15,7 @@ from redis import Redis, RedisError, ResponseError
 from redis.client import Pipeline
 
 from unijob._redis import DrainingRedis, flatten
+from unijob._redis_rights import missing_rights
 from unijob.adapter import (
     JOB_ID,
     PRIORITIES,
@@ -32,7 +33,7 @@ from unijob.errors import ConfigurationError, UnreadableMessage
 from unijob_engine import cursors
 from unijob_engine.cursors import BATCH_BYTES
 from unijob_engine.parking import key_of, oldest_first
-from unijob_engine.redis import scripts
+from unijob_engine.redis import failed_index, scripts
 from unijob_engine.redis.client import durability_risks, fields_of, place_of
 from unijob_engine.redis.cursor import PUT_BACK, Entry, RedisCursor
 
@@ -88,6 +89,11 @@ class RedisQueues(Adapter):
     def on_unpark(self, pipe: Pipeline, field: str, parked: Parked) -> None:
         """Add the commands that undo `on_park`."""
 
+    def keys_in_use(self, queue: str) -> list[str]:
+        """One key of each kind that a worker of this queue writes."""
+        ours = [self.key(queue, kind) for kind in ("delayed", "moving", "failed")]
+        return [*ours, failed_index.index_of(self.key(queue, "failed")), *self._ready_keys(queue)]
+
     # Sending and operating.
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
@@ -137,6 +143,11 @@ class RedisQueues(Adapter):
     def risks(self, queues: Sequence[str]) -> list[str]:
         with self.talking() as client:
             return durability_risks(client)
+
+    def missing_rights(self, queues: Sequence[str]) -> list[str]:
+        keys = [self._queues_key, *(key for queue in queues for key in self.keys_in_use(queue))]
+        with self.talking():
+            return missing_rights(self.client, list(dict.fromkeys(keys)))
 
     def store(self) -> Callable[[], object]:
         return lambda: self.client
@@ -193,10 +204,13 @@ class RedisQueues(Adapter):
         return found, ""
 
     def find_parked(self, id: str, visit: Callable[[Parked], bool]) -> None:
-        for queue in self._sent_to() if JOB_ID.match(id) else ():
-            with self.talking() as client:
-                fields = set(fields_of(client, self.key(queue, "failed"), f"{'?' * 16}-{id}"))
-            for field in sorted(fields):
+        if not JOB_ID.match(id):
+            return
+        queues = self._sent_to()
+        with self.talking() as client:
+            found = failed_index.find(client, [self.key(queue, "failed") for queue in queues], id)
+        for queue, fields in zip(queues, found, strict=True):
+            for field in fields:
                 self.visit_parked(queue, field, visit)
 
     def visit_parked(self, queue: str, field: str, visit: Callable[[Parked], bool]) -> None:
@@ -205,6 +219,7 @@ class RedisQueues(Adapter):
         if record is not None and visit(parked := Parked.loads(record, queue)):
             with self.transaction() as pipe:
                 pipe.hdel(self.key(queue, "failed"), field)
+                failed_index.remove(pipe, self.key(queue, "failed"), field)
                 self.on_unpark(pipe, field, parked)
 
     def promote_due(self) -> None:
@@ -227,7 +242,7 @@ class RedisQueues(Adapter):
                         self._park(pipe, Parked.unreadable(payload, queue, str(error)))
                     commands = flatten([command for command, _ in pipe.command_stack])
                 arguments += [payload, len(commands), *commands]
-            client.eval(scripts.PROMOTE, 2, delayed, self.key(queue, "mover"), *arguments)
+            client.eval(scripts.PROMOTE, 1, delayed, *arguments)
 
     # Keys and connections.
 
@@ -267,6 +282,7 @@ class RedisQueues(Adapter):
         field = key_of(parked)
         pipe.sadd(self._queues_key, parked.queue)
         pipe.hset(self.key(parked.queue, "failed"), mapping={field: parked.dumps()})
+        failed_index.add(pipe, self.key(parked.queue, "failed"), field)
         self.on_park(pipe, field, parked)
 
     def _refuse_cluster(self) -> None:
