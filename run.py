@@ -9,6 +9,7 @@ python3 run.py lint
 python3 run.py docs
 python3 run.py matrix
 python3 run.py chaos
+python3 run.py simulate [first seed, last seed]
 python3 run.py bench
 """
 
@@ -32,6 +33,7 @@ TASKS = {
     "newer": ("test", [["python", str(ROOT / "tests" / "support" / "newer.py")]]),
     "matrix": ("matrix", [["python", str(ROOT / "matrix" / "regenerate.py")]]),
     "chaos": ("test", [["python", str(ROOT / "matrix" / "chaos.py")]]),
+    "simulate": ("test", [["python", "-m", "simulation"]]),
     "bench": ("test", [["python", str(ROOT / "benchmarks" / "benchmark.py")]]),
     "lint": ("test,lint", [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]]),
 }
@@ -61,7 +63,9 @@ def main(task: str = "", *arguments: str) -> object:
     extras, commands = TASKS[task]
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # the tasks start thousands of processes
     programs = prepare(extras)
-    if task in ("matrix", "chaos", "bench"):  # they use the tests' private servers, and the matrix's hosts
+    if task == "simulate" and not arguments:
+        arguments = ("0", "5000")
+    if task in ("matrix", "chaos", "simulate", "bench"):  # they use the tests' private servers, and the matrix's hosts
         os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "matrix"), str(ROOT / "tests")])
     for program, *rest in commands:
         with subprocess.Popen([programs / program, *rest, *arguments], cwd=ROOT) as process:
