@@ -71,7 +71,7 @@ class HostOnAnyStorage(Adapter):
 
     @cached_property
     def holding(self) -> Holding | None:
-        return Holding.of(self, f"huey {self.name}", self._push)
+        return Holding.of(self, f"huey {self.name}", self._push, [DEFAULT_QUEUE])
 
     def promote_due(self) -> None:
         if self.holding:

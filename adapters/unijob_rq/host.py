@@ -28,7 +28,7 @@ from unijob_engine.redis.queues import RedisQueues
 from unijob_rq.compat import registries_of_tied_jobs
 from unijob_rq.job import BODY_SIZE, ENVELOPE, field_of_each, keys_of, rq_queue
 from unijob_rq.native import call_in
-from unijob_rq.scheduling import promote_due
+from unijob_rq.scheduling import Promoter
 from unijob_rq.stock import FAILURE_KEPT
 
 RUN = "unijob_rq.run"
@@ -43,6 +43,7 @@ class HostQueues(RedisQueues):
         self.url, self.client = borrow("rq", connection)
         self._serializer, self._priorities = serializer, priorities
         self._rq_queue = cache(self._make_rq_queue)
+        self._promoter = Promoter()
 
     def ready_key(self, queue: str, priority: int) -> str:
         return str(self._rq_queue(queue, priority).key)
@@ -50,7 +51,7 @@ class HostQueues(RedisQueues):
     def promote_due(self) -> None:
         queues = [rq for queue in self._sent_to() for rq in self._rq_queues(queue)]
         with self.talking() as client:
-            promote_due(client, queues)
+            self._promoter.promote_due(client, queues)
 
     def read(self, queue: str, key: str, entries: list[Entry]) -> list[Waiting | None]:
         ids = [id for id, _ in entries]

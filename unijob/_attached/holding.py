@@ -1,5 +1,6 @@
 """Keeping a host's delayed, running and parked jobs in the store, where its broker has no safe place for them."""
 
+import logging
 import os
 import threading
 import time
@@ -16,48 +17,61 @@ from unijob._execute.answer import JobFailed
 from unijob._fork import PerProcess
 from unijob._leases import Reaper
 from unijob._serialization.envelope import Envelope
-from unijob._serialization.parked import Parked
+from unijob._serialization.parked import Failure, Parked
 from unijob._threads import Periodic
 from unijob._timings import timings
-from unijob.errors import BrokerError, ConfigurationError, StoreError, UnreadableMessage
+from unijob.errors import BrokerError, ConfigurationError, SendRefused, StoreError, UnreadableMessage
 from unijob.store import factory
 from unijob.store.base import HELD, Store
 from unijob.store.lock import Lock
+from unijob.store.presence import NAME_LENGTH, RollCall
+
+log = logging.getLogger("unijob")
 
 _PAGE = 50
-_NAME = 12  # characters of a process's name, with which the entries of its running jobs start
+_LOCK_RETRY = 0.05
+_LONGEST_BACKOFF = 300.0
 
 Publish = Callable[[Envelope, bool], None]
 """Puts a job that is due on its queue; at the front, if it can and is told to."""
 
 
 class Holding:
-    """Each queue has a waitlist for each state. An entry starts with its due time, process or time of failure."""
+    """Each queue has an ordered map for each state. An entry starts with its due time, process or time of failure."""
 
-    def __init__(self, store: Store, host: str, publish: Publish) -> None:
-        """`host` is the same in all processes of one application, and differs from others'."""
-        self.store, self._publish = store, publish
+    def __init__(self, store: Store, host: str, publish: Publish, queues: Sequence[str] = ()) -> None:
+        """`host` is the same in all processes of one application, and differs from other applications'.
+
+        `queues` are those that every process of the host knows. Any other is noted in the store with each job.
+        """
+        self.store = store
+        self._publish = publish
+        self._known_queues = queues
+        self._noted: set[str] = set()
         self._stem = f"{HELD}{_digest(host)}:"
         self._index = f"{self._stem}failed-by-id"
-        self._noted: set[str] = set()
-        self._reaper, self._next_reaping = Reaper(), 0.0
+        self._reaper = Reaper()
+        self._roll_call = RollCall(store.presence)
+        self._next_reaping = 0.0
         self._process = PerProcess(lambda: _Process(store, self._stem))
+        self._to_remove: list[tuple[str, str]] = []
+        """The maps and entries of jobs that have been sent on, and that the store has yet to forget."""
 
     @staticmethod
-    def of(adapter: Adapter, host: str, publish: Publish) -> "Holding | None":
-        """In the broker's own store, so that a later `store=` strands nothing. Without one, in the configured store."""
+    def of(adapter: Adapter, host: str, publish: Publish, queues: Sequence[str] = ()) -> "Holding | None":
+        """Use the broker's own store, so that a later `store=` strands nothing, or else the configured one."""
+        store = None
         with suppress(ConfigurationError):  # its driver is missing
-            if store := factory.implied_by(adapter, None):
-                return Holding(store, host, publish)
-        store = settings().opened_store if settings().store else None
-        return Holding(store, host, publish) if store else None
+            store = factory.implied_by(adapter, None)
+        if store is None and settings().store:
+            store = settings().opened_store
+        return Holding(store, host, publish, queues) if store else None
 
     def delay(self, envelope: Envelope) -> bool:
-        """Keep it if it is not due yet, and return whether that was so."""
+        """Keep the job if it is not due yet, and return whether that was so."""
         if not envelope.run_at or envelope.run_at.timestamp() <= time.time():
             return False
-        entry = f"{int(envelope.run_at.timestamp() * 1000) + 1:015d}{time.time_ns():016x}{os.urandom(3).hex()}"
-        self._add("delayed", envelope.queue, entry, envelope.dumps().encode())
+        self._keep_until(envelope.run_at.timestamp(), envelope)
         return True
 
     def park(self, parked: Parked) -> None:
@@ -71,43 +85,49 @@ class Holding:
     def running(self, payload: str, queue: str) -> Iterator[None]:
         """Keep a copy of a job that its broker has forgotten. If this process dies, another sends that."""
         process = self._process.get()
+        name = self._map("running", queue)
         entry = process.name + os.urandom(6).hex()
-        with suppress(StoreError, BrokerError), self.store.unsynced():  # the job runs all the same
+        with suppress(StoreError), self.store.unsynced():  # the job runs all the same
             process.show_alive()
-            if queue not in self._noted:
-                self._note(queue)
-            self.store.add_entry(self._list("running", queue), entry, payload.encode())
+            self._note(queue)
+            self.store.add_entry(name, entry, payload.encode())
         # After any other error the outcome may not be stored, as when a second signal cuts that short.
         try:
             yield
         except JobFailed:
-            process.finish(self._list("running", queue), entry)
+            process.finish(name, entry)
             raise
-        process.finish(self._list("running", queue), entry)
+        process.finish(name, entry)
 
     def queues(self) -> list[str]:
         with _as_a_broker():
             self.store.vet()
-            return list(dict.fromkeys(name.decode() for _, name in self._entries(f"{self._stem}queues")))
+        noted = [name.decode() for _, name in self._entries(f"{self._stem}queues")]
+        return list(dict.fromkeys([*self._known_queues, *noted]))
 
     def counts(self, queue: str) -> Counts:
-        """Those that are due count as ready."""
+        """The delayed jobs that are due count as ready."""
         with _as_a_broker():
-            held = [self.store.count_entries(self._list(state, queue)) for state in ("delayed", "running", "failed")]
-            due = sum(1 for _ in self._due(queue))
-        return Counts(due, held[0] - due, held[1], held[2])
+            delayed = self.store.count_entries(self._map("delayed", queue))
+            running = self.store.count_entries(self._map("running", queue))
+            failed = self.store.count_entries(self._map("failed", queue))
+        due = sum(1 for _ in self._due(queue))
+        return Counts(due, delayed - due, running, failed)
 
     def sweep_parked(self, visit: Visit) -> None:
         newest = f"{time.time_ns():016x}"  # so that a job which is retried and fails again is not met twice
         for queue in self.queues():
-            for entry, record in self._entries(self._list("failed", queue), until=newest):
+            for entry, record in self._entries(self._map("failed", queue), until=newest):
                 self._visit(queue, entry, record, visit)
 
     def parked_page(self, after: str, most: int) -> tuple[list[Parked], str]:
-        (last, _, first), found = after.partition(" "), list[Parked]()
-        for queue in sorted(queue for queue in self.queues() if queue >= first):
+        """A place among the parked jobs is an entry, a space and that entry's queue."""
+        last_entry, _, last_queue = after.partition(" ")
+        found: list[Parked] = []
+        for queue in sorted(queue for queue in self.queues() if queue >= last_queue):
+            start = last_entry if queue == last_queue else ""
             with _as_a_broker():
-                page = self.store.first_entries(self._list("failed", queue), most - len(found), last * (queue == first))
+                page = self.store.first_entries(self._map("failed", queue), most - len(found), start)
             found += [Parked.loads(record, queue) for _, record in page]
             if len(found) >= most:
                 return found, f"{page[-1][0]} {queue}"
@@ -116,113 +136,179 @@ class Holding:
     def browse(self, queue: str, *, delayed: bool) -> Iterator[Waiting]:
         with _as_a_broker():
             self.store.vet()
-            name = self._list("delayed", queue)
-            entries = self.store.entries(name, self._now(), page=_PAGE) if delayed else self._due(queue)
-            yield from (Waiting(queue, payload, delayed) for _, payload in entries)
+            if delayed:
+                entries = self.store.entries(self._map("delayed", queue), _after_all_due(), page=_PAGE)
+            else:
+                entries = self._due(queue)
+            for _, payload in entries:
+                yield Waiting(queue, payload, delayed)
 
     def find_parked(self, id: str, visit: Visit) -> None:
+        start = _digest(id)
         with _as_a_broker():
             self.store.vet()
-            for found, queue in self.store.first_entries(self._index, _PAGE, start := _digest(id)):
-                entry = found.removeprefix(start)
-                if entry != found and (record := self.store.entry(self._list("failed", queue.decode()), entry)):
+            for indexed, queue in self.store.first_entries(self._index, _PAGE, start):
+                if not indexed.startswith(start):
+                    break
+                entry = indexed.removeprefix(start)
+                record = self.store.entry(self._map("failed", queue.decode()), entry)
+                if record:
                     self._visit(queue.decode(), entry, record, visit)
 
     def _visit(self, queue: str, entry: str, record: bytes, visit: Visit) -> None:
-        if visit(parked := Parked.loads(record, queue)):
+        parked = Parked.loads(record, queue)
+        if visit(parked):
             with _as_a_broker():
-                self.store.remove_entry(self._list("failed", queue), entry)
+                self.store.remove_entry(self._map("failed", queue), entry)
                 self.store.remove_entry(self._index, _digest(parked.id) + entry)
 
     def sweep_delayed(self, queues: Sequence[str], choose: Choose, move: Move) -> None:
         with _as_a_broker():
-            lock = Lock(self.store, f"{self._stem}lock")
+            lock = self._lock()
             while not lock.renew():
-                time.sleep(0.05)
+                time.sleep(_LOCK_RETRY)
             try:
                 for queue in queues:
-                    for entry, payload in self._entries(self._list("delayed", queue)):
+                    for entry, payload in self._entries(self._map("delayed", queue)):
                         lock.check()
-                        if envelope := choose(Waiting(queue, payload, delayed=entry > self._now())):
+                        envelope = choose(Waiting(queue, payload, delayed=entry > _after_all_due()))
+                        if envelope:
                             move([envelope])
-                            self.store.remove_entry(self._list("delayed", queue), entry)
+                            self.store.remove_entry(self._map("delayed", queue), entry)
             finally:
                 lock.release()
 
     def promote_due(self) -> None:
         """Publish the jobs that are due, and those whose process has died. One worker at a time does."""
+        self._remove_what_was_sent()
         queues = self.queues()
         if time.monotonic() >= self._next_reaping:
             self._next_reaping = time.monotonic() + timings.reconnect
             self._reaper.reap(lambda overdue: self._recover(queues, overdue))
-        if not any(next(self._due(queue, page=1), None) for queue in queues):
+        queues = [queue for queue in queues if next(self._due(queue, page=1), None)]
+        lock = self._lock()
+        if not (queues and lock.renew()):
             return
-        if (lock := Lock(self.store, f"{self._stem}lock")).renew():
-            try:
-                for queue in queues:
+        outage = None
+        try:
+            for queue in queues:
+                try:
                     for entry, payload in self._due(queue):
                         lock.check()
                         self._send_on("delayed", queue, entry, payload)
-            finally:
-                lock.release()
+                except BrokerError as error:  # it may concern only this queue
+                    outage = error
+        finally:
+            lock.release()
+        if outage:
+            raise outage
 
     def _recover(self, queues: Sequence[str], overdue: Collection[str]) -> list[str]:
         """See `Reaper.reap`. A token is a process's name."""
-
-        def running() -> list[tuple[str, str, bytes]]:
-            return [(queue, *each) for queue in queues for each in self._entries(self._list("running", queue))]
-
-        names = {entry[:_NAME] for _, entry, _ in running()}
-        silent = [name for name in names if not self.store.read(self._stem + name)]
-        if not (silent and (lock := Lock(self.store, f"{self._stem}lock")).renew()):
-            return silent
+        names = {entry[:NAME_LENGTH] for _, entry, _ in self._running(queues)}
+        absent = self._roll_call.absent([name for name in names if not self.store.read(self._stem + name)])
+        dead = [name for name in absent if name in overdue]
+        lock = self._lock()
+        if not (dead and lock.renew()):
+            return absent
         try:
-            for queue, entry, payload in running():
-                if entry[:_NAME] in silent and entry[:_NAME] in overdue:
+            for queue, entry, payload in self._running(queues):  # read again, now that nobody else takes them
+                if entry[:NAME_LENGTH] in dead:
                     self._send_on("running", queue, entry, payload)
         finally:
             lock.release()
-        return [name for name in silent if name not in overdue]
+        return [name for name in absent if name not in dead]
 
     def _send_on(self, state: str, queue: str, entry: str, payload: bytes) -> None:
+        """Publish a held job, or give it another place, so that it never stands in the way of those behind it.
+
+        Raises BrokerError if the broker did not answer.
+        """
         try:
-            envelope, crashed = Envelope.loads(payload), state == "running"
-            self._publish(envelope.replace(crashes=envelope.crashes + crashed), crashed)
+            envelope = Envelope.loads(payload)
         except UnreadableMessage as error:
             self.park(Parked.unreadable(payload, queue, str(error)))
-        self.store.remove_entry(self._list(state, queue), entry)
+            self._remove(state, queue, entry)
+            return
+        crashed = state == "running"
+        if crashed:
+            envelope = envelope.replace(crashes=envelope.crashes + 1)
+        try:
+            self._publish(envelope, crashed)
+        except Exception as error:
+            if isinstance(error, BrokerError) and not isinstance(error, SendRefused):
+                # An adapter may not know a refusal from an outage, so the next try begins with another job.
+                self._keep_until(time.time(), envelope)
+                self._remove(state, queue, entry)
+                raise
+            self._after_refusal(envelope, error)
+        self._remove(state, queue, entry)
+
+    def _after_refusal(self, envelope: Envelope, error: Exception) -> None:
+        if isinstance(error, SendRefused) and error.for_good:
+            self.park(settings().keys.park(envelope, Failure.of(error.with_traceback(None))))
+            log.error("%s[%s] is parked, since its broker will never take it. %s", envelope.job, envelope.id, error)
+            return
+        # It waits for as long as it is late, which doubles the wait with each refusal.
+        late = time.time() - envelope.due_at.timestamp()
+        wait = min(max(late, timings.reconnect), _LONGEST_BACKOFF)
+        self._keep_until(time.time() + wait, envelope)
+        log.warning("%s[%s] was refused, and is sent again in %.0f s. %s", envelope.job, envelope.id, wait, error)
+
+    def _remove(self, state: str, queue: str, entry: str) -> None:
+        self._to_remove.append((self._map(state, queue), entry))
+        self._remove_what_was_sent()
+
+    def _remove_what_was_sent(self) -> None:
+        """If the store fails here, this comes first in the next round, so that the job is not sent twice."""
+        while self._to_remove:
+            self.store.remove_entry(*self._to_remove[0])
+            del self._to_remove[0]
+
+    def _keep_until(self, due: float, envelope: Envelope) -> None:
+        entry = f"{int(due * 1000) + 1:015d}{time.time_ns():016x}{os.urandom(3).hex()}"
+        self._add("delayed", envelope.queue, entry, envelope.dumps().encode())
 
     def _add(self, state: str, queue: str, entry: str, data: bytes) -> None:
         with _as_a_broker():
-            if queue not in self._noted:
-                self._note(queue)
-            self.store.add_entry(self._list(state, queue), entry, data)
+            self._note(queue)
+            self.store.add_entry(self._map(state, queue), entry, data)
 
     def _note(self, queue: str) -> None:
-        if queue not in self.queues():
-            self.store.add_entry(f"{self._stem}queues", os.urandom(8).hex(), queue.encode())
-        self._noted.add(queue)
+        """List the queue for the workers. That is done anew for each job, since the store may have come back empty."""
+        if queue in self._noted:
+            return
+        self.store.vet()
+        self.store.add_entries(f"{self._stem}queues", {_digest(queue): queue.encode()})
+        if queue in self._known_queues:
+            self._noted.add(queue)
+
+    def _running(self, queues: Sequence[str]) -> Iterator[tuple[str, str, bytes]]:
+        for queue in queues:
+            for entry, payload in self._entries(self._map("running", queue)):
+                yield queue, entry, payload
 
     def _due(self, queue: str, page: int = _PAGE) -> Iterator[tuple[str, bytes]]:
-        return self._entries(self._list("delayed", queue), until=self._now(), page=page)
+        return self._entries(self._map("delayed", queue), until=_after_all_due(), page=page)
 
-    def _entries(self, waitlist: str, until: str = "~", page: int = _PAGE) -> Iterator[tuple[str, bytes]]:
+    def _entries(self, name: str, until: str = "~", page: int = _PAGE) -> Iterator[tuple[str, bytes]]:
         with _as_a_broker():
-            yield from self.store.entries(waitlist, until=until, page=page)
+            yield from self.store.entries(name, until=until, page=page)
 
-    def _now(self) -> str:
-        return f"{int(time.time() * 1000):015d}~"
+    def _lock(self) -> Lock:
+        return Lock(self.store, f"{self._stem}lock")
 
-    def _list(self, state: str, queue: str) -> str:
+    def _map(self, state: str, queue: str) -> str:
         return f"{self._stem}{state}:{_digest(queue)}"
 
 
 class _Process:
-    """Its record in the store lasts a lease's length, and is renewed for as long as it lives."""
+    """A process that runs jobs. Its record in the store lasts a lease's length, and is renewed while it lives."""
 
     def __init__(self, store: Store, stem: str) -> None:
-        self.name = os.urandom(_NAME // 2).hex()
-        self._store, self._key = store, stem + self.name
+        self.name = store.presence.show()
+        self._store = store
+        self._key = stem + self.name
         self._renewed = -timings.lease
         self._finished: list[tuple[str, str]] = []
         self._lock = threading.Lock()
@@ -232,17 +318,19 @@ class _Process:
         if time.monotonic() - self._renewed > 2 * timings.renew:
             self._keep_up()
 
-    def finish(self, waitlist: str, entry: str) -> None:
+    def finish(self, name: str, entry: str) -> None:
+        """Remove a job's copy. If the store is down, the next renewal does."""
         try:
             with self._store.unsynced():
-                self._store.remove_entry(waitlist, entry)
+                self._store.remove_entry(name, entry)
         except StoreError:
-            self._finished.append((waitlist, entry))
+            self._finished.append((name, entry))
 
     def _keep_up(self) -> None:
         with self._lock, self._store.unsynced():
             self._store.change(self._key, lambda old: (b"alive", timings.lease, None))
             self._renewed = time.monotonic()
+            self._store.presence.show()
             while self._finished:
                 self._store.remove_entry(*self._finished[0])
                 del self._finished[0]
@@ -255,6 +343,11 @@ def _as_a_broker() -> Iterator[None]:
         yield
     except StoreError as error:
         raise BrokerError(str(error)) from error.__cause__
+
+
+def _after_all_due() -> str:
+    """Return a text that sorts after the entry of every job that is due, and before all others."""
+    return f"{int(time.time() * 1000):015d}~"
 
 
 @lru_cache(1000)

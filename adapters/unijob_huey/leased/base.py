@@ -1,5 +1,6 @@
 """Holding tasks under a lease, by the hooks that Huey's stock consumer calls."""
 
+import os
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from unijob._leases import Reaper
 from unijob._threads import Periodic
 from unijob._timings import timings
 from unijob.adapter import require_version
+from unijob.store.presence import Presence, RollCall
 
 _POLL_EVERY = 0.05
 _POLLS = 20
@@ -32,14 +34,20 @@ class Leasing:
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.reaper = Reaper()
+        self._reaper = Reaper()
+        self._presence = self.make_presence()
+        self._roll_call = RollCall(self._presence)
         self._held = PerProcess(self._start_renewing)
+        self._abandoned: dict[str, float] = {}
+
+    def make_presence(self) -> Presence:
+        raise NotImplementedError
 
     def recover(self, overdue: Collection[str]) -> list[str]:
         """See `Reaper.reap`."""
         raise NotImplementedError
 
-    def claim(self) -> tuple[bytes, Receipt] | None:
+    def claim(self, token: str) -> tuple[bytes, Receipt] | None:
         raise NotImplementedError
 
     def renew(self, tokens: list[str]) -> None:
@@ -48,13 +56,18 @@ class Leasing:
     def finish(self, receipt: Receipt) -> None:
         raise NotImplementedError
 
+    def give_back(self, token: str) -> None:
+        raise NotImplementedError
+
     def running(self) -> int:
         raise NotImplementedError
 
     def reserve(self) -> tuple[bytes | None, Receipt | None]:
         for _ in range(_POLLS):
-            if found := self.claim():
-                self._held.get().add(found[1].token)
+            token = self._presence.show() + os.urandom(6).hex()
+            found = self.claim(token)
+            if found:
+                self._held.get().add(token)
                 return found
             time.sleep(_POLL_EVERY)
         return None, None
@@ -66,10 +79,27 @@ class Leasing:
     def let_go(self, receipt: Receipt) -> None:
         self._held.get().discard(receipt.token)
 
+    def abandon(self, receipt: Receipt) -> None:
+        """Give a task back later. Its lease would not run out, since this process is seen to live."""
+        self._abandoned[receipt.token] = time.monotonic() + timings.lease
+
+    def reap(self) -> None:
+        """Put the tasks of dead workers back on the queue."""
+        self._reaper.reap(lambda overdue: self._roll_call.absent(self.recover(overdue)))
+
     def _start_renewing(self) -> set[str]:
-        held: set[str] = set()
-        Periodic("Renewing leases", lambda: self.renew(list(held)) if held else None, timings.renew).start()
-        return held
+        Periodic("Renewing leases", self._keep_up, timings.renew).start()
+        return set()
+
+    def _keep_up(self) -> None:
+        held = list(self._held.get())
+        if held:
+            self.renew(held)
+            self._presence.show()
+        for token, due in list(self._abandoned.items()):
+            if time.monotonic() >= due:
+                self.give_back(token)
+                del self._abandoned[token]
 
 
 class LeasedHuey(Huey):
@@ -93,8 +123,12 @@ class LeasedHuey(Huey):
         receipt = task.receipt
         try:
             return super().execute(task, timestamp)
+        except Exception:
+            if receipt:  # no ack follows
+                self.storage.abandon(receipt)
+            raise
         finally:
-            if receipt:  # after an error or an interrupt no ack follows, and the lease has to run out
+            if receipt:  # after an interrupt no ack follows either, and the lease has to run out
                 self.storage.let_go(receipt)
 
     def read_schedule(self, timestamp: datetime | None = None) -> list[Any]:
@@ -102,7 +136,7 @@ class LeasedHuey(Huey):
         if not isinstance(self.storage, Leasing):  # immediate mode
             return list(super().read_schedule(timestamp))
         storage: Any = self.storage
-        storage.reaper.reap(storage.recover)
+        storage.reap()
         for key, data in storage.due(timestamp or datetime.now(UTC if self.utc else None).replace(tzinfo=None)):
             try:
                 priority = self.deserialize_task(data).priority

@@ -1,16 +1,18 @@
 """Leases beside the keys of RedisHuey and PriorityRedisHuey."""
 
-import os
 import struct
 import time
 from collections.abc import Collection
 from datetime import datetime
+from functools import cache
 from typing import Any
 
 from huey.storage import PriorityRedisStorage, RedisStorage
 
 from unijob._leases import digest
 from unijob._timings import timings
+from unijob.store.presence import Presence, RedisPresence
+from unijob_engine.redis.client import borrow
 from unijob_engine.redis.leases import FUNCTIONS, RedisLeases
 from unijob_huey.leased.base import LeasedHuey, Leasing, Receipt
 
@@ -35,8 +37,12 @@ class _RedisStorage(Leasing, RedisStorage):
         self._leases = RedisLeases(self.conn, keys, put_back)
         self._claim, self._promote = map(self.conn.register_script, (_CLAIM, _PROMOTE))
 
-    def claim(self) -> tuple[bytes, Receipt] | None:
-        if not (found := self._claim(self._leases.keys, [self.kind, token := os.urandom(12).hex(), timings.lease])):
+    def make_presence(self) -> Presence:
+        return RedisPresence(cache(lambda: borrow("huey", self.conn)[1]))
+
+    def claim(self, token: str) -> tuple[bytes, Receipt] | None:
+        found = self._claim(self._leases.keys, [self.kind, token, timings.lease])
+        if not found:
             return None
         item, crashes = found
         return item if self.kind == "list" else item[8:], Receipt(token, digest(item), int(crashes))
@@ -46,6 +52,9 @@ class _RedisStorage(Leasing, RedisStorage):
 
     def finish(self, receipt: Receipt) -> None:
         self._leases.ack(receipt.token, receipt.digest)
+
+    def give_back(self, token: str) -> None:
+        self._leases.give_back(token)
 
     def running(self) -> int:
         return self._leases.count()

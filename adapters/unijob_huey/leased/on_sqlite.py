@@ -2,10 +2,12 @@
 
 from collections.abc import Collection
 from datetime import datetime
+from pathlib import Path
 
 from huey.storage import SqliteStorage
 
 from unijob._leases import digest
+from unijob.store.presence import FilePresence, Presence
 from unijob_engine.sqlite import task_table
 from unijob_engine.sqlite.leases import SqliteLeases
 from unijob_huey.leased.base import LeasedHuey, Leasing, Receipt
@@ -20,13 +22,18 @@ class _SqliteStorage(Leasing, SqliteStorage):
         "create table if not exists crash (digest text primary key, count integer)",
     ]
 
-    def claim(self) -> tuple[bytes, Receipt] | None:
+    def make_presence(self) -> Presence:
+        return Presence() if self.filename == ":memory:" else FilePresence(Path(self.filename))
+
+    def claim(self, token: str) -> tuple[bytes, Receipt] | None:
         if not self.sql(task_table.FIRST, (self.name,), results=True):
             return None
         with self.db(commit=True) as db:
-            if not (row := db.execute(task_table.FIRST, (self.name,)).fetchone()):
+            row = db.execute(task_table.FIRST, (self.name,)).fetchone()
+            if not row:
                 return None
-            token, crashes = _LEASES.hold(db, self.name, row)
+            given, crashes = _LEASES.hold(db, self.name, row)
+            db.execute("update lease set token = ? where token = ?", (token, given))
         return row[2], Receipt(token, digest(row[2]), crashes)
 
     def renew(self, tokens: list[str]) -> None:
@@ -37,6 +44,10 @@ class _SqliteStorage(Leasing, SqliteStorage):
         with self.db(commit=True) as db:
             _LEASES.ack(db, receipt.token)
             _LEASES.forget_crashes(db, receipt.digest)
+
+    def give_back(self, token: str) -> None:
+        with self.db(commit=True) as db:
+            _LEASES.give_back(db, token)
 
     def running(self) -> int:
         return int(self.sql("select count(*) from lease where queue = ?", (self.name,), results=True)[0][0])
