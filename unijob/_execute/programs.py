@@ -72,11 +72,12 @@ class Programs:
         """Return those of the run that this code belongs to, and watch that run. A host's task gets None."""
         programs = _current.get()
         for candidate in _on_the_main_thread:
-            if programs is None and threading.current_thread() not in candidate._older_threads:
+            if programs is None and candidate._has_started_this_thread():
                 programs = candidate
-        if programs is None or programs._ended or programs._pid != os.getpid():
+        if programs is None or programs._ended:
             return None
-        programs._watch()
+        if programs._pid == os.getpid():  # a fork of the job's only marks its programs
+            programs._watch()
         return programs
 
     def add_child(self, pid: int) -> None:
@@ -85,6 +86,9 @@ class Programs:
 
         with suppress(psutil.Error):
             self._children.append(psutil.Process(pid))
+
+    def _has_started_this_thread(self) -> bool:
+        return self._pid == os.getpid() and threading.current_thread() not in self._older_threads
 
     def _watch(self) -> None:
         # A thread that the job has started lacks its context, and so its deadline.
@@ -174,8 +178,14 @@ def _wrap_the_ways_to_start_a_program() -> None:
     @wraps(stock_start)
     def start(self: Any) -> None:
         # A pool starts its processes at its first use, and may be shared with the host's tasks.
-        is_of_a_pool = getattr(getattr(self, "_target", None), "__module__", None) in _POOLS
-        programs = None if is_of_a_pool else Programs.before_a_start()
+        if getattr(getattr(self, "_target", None), "__module__", None) in _POOLS:
+            token = _current.set(None)
+            try:
+                stock_start(self)
+            finally:
+                _current.reset(token)
+            return
+        programs = Programs.before_a_start()
         stock_start(self)
         if programs:
             programs.add_child(self.pid)
