@@ -32,7 +32,7 @@ from unijob.adapter import (
     Waiting,
     offset,
 )
-from unijob.errors import ConfigurationError
+from unijob.errors import BrokerError, ConfigurationError
 from unijob_engine import cursors
 from unijob_engine.cursors import MessageCursor
 from unijob_engine.parking import key_of, oldest_first
@@ -87,19 +87,32 @@ class HostOnAnyStorage(Adapter):
         )
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
-        for envelope in envelopes:
-            if envelope.run_at and self.holding and self.holding.delay(envelope):
-                continue
+        for position, envelope in enumerate(envelopes):
             try:
-                self._enqueue(self._task_for(envelope))
-            except Exception:
-                with self._storage():  # It translates the error. Entered for every send, it would add a tenth.
-                    raise
+                self._send(envelope)
+            except BrokerError as error:
+                error.confirmed = frozenset(sent.id for sent in envelopes[:position])
+                raise
+
+    def _send(self, envelope: Envelope) -> None:
+        if envelope.run_at and self.holding and self.holding.delay(envelope):
+            return
+        try:
+            self._enqueue(self._task_for(envelope))
+        except Exception:
+            with self._storage():  # It translates the error. Entered for every send, it would add a tenth.
+                raise
 
     def resend(self, envelopes: Sequence[Envelope], *, front: bool = False) -> None:
-        for envelope in envelopes:
-            if not (self.holding and self.holding.delay(envelope)):
-                self._push(envelope, front)
+        for position, envelope in enumerate(envelopes):
+            try:
+                if self.holding:
+                    self.holding.resend(envelope, front=front)
+                else:
+                    self._push(envelope, front)
+            except BrokerError as error:
+                error.confirmed = frozenset(sent.id for sent in envelopes[:position])
+                raise
 
     def _push(self, envelope: Envelope, front: bool) -> None:
         task = self._task_for(envelope)

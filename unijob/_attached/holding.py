@@ -30,6 +30,7 @@ log = logging.getLogger("unijob")
 
 _PAGE = 50
 _LOCK_RETRY = 0.05
+_SHORT_WAIT = 60.0
 _LONGEST_BACKOFF = 300.0
 
 Publish = Callable[[Envelope, bool], None]
@@ -74,6 +75,21 @@ class Holding:
         self._keep_until(envelope.run_at.timestamp(), envelope)
         return True
 
+    def resend(self, envelope: Envelope, *, front: bool = False) -> None:
+        """Keep or publish a job that was accepted earlier.
+
+        While the store is down, a job with a short wait goes round through the broker, and a worker that gets it early
+        sends it on again. Waiting for the store would keep the worker from the host's own tasks.
+        """
+        try:
+            if self.delay(envelope):
+                return
+        except BrokerError:
+            if envelope.due_at.timestamp() - time.time() > _SHORT_WAIT:
+                raise
+            time.sleep(timings.reconnect)
+        self._publish(envelope, front)
+
     def park(self, parked: Parked) -> None:
         entry = f"{time.time_ns():016x}{os.urandom(4).hex()}"
         with _as_a_broker():
@@ -88,6 +104,7 @@ class Holding:
         name = self._map("running", queue)
         entry = process.name + os.urandom(6).hex()
         with suppress(StoreError), self.store.unsynced():  # the job runs all the same
+            self.store.vet()
             process.show_alive()
             self._note(queue)
             self.store.add_entry(name, entry, payload.encode())
@@ -271,6 +288,7 @@ class Holding:
 
     def _add(self, state: str, queue: str, entry: str, data: bytes) -> None:
         with _as_a_broker():
+            self.store.vet()
             self._note(queue)
             self.store.add_entry(self._map(state, queue), entry, data)
 
@@ -278,7 +296,6 @@ class Holding:
         """List the queue for the workers. That is done anew for each job, since the store may have come back empty."""
         if queue in self._noted:
             return
-        self.store.vet()
         self.store.add_entries(f"{self._stem}queues", {_digest(queue): queue.encode()})
         if queue in self._known_queues:
             self._noted.add(queue)

@@ -1,7 +1,7 @@
 """The base of an adapter for a broker that can only publish and deliver."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from unijob._adapter.base import Adapter
@@ -18,7 +18,7 @@ class StoreBackedAdapter(Adapter):
     batch_size = 1
 
     host: str
-    """The same in all processes of one application, and different from others'."""
+    """This name is the same in all processes of one application, and differs from other applications'."""
 
     @abstractmethod
     def publish(self, envelope: Envelope) -> None:
@@ -26,7 +26,8 @@ class StoreBackedAdapter(Adapter):
 
     @cached_property
     def holding(self) -> Holding:
-        if holding := Holding.of(self, self.host, lambda envelope, front: self.publish(envelope)):
+        holding = Holding.of(self, self.host, lambda envelope, front: self.publish(envelope))
+        if holding:
             return holding
         raise ConfigurationError(
             f"{self.name} cannot keep delayed and failed jobs, so they need a store; give configure(store=URL), of a "
@@ -34,13 +35,14 @@ class StoreBackedAdapter(Adapter):
         )
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
-        for position, envelope in enumerate(envelopes):
-            try:
-                if not self.holding.delay(envelope):
-                    self.publish(envelope)
-            except BrokerError as error:
-                error.confirmed = frozenset(sent.id for sent in envelopes[:position])
-                raise
+        _one_by_one(envelopes, self._send)
+
+    def _send(self, envelope: Envelope) -> None:
+        if not self.holding.delay(envelope):
+            self.publish(envelope)
+
+    def resend(self, envelopes: Sequence[Envelope], *, front: bool = False) -> None:
+        _one_by_one(envelopes, self.holding.resend)
 
     def park(self, parked: Parked) -> None:
         self.holding.park(parked)
@@ -56,3 +58,12 @@ class StoreBackedAdapter(Adapter):
 
     def promote_due(self) -> None:
         self.holding.promote_due()
+
+
+def _one_by_one(envelopes: Sequence[Envelope], send: Callable[[Envelope], None]) -> None:
+    for position, envelope in enumerate(envelopes):
+        try:
+            send(envelope)
+        except BrokerError as error:
+            error.confirmed = frozenset(sent.id for sent in envelopes[:position])
+            raise
