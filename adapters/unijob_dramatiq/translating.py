@@ -3,18 +3,23 @@
 import inspect
 from typing import Any
 
-from dramatiq import Broker
-from dramatiq.middleware import AgeLimit, Retries, TimeLimit
+from dramatiq import Actor, Broker
+from dramatiq.middleware import AgeLimit, Middleware, Retries, TimeLimit
 
 from unijob import Retry
 from unijob.adapter import DEFAULT_QUEUE, Backoff, NativeTask
 from unijob_dramatiq.native import ACTOR
 
+# Each option of an actor, and each method of a middleware, with what takes its place in a job.
+_OPTIONS = {
+    "retry_when": "retry",
+    "on_success": "around_perform",
+    "on_failure": "on_failure",
+    "on_retry_exhausted": "on_failure",
+}
+_MIDDLEWARE_METHODS = {"before_process_message": "around_perform", "after_process_message": "around_perform"}
+_ACTOR_METHODS = {"__call__": "around_perform", "send": "before_enqueue", "send_with_options": "before_enqueue"}
 _ADVICE = {
-    "retry_when": "Its retry_when has no equivalent; choose by class with Retry(on=).",
-    "on_failure": "For its on_failure, use the job's on_failure hook.",
-    "on_success": "For its on_success, use unijob.chain.",
-    "on_retry_exhausted": "For its on_retry_exhausted, use the job's on_failure hook.",
     "notify_shutdown": "For its notify_shutdown, look at unijob.current().stopping.",
     "periodic": "It is periodic; declare that with unijob.schedule(cron=, timezone=).",
 }
@@ -25,9 +30,16 @@ def tasks(broker: Broker) -> list[NativeTask]:
 
 
 def _task(broker: Broker, actor: Any) -> NativeTask:
-    function, options = inspect.unwrap(actor.fn), actor.options
-    attribute = "fn.__wrapped__" if inspect.iscoroutinefunction(function) else "fn"  # Dramatiq makes it a plain one
-    found = NativeTask(name=actor.actor_name, function=function, attribute=attribute)
+    is_async = inspect.iscoroutinefunction(inspect.unwrap(actor.fn))
+    attribute = "fn.__wrapped__" if is_async else "fn"  # Dramatiq wraps a coroutine function in a plain one
+    found = NativeTask(name=actor.actor_name, function=actor.fn, attribute=attribute)
+    _add_options(broker, actor, found)
+    _add_behaviours(broker, actor, found)
+    return found
+
+
+def _add_options(broker: Broker, actor: Any, found: NativeTask) -> None:
+    options = actor.options
 
     def setting(middleware: type, name: str) -> Any:
         installed = next((each for each in broker.middleware if isinstance(each, middleware)), None)
@@ -35,19 +47,39 @@ def _task(broker: Broker, actor: Any) -> NativeTask:
 
     if actor.queue_name != DEFAULT_QUEUE:
         found.set("queue", actor.queue_name, None)
-    if (limit := setting(TimeLimit, "time_limit")) and limit != float("inf"):
+    limit = setting(TimeLimit, "time_limit")
+    if limit and limit != float("inf"):
         found.set("timeout", limit / 1000, "time_limit" if "time_limit" in options else None)
-    if (first := setting(Retries, "min_backoff")) is not None and (retries := setting(Retries, "max_retries")) != 0:
+    first = setting(Retries, "min_backoff")
+    retries = setting(Retries, "max_retries")
+    if first is not None and retries != 0:
         wait = Backoff(first / 1000, setting(Retries, "max_backoff") / 1000)
         rules = [Retry(options["throws"], attempts=1)] if options.get("throws") else []
         rules.append(Retry(attempts=None if retries is None else retries + 1, wait=wait))
         found.set("retry", rules, "max_retries" if "max_retries" in options else None)
-    if age := setting(AgeLimit, "max_age"):
+    age = setting(AgeLimit, "max_age")
+    if age:
         found.set("expires", age / 1000, "max_age")
-        found.notes.append("It now expires only before its first run, and counts from when it is due.")
+        found.notes.append("Its expires now counts from when it is due, and no longer covers retries.")
     if options.get("store_results"):
         found.set("keep_result", options.get("result_ttl", 600_000) / 1000, None)
     if actor.priority:
         found.notes.append("Its priority orders only what a worker holds. A job's, from 0 to 9, orders its queue.")
     found.notes += [advice for name, advice in _ADVICE.items() if options.get(name)]
-    return found
+
+
+def _add_behaviours(broker: Broker, actor: Any, found: NativeTask) -> None:
+    for option, instead in _OPTIONS.items():
+        if actor.options.get(option):
+            found.relies_on(f"it has {option}", instead)
+    if found.uses("get_current_message"):
+        found.relies_on("it uses CurrentMessage", "function")
+    if found.uses("Retry"):
+        found.relies_on("it raises Retry", "function")
+    for method, instead in _ACTOR_METHODS.items():
+        if getattr(type(actor), method) is not getattr(Actor, method):
+            found.relies_on(f"it has {method} from {type(actor).__module__}.{type(actor).__qualname__}", instead)
+    for middleware in broker.middleware:
+        for method, instead in _MIDDLEWARE_METHODS.items():
+            if getattr(type(middleware), method) is not getattr(Middleware, method):
+                found.relies_on_handler(type(middleware), method, instead, shared=True)

@@ -66,6 +66,16 @@ def task_classes(huey: Huey) -> dict[str, Any]:
     return dict(huey._registry._registry)
 
 
+def handlers_of(huey: Huey) -> list[tuple[str, Callable[..., object]]]:
+    """Return what Huey calls around each task, with the name of its signal or hook."""
+    by_event = {
+        **huey._signal.receivers,
+        "pre_execute": huey._pre_execute.values(),
+        "post_execute": huey._post_execute.values(),
+    }
+    return [(event, handler) for event, handlers in by_event.items() for handler in handlers]
+
+
 def function_of(task_class: Any) -> Any:
     """Only the closure of its `execute` has it."""
     return inspect.getclosurevars(task_class.execute).nonlocals.get("func", task_class.execute)

@@ -84,6 +84,15 @@ def test_a_job_that_was_published_is_not_published_again_when_the_store_fails(br
     assert broker.taken == ["once"]
 
 
+def test_while_the_store_is_down_a_short_wait_goes_round_through_the_broker(hasty, broker):
+    broker.holding.store.outage = time.monotonic() + 60, "down"
+    soon = jobs.note.using(wait=5).prepare("soon").envelope()
+    broker.holding.resend(soon)
+    with pytest.raises(BrokerError, match="down"):
+        broker.holding.resend(jobs.note.using(wait=3600).prepare("later").envelope())
+    assert broker.taken == [soon.id]
+
+
 def test_new_delays_work_after_the_store_has_come_back_empty(broker):
     broker.hold("lost")
     broker.holding.store.destroy()
@@ -158,6 +167,16 @@ def test_a_job_that_holds_the_gil_runs_once_on_huey(hasty, make_site, broker, ki
     site.start()
     site.wait("busy done")
     assert site.marks() == ["busy", "busy done"]
+
+
+def test_a_job_that_holds_the_gil_keeps_its_limits_slot(hasty, make_site):
+    site = make_site("attached-celery+redis", tuning={"flags": ["-c", "2"]}, app=stubborn_jobs.__name__)
+    stubborn_jobs.holds_the_gil_under_a_limit.enqueue("first")
+    site.start("default")
+    site.wait("first")
+    stubborn_jobs.holds_the_gil_under_a_limit.enqueue("second")
+    site.wait("second done")
+    assert site.marks() == ["first", "first done", "second", "second done"]
 
 
 SHOWS_ITSELF = """

@@ -1,3 +1,4 @@
+import re
 import sys
 from datetime import UTC, datetime, timedelta
 from itertools import islice
@@ -87,6 +88,134 @@ def test_its_output_runs_as_printed_and_check_wants_every_option(make_site, host
     (site.folder / "printed.py").write_text(printed.replace("expires=600,", "").replace("rate=", "# rate="))
     said = site.command("check", "-A", "printed", code=1, **alone).stdout
     assert ("Give it expires=600" in said, "rate_limit" in said) == (True, host == "celery")
+
+
+WITH_BEHAVIOUR = {
+    "celery": """
+import functools, celery, unijob, unijob_celery
+from celery import signals
+
+app = celery.Celery(broker="memory://")
+app.conf.beat_schedule = {
+    "often": {"task": "shop.plain", "schedule": 30, "options": {"headers": {"a": 1}, "queue": "celery"}}
+}
+unijob.configure(unijob_celery.CeleryAdapter(app, adopt=True), store="sqlite:///store.db")
+
+class Export(celery.Task):
+    def on_success(self, *arguments): ...
+
+class Settings(celery.Task):
+    max_retries = 7
+
+def logged(function):
+    @functools.wraps(function)
+    def wrapper(*arguments):
+        return function(*arguments)
+    return wrapper
+
+def give_up_for_now():
+    raise celery.current_task.retry()
+
+@app.task(base=Export)
+def export(): ...
+
+@app.task(bind=True, autoretry_for=[OSError])
+@logged
+def webhook(self):
+    raise self.retry()
+
+@app.task
+def by_a_helper():
+    give_up_for_now()
+
+@app.task
+def watched(): ...
+
+@app.task(base=Settings, expires=60)
+def plain(): ...
+
+@app.task(expires=60)
+def simple(): ...
+
+@signals.task_failure.connect(sender=app.tasks["shop.watched"])
+def alert(**signal): ...
+""",
+    "huey": """
+import huey, unijob, unijob_huey
+
+app = huey.SqliteHuey(filename="huey.db")
+unijob.configure(unijob_huey.HueyAdapter(app, adopt=True))
+
+@app.signal(huey.signals.SIGNAL_ERROR)
+def alert(signal, task, error): ...
+
+@app.task(context=True)
+def export(task): ...
+
+@app.task()
+def plain(): ...
+""",
+}
+
+
+def make_shop(make_site, host):
+    site = make_site("inline", app="shop")
+    (site.folder / "shop.py").write_text(WITH_BEHAVIOUR[host])
+
+    def command(*arguments, jobs="", code=0):
+        (site.folder / "jobs.py").write_text(f"import shop, unijob\n{jobs}")
+        return site.command(*arguments, "-A", "jobs", code=code, UNIJOB_APP="", UNIJOB_URL="").stdout
+
+    return command
+
+
+def in_one_line(printed):
+    return printed.replace("\n# ", " ")
+
+
+def test_a_celery_task_that_is_more_than_its_function_is_not_wrapped_and_fails_check(make_site):
+    command = make_shop(make_site, "celery")
+    printed = in_one_line(command("translate"))
+    assert re.findall(r"(\w+) = unijob.job", printed) == ["plain", "simple"]
+    assert "shop.export. A job would differ, since it has on_success from shop.Export" in printed
+    assert "shop.webhook. A job would differ, since it is bound" in printed
+    assert "shop.by_a_helper, shop.webhook. A job would differ, since it calls .retry()" in printed
+    assert "shop.watched. A job would differ, since shop.alert handles its task_failure" in printed
+    assert printed.count("no longer covers retries") == 1
+    assert printed.count("runs again if its worker is killed") == 1
+    assert "left out: headers. An interval" in printed
+
+    wrappers = """
+export = unijob.job(shop.export.run, name="shop.export")
+webhook = unijob.job(shop.webhook.run, name="shop.webhook", retry=unijob.Retry())
+@unijob.around_perform
+def for_all_jobs(run):
+    yield
+"""
+    said = command("check", jobs=wrappers, code=1)
+    assert "shop.export: the task that it adopts does more than the job, since it has on_success" in said
+    assert "shop.webhook: the task that it adopts does more than the job, since it calls .retry()" in said
+
+    taken_over = """
+export = unijob.job(shop.export.run, name="shop.export")
+@export.around_perform
+def finish(run):
+    yield
+@unijob.job(name="shop.webhook", retry=unijob.Retry(attempts=6))
+def webhook(): ...
+"""
+    command("check", jobs=taken_over)
+
+
+def test_hueys_context_and_signals_stand_in_the_way_until_they_are_taken_over(make_site):
+    command = make_shop(make_site, "huey")
+    printed = in_one_line(command("translate"))
+    assert "unijob.job(\n" not in printed
+    assert "shop.export, shop.plain. A job would differ, since shop.alert handles its 'error' signal" in printed
+
+    printed = in_one_line(command("translate", jobs="@unijob.on_failure\ndef alert(run, error): ..."))
+    assert re.findall(r"(\w+) = unijob.job", printed) == ["plain"]
+    assert "shop.export. A job would differ, since it has context=True" in printed
 
 
 @pytest.mark.parametrize(("days", "weekdays"), [(range(1, 8), [6]), ([13, 14], [0, 5]), ([2, 20], range(7))])

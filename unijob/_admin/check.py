@@ -8,7 +8,7 @@ from unijob._adapter.base import Adapter
 from unijob._adapter.protocols import Inspecting, require
 from unijob._admin.comparison import changes
 from unijob._admin.live import unanswered, unattended_schedules
-from unijob._admin.translate import lacking_options
+from unijob._admin.translate import problems_of_adoption
 from unijob._config import registry
 from unijob._config.settings import settings
 from unijob._enqueue.outbox import outboxes
@@ -49,7 +49,7 @@ def check(app: App, against: str | None = None, patience: timedelta | None = Non
     for name, adapter in adapters.items():
         queues = [queue for queue in registry.known_queues() if adapter.capabilities(queue).queue]
         its_problems, its_risks = _examine(adapter, queues, patience)
-        its_problems += lacking_options(adapter)
+        its_problems += problems_of_adoption(adapter)
         whose = f"{name}: " if len(adapters) > 1 else ""
         problems += [whose + line for line in its_problems]
         risks += [whose + line for line in its_risks]
