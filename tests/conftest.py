@@ -23,27 +23,42 @@ SET_UPS = ["huey+sqlite", *ON_REDIS, *ON_RABBITMQ]
 ONE_FOR_EACH_BROKER = ["huey+sqlite", "rq+redis", "celery+amqp"]
 SERVERS = {"redis": Redis, "amqp": RabbitMQ, "postgresql": PostgreSQL, "sqs": SQS}
 ATTACHED = [f"attached-{name}" for name in SET_UPS]
+MONITORING = "test_monitoring.py"
+OLDEST_FROM_A_URL = {
+    "test_a_job_runs_once_and_knows_its_run",
+    "test_a_delay_is_never_early_and_at_most_2_s_late_in_any_zones",
+    "test_with_no_rule_left_a_job_is_parked_with_its_traceback",
+    "test_finished_jobs_leave_nothing_behind",
+}
 MISSING = [server.package for server in (*SERVERS.values(), PgBouncer) if not server.program]
 HOW_TO_GET = f"install {' and '.join(MISSING)} (Debian and Ubuntu: apt-get install {' '.join(MISSING)})"
 
 
 def pytest_addoption(parser):
     parser.addoption("--every-set-up", action="store_true", help="Leave out no set-up; see support/sampling.py.")
-    parser.addoption("--oldest", action="store_true", help="Only attach, as the oldest supported versions can.")
+    parser.addoption("--oldest", action="store_true", help="Run what the oldest supported versions are tested with.")
 
 
 def pytest_ignore_collect(collection_path, config):
     if config.option.oldest and collection_path.name.startswith("test_"):
-        return collection_path.parent.name not in ("attached", "unijob_contract") or None
+        wanted = collection_path.parent.name in ("attached", "unijob_contract") or collection_path.name == MONITORING
+        return None if wanted else True
     return None
 
 
 @pytest.hookimpl(tryfirst=True)  # before -k, so that a test's set-ups don't depend on the selection
 def pytest_collection_modifyitems(config, items):
     if config.option.oldest:
-        items[:] = [item for item in items if "attached" in item.nodeid and not item.get_closest_marker("newest")]
+        items[:] = [item for item in items if runs_on_the_oldest(item)]
     if not config.option.every_set_up:
         items[:] = sample(items)
+
+
+def runs_on_the_oldest(item):
+    """All that is attached, what the backends' monitors see, and the main ways of a job on each kind of URL."""
+    if item.get_closest_marker("newest"):
+        return False
+    return "attached" in item.nodeid or item.path.name == MONITORING or item.originalname in OLDEST_FROM_A_URL
 
 
 def pytest_configure(config):

@@ -4,30 +4,16 @@
 contract's graceful stop, and py-amqp's TLS context by a Dramatiq host's TLS settings.
 """
 
-import signal
-
 import huey
 import redis
-from celery import Celery
 from dramatiq.brokers.rabbitmq import RabbitmqBroker
 from kombu import Connection
 from rq.job import Job
 
-from unijob_celery.compat import drop_unsent_events, redis_transport_like
+from unijob_celery.compat import redis_transport_like
 from unijob_dramatiq.compat import queue_arguments
-from unijob_huey.compat import ConsumerWithoutSignals, replace_task, stop_flag_of
-from unijob_rq.compat import EmbeddedWorker, look_up_functions_with
-
-
-def handlers():
-    return [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
-
-
-def test_hueys_consumer_leaves_the_signals_alone():
-    before, consumer = handlers(), ConsumerWithoutSignals(huey.MemoryHuey(), periodic=False)
-    consumer.start()
-    consumer.stop(graceful=True)
-    assert handlers() == before
+from unijob_huey.compat import replace_task, stop_flag_of
+from unijob_rq.compat import look_up_functions_with
 
 
 def test_a_replaced_huey_task_gets_the_old_ones_messages():
@@ -47,12 +33,6 @@ def test_hueys_stop_flag_is_its_consumers_and_a_missing_one_is_logged(caplog):
     assert stopping()
 
 
-def test_rqs_worker_leaves_the_signals_and_the_timeout_alone(server):
-    before, client = handlers(), redis.Redis.from_url(server("redis").url, socket_timeout=2)
-    EmbeddedWorker(["nothing-here"], connection=client).work(burst=True)
-    assert (handlers(), client.connection_pool.connection_kwargs["socket_timeout"]) == (before, 2)
-
-
 def test_rq_asks_us_for_a_jobs_function_first(monkeypatch):
     monkeypatch.setattr(Job, "func", Job.func)
     look_up_functions_with(lambda job: job.func_name == "ours" and print)
@@ -67,11 +47,3 @@ def test_kombu_connects_with_our_pools_settings(server):
     pool = redis.ConnectionPool.from_url(server("redis").url, client_name="ours")
     with Connection("unused.invalid", transport=redis_transport_like(pool)) as connection:
         assert connection.default_channel.client.client_getname() == "ours"
-
-
-def test_celerys_unsent_events_are_dropped(monkeypatch):
-    app = Celery(broker="memory://", set_as_current=False)
-    dispatcher = app.events.Dispatcher(app.connection())
-    monkeypatch.setattr(dispatcher.producer, "publish", lambda *args, **kwargs: 1 / 0)
-    dispatcher.send("worker-heartbeat")
-    assert [drop_unsent_events(dispatcher) for _ in range(2)] == [True, False]

@@ -5,11 +5,13 @@ from contextlib import contextmanager
 
 import pytest
 import rq
-from celery import Celery, signals
+import rq.cli
+from celery import Celery
+from celery.events.state import State
+from click.testing import CliRunner
 from rq.serializers import JSONSerializer
 
-import unijob
-from unijob_contract import jobs
+from unijob_contract import jobs, journal
 
 
 @contextmanager
@@ -30,11 +32,20 @@ def celerys_events(site):
 def test_celerys_events_have_real_names_and_failures_but_no_arguments(make_site, name):
     site = make_site(name)
     with celerys_events(site) as events:
-        site.start()
+        worker = site.start()
         site.until(lambda: events)
         good, bad = jobs.note.enqueue("good", secret="hunter2"), jobs.fails.enqueue("bad", secret="hunter2")
         site.until(lambda: any(event["type"] == "task-failed" for event in events))
+        worker.stop()
+        site.until(lambda: any(event["type"] == "worker-offline" for event in events))
 
+    state = State()  # what Flower and `celery events` show
+    for event in events:
+        state.event(event)
+    assert (state.tasks[good.id].state, state.tasks[bad.id].state) == ("SUCCESS", "FAILURE")
+    assert state.tasks[bad.id].exception.startswith("ValueError(")
+    assert "run 1 went wrong" in state.tasks[bad.id].traceback
+    assert state.tasks[good.id].worker.processed == 2
     seen = {(event["type"], event.get("uuid"), event.get("name")) for event in events}
     assert seen >= {
         ("task-received", good.id, "unijob_contract.jobs.note"),
@@ -45,6 +56,7 @@ def test_celerys_events_have_real_names_and_failures_but_no_arguments(make_site,
     assert "hunter2" not in str(events)
 
 
+@pytest.mark.newest  # the restart is slow, and nothing in it depends on the version
 @pytest.mark.parametrize("name", ["celery+redis", "celery+amqp"])
 def test_celerys_events_go_on_after_the_broker_restarts(make_site, name):
     site = make_site(name)
@@ -85,6 +97,26 @@ def test_rq_shows_waiting_and_parked_jobs_and_its_requeue_retries_one(make_site)
     assert (site.parked(), queue.failed_job_registry.count) == ([], 0)
 
 
+def test_rq_info_shows_a_worker_with_its_job_and_its_counts_until_it_stops(make_site):
+    site = make_site("rq+redis")
+    name = f"{site.adapter.namespace}:default:5"
+
+    def info():
+        return CliRunner().invoke(rq.cli.info, ["--url", site.server.url, "--raw", name], catch_exceptions=False).output
+
+    jobs.note.enqueue("good"), jobs.fails.enqueue("bad"), jobs.held.enqueue("held"), jobs.note.enqueue("waits")
+    worker = site.start()
+    site.wait("held")
+    site.until(lambda: "jobs: 1 finished, 1 failed" in info())
+    site.until(lambda: f"queue {name} 1, 1 executing, 0 finished, 1 failed" in info())
+    assert " busy " in info()
+
+    journal.open_gate()
+    worker.stop()
+    assert "0 executing" in info()
+    assert "worker " not in info()
+
+
 def test_rq_imports_nothing_that_a_message_names(make_site):
     site = make_site("rq+redis")
     (site.folder / "planted.py").write_text("open('imported', 'w')")
@@ -95,27 +127,6 @@ def test_rq_imports_nothing_that_a_message_names(make_site):
     )
     site.drain()
     assert (site.marks(), (site.folder / "imported").exists()) == (["runs"], False)
-
-
-@pytest.mark.parametrize("name", ["celery+redis", "celery+amqp"])
-def test_celerys_signals_see_each_job_with_the_headers_that_tracing_adds(make_site, name):
-    site = make_site(name)
-    (site.folder / "tracing.py").write_text("""
-from celery import signals
-from unijob_contract import journal
-signals.task_prerun.connect(lambda task, **more: journal.write_outside(task.request.trace), weak=False)
-""")
-
-    def add_a_header(headers, **more):
-        headers["trace"] = "traced"
-
-    signals.before_task_publish.connect(add_a_header)
-    try:
-        unijob.enqueue_all([jobs.note.prepare("job")])
-    finally:
-        signals.before_task_publish.disconnect(add_a_header)
-    site.drain(UNIJOB_APP=f"{site.environment()['UNIJOB_APP']},tracing")
-    assert site.marks() == ["traced", "job"]
 
 
 @pytest.mark.parametrize("name", ["celery+redis", "rq+redis", "dramatiq+redis", "huey+sqlite"])

@@ -30,7 +30,8 @@ def test_an_extra_is_enough(extra):
         "unijob._cli.main",
         "unijob._matrix.tables",
         *ours,
-        *([f"unijob_{extra}.managed.worker", f"unijob_{extra}.adapter"] if extra else []),
+        *([f"unijob_{extra}.adapter"] if extra else []),
+        *(["unijob_celery.managed.events", "kombu.transport.redis"] if extra == "celery" else []),
     ]
     code = f"import sys; sys.modules.update(dict.fromkeys({absent!r})); import {', '.join(modules)}"
     subprocess.run([sys.executable, "-c", code], check=True)

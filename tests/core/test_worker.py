@@ -1,20 +1,14 @@
 """Job processes. They are the same behind every backend, so one is enough here."""
 
-import contextlib
 import os
-import queue
 import subprocess
 import sys
 import textwrap
-import threading
-from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from unijob_contract import jobs
-from unijob_contract.waiting import wait_for
-from unijob_engine import lease_consumer
 
 
 @pytest.fixture
@@ -109,28 +103,6 @@ def test_an_application_may_set_a_default_socket_timeout(make_site):
     jobs.note.enqueue("large", secret="x" * 900_000)
     site.drain(UNIJOB_APP=f"impatient,{site.environment()['UNIJOB_APP']}")
     assert site.marks() == ["large"]
-
-
-def test_an_idle_thread_goes_on_looking_when_another_takes_what_woke_it(monkeypatch):
-    monkeypatch.setattr(lease_consumer, "_POLL_EVERY", 0.001)
-    worker, looks = SimpleNamespace(queues=["default"], concurrency=0, stopping=threading.Event()), []
-    source = lease_consumer.LeaseConsumer(None, worker)
-
-    def keep_looking():
-        while not worker.stopping.is_set():
-            looks.append(source._fetch(0))
-
-    threading.Thread(target=keep_looking, daemon=True).start()
-    try:
-        for _ in range(20):
-            source._fetched.put("a claim")
-            with contextlib.suppress(queue.Empty):
-                source._fetched.get_nowait()
-            sum(range(200_000))  # holds the GIL past the other's timeout
-            looks.clear()
-            wait_for(lambda: len(looks) > 1, 10)
-    finally:
-        worker.stopping.set()
 
 
 def test_hooks_do_not_count_against_the_kill(app):

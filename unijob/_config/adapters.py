@@ -7,13 +7,8 @@ from unijob._adapter.url import BackendURL
 from unijob._adapter.versions import require_version
 from unijob.errors import ConfigurationError, suggestion
 
-# The engine extends the backends' workers, so it asks for more than attaching does.
-_FROM_A_URL = {
-    "celery": {"celery": "5.7"},
-    "dramatiq": {"dramatiq": "2.2"},
-    "huey": {"huey": "3.5.5"},
-    "rq": {"rq": "3.1"},
-}
+# The same as attaching needs. The engine writes Dramatiq's and Huey's messages without those packages.
+_FROM_A_URL = {"celery": {"celery": "5.3"}, "rq": {"rq": "1.16"}}
 
 
 def open_url(text: str, prefix: str | None) -> Adapter:

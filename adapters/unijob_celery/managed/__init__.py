@@ -1,1 +1,1 @@
-"""Celery's key layout, message format and worker, for the engine."""
+"""Celery's key layout and message format for the engine, and the reports to its monitors."""

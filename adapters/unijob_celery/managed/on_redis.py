@@ -2,17 +2,16 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
-import msgspec
 from kombu import Connection
 from kombu.transport.redis import Channel
 
 from unijob._raw_pipeline import Command
 from unijob.adapter import BackendURL, Envelope, Worker, envelope_in
 from unijob_celery import message
-from unijob_engine.consumer import Delivery
+from unijob_celery.managed.reading import read_on_redis
 from unijob_engine.lease_consumer import LeaseConsumer
+from unijob_engine.loop import serve
 from unijob_engine.redis.engine import RedisEngine
 from unijob_engine.redis.format import RedisFormat
 
@@ -30,10 +29,7 @@ class CeleryFormat(RedisFormat):
 
     def pushes(self, key: str, envelopes: Sequence[Envelope]) -> list[Command]:
         queue = self.ready_key(envelopes[0].queue, 0)
-        stored = [
-            message.for_redis(message.render(message.announced(message.describe(each), queue)), queue, each.priority)
-            for each in envelopes
-        ]
+        stored = [message.for_redis(message.render(message.describe(each)), queue, each.priority) for each in envelopes]
         return [[b"LPUSH", key.encode(), *stored]]
 
     def payloads(self, key: str, items: list[bytes]) -> list[str | bytes]:
@@ -41,16 +37,10 @@ class CeleryFormat(RedisFormat):
 
 
 def _work(engine: RedisEngine, worker: Worker) -> None:
+    # Only a worker needs these, and they are slow to import.
     from unijob_celery.compat import redis_transport_like
-    from unijob_celery.managed.worker import work
+    from unijob_celery.managed.events import EventReporter
 
     transport = redis_transport_like(engine.client.connection_pool)
     connect = partial(Connection, engine.url.host, port=engine.url.port, transport=transport)
-    with LeaseConsumer(engine, worker) as consumer:
-        work(engine.namespace, consumer, _read, connect)
-
-
-def _read(channel: Any, delivery: Delivery) -> Any:
-    delivered = channel.Message(msgspec.json.decode(delivery.item), channel=channel)
-    delivered.delivery_tag = delivery
-    return delivered
+    serve(LeaseConsumer(engine, worker), read_on_redis, EventReporter(engine.namespace, connect))

@@ -1,1 +1,1 @@
-"""Dramatiq's key layout, message format and worker, for the engine."""
+"""Dramatiq's key layout and message format, for the engine. Nothing here imports Dramatiq."""

@@ -1,7 +1,9 @@
 """`dramatiq+amqp://`."""
 
 from unijob.adapter import BackendURL, Envelope, Worker
-from unijob_dramatiq.message import render
+from unijob_dramatiq.message import read, render
+from unijob_engine.consumer import Delivery
+from unijob_engine.loop import serve
 from unijob_engine.rabbitmq.consumer import AmqpConsumer
 from unijob_engine.rabbitmq.engine import RabbitMQEngine, Rendered
 
@@ -15,7 +17,8 @@ def _format(envelope: Envelope, queue: str) -> Rendered:
 
 
 def _work(engine: RabbitMQEngine, worker: Worker) -> None:
-    from unijob_dramatiq.managed.worker import work
+    serve(AmqpConsumer(engine, worker), _read)
 
-    with AmqpConsumer(engine, worker) as consumer:
-        work(consumer, lambda delivery: delivery.item)
+
+def _read(delivery: Delivery) -> str:
+    return read(delivery.item).args[0]

@@ -1,12 +1,14 @@
 """`dramatiq+redis://`. Dramatiq's priorities sort only what a worker holds, so each queue is ten Dramatiq queues."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from unijob._raw_pipeline import Command
 from unijob.adapter import BackendURL, Envelope, Worker, envelope_in
-from unijob_dramatiq.message import BODY_SIZE, bodies, pushes, render
+from unijob_dramatiq.message import BODY_SIZE, bodies, pushes, read, render
 from unijob_engine.consumer import Delivery
 from unijob_engine.lease_consumer import LeaseConsumer
+from unijob_engine.loop import serve
 from unijob_engine.redis.engine import RedisEngine
 from unijob_engine.redis.format import RedisFormat
 
@@ -18,6 +20,7 @@ def from_url(url: BackendURL, prefix: str | None) -> RedisEngine:
 class DramatiqFormat(RedisFormat):
     front = "L"
     body_size = BODY_SIZE
+    body = "redis.call('HGET', key .. '.msgs', item)"
 
     def ready_key(self, queue: str, priority: int) -> str:
         return f"{self.namespace}:{queue}:{priority}"
@@ -37,13 +40,14 @@ class DramatiqFormat(RedisFormat):
 
 
 def _work(engine: RedisEngine, worker: Worker) -> None:
-    from unijob_dramatiq.managed.worker import work
+    serve(LeaseConsumer(engine, worker), partial(_read, engine))
 
-    def body_of(delivery: Delivery) -> bytes | None:
-        """There is none if its lease ran out, and then its first worker finished it."""
+
+def _read(engine: RedisEngine, delivery: Delivery) -> str | None:
+    body = delivery.body
+    if body is None:
         key = f"{engine.ready_key(delivery.queue, delivery.priority)}.msgs"
-        body: bytes | None = engine.ask([b"HGET", key.encode(), delivery.item])
-        return body
-
-    with LeaseConsumer(engine, worker) as consumer:
-        work(consumer, body_of)
+        body = engine.ask([b"HGET", key.encode(), delivery.item])
+    if body is None:  # its lease ran out, and then its first worker finished it
+        return None
+    return read(body).args[0]

@@ -6,10 +6,11 @@ thread that is free reads the socket, and another only keeps the connection aliv
 """
 
 import logging
+import random
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
@@ -17,7 +18,7 @@ from typing import Any, Self
 import amqp
 
 from unijob._timings import timings
-from unijob.adapter import Answer, Worker
+from unijob.adapter import Answer, Reservation, Worker
 from unijob.errors import BrokerError
 from unijob_engine.consumer import Consumer, Delivery
 from unijob_engine.rabbitmq.connection import ERRORS, Connection, body_of, readable
@@ -31,21 +32,25 @@ _LOOK_EVERY = 0.2
 
 
 class AmqpConsumer(Consumer):
-    """Use it as a context manager. A delivery's token is its py-amqp message."""
+    """A delivery's token is its py-amqp message."""
 
     def __init__(self, engine: RabbitMQEngine, worker: Worker) -> None:
         super().__init__(worker)
         self._engine = engine
-        self._redeliveries = Redeliveries(engine, worker)
+        self._redeliveries = Redeliveries(engine)
         self._translating = engine.url.translating(*ERRORS)
-        self._free = threading.Semaphore(worker.concurrency)
-        self._waiting = threading.Lock()  # one thread waits on the socket for all that are free
         self._talking = threading.RLock()
         self._connection: Connection | None = None
         self._consumers: dict[str, str] = {}
         """Each queue's consumer tag."""
         self._shows_holding = False
+        self._has_consumed = False
         self._arrived: deque[Delivery] = deque()
+        """The messages that RabbitMQ has sent, and no thread has taken yet."""
+        self._taking = False
+        """Whether a thread waits on the socket, with a slot."""
+        self._resting = False
+        """Whether it consumes nothing for want of a slot. RabbitMQ would send a message for each, ready or not."""
         self._closed = threading.Event()
         self._keep_alive_thread = threading.Thread(target=self._keep_alive, name="unijob-heartbeat", daemon=True)
 
@@ -63,51 +68,49 @@ class AmqpConsumer(Consumer):
                 connection.close(patience=1)
         self._redeliveries.stop()
 
-    def execute(self, payload: str, delivery: Delivery) -> Answer:
-        message = delivery.token
-        return self._redeliveries.execute(
-            payload,
-            delivery.queue,
-            message.headers or {},
-            redelivered=message.delivery_info["redelivered"],
-            in_touch=lambda: self._came_by_this_connection(delivery),
-        )
-
-    def ack(self, delivery: Delivery) -> None:
-        self._answer(delivery, lambda channel, tag: channel.basic_ack(tag))
-
-    def nack(self, delivery: Delivery) -> None:
-        self._answer(delivery, lambda channel, tag: channel.basic_reject(tag, requeue=True))
-
-    def _answer(self, delivery: Delivery, answer: Callable[[Any, int], None]) -> None:
-        with self._connected() as connection:
-            if connection and self._came_by_this_connection(
-                delivery
-            ):  # on a new one, its tag would mean another message
-                if self.worker.stopping.is_set():
-                    self._consume(connection, ())
-                answer(connection.channel, delivery.token.delivery_tag)
-        self._free.release()
-
-    def _fetch(self, seconds: float) -> Delivery | None:
-        stopping = self.worker.stopping
-        if not self._free.acquire(timeout=_LOOK_EVERY):
-            return None
-        with self._waiting:
-            deadline = time.monotonic() + seconds
+    def take(self, seconds: float) -> Delivery | None:
+        stopping, deadline = self.worker.stopping, time.monotonic() + seconds
+        self._taking = True
+        try:
             while not stopping.is_set() and time.monotonic() < deadline:
+                descriptor = None
                 with self._connected() as existing:
                     connection = existing or self._subscribe()
+                    if self._resting:
+                        self._resting = False
+                        self._consume(connection, self.worker.unpaused())
                     if not self._arrived:
                         connection.read()
                     if self._arrived:
                         return self._arrived.popleft()
                     descriptor = connection.fileno()
-                readable(descriptor, _LOOK_EVERY) if self._connection else stopping.wait(timings.reconnect)
-        self._free.release()
-        if stopping.is_set():
-            time.sleep(_LOOK_EVERY / 4)  # callers ask again at once
+                if descriptor is None:
+                    stopping.wait(timings.reconnect)
+                else:
+                    readable(descriptor, _LOOK_EVERY)
+            return None
+        finally:
+            self._taking = False
+
+    def execute(self, reservation: Reservation, delivery: Delivery, payload: str) -> Answer:
+        return self._redeliveries.execute(reservation, delivery, payload, self._came_by_this_connection)
+
+    def ack(self, delivery: Delivery, *, fetch: bool) -> Delivery | None:
+        with self._connected() as connection:
+            if connection and self._came_by_this_connection(delivery):
+                if self.worker.stopping.is_set() or (not fetch and self.worker.concurrency == 1):
+                    self._rest(connection)  # first, or RabbitMQ would answer the ack with the next message
+                connection.channel.basic_ack(delivery.token.delivery_tag)
+                if fetch and self._arrived:
+                    return self._arrived.popleft()
         return None
+
+    def nack(self, delivery: Delivery) -> None:
+        with self._connected() as connection:
+            if connection and self._came_by_this_connection(delivery):
+                if self.worker.stopping.is_set():
+                    self._rest(connection)
+                self._give_back(connection, delivery)
 
     def _subscribe(self) -> Connection:
         """Only a free thread does this: a message that waited behind a long job would time out in turn."""
@@ -126,17 +129,28 @@ class AmqpConsumer(Consumer):
         self._arrived.append(Delivery(queue, 0, message, body_of(message), 0))
 
     def _came_by_this_connection(self, delivery: Delivery) -> bool:
-        return (connection := self._connection) is not None and delivery.token.channel is connection.channel
+        """On a new connection, the delivery's tag would mean another message."""
+        connection = self._connection
+        return connection is not None and delivery.token.channel is connection.channel
 
     def _keep_alive(self) -> None:
         while not self._closed.wait(_LOOK_EVERY):
             unpaused = self.worker.unpaused()
             with self._connected() as connection:
-                if connection:
-                    connection.beat()
-                    if not self._waiting.locked():
-                        connection.read()
-                    self._consume(connection, () if self.worker.stopping.is_set() else unpaused)
+                if not connection:
+                    continue
+                connection.beat()
+                if not self._taking:
+                    connection.read()
+                if self.worker.stopping.is_set() or (self._arrived and self.worker.lacks_a_slot):
+                    self._rest(connection)
+                elif not self._resting:
+                    self._consume(connection, unpaused)
+
+    def _rest(self, connection: Connection) -> None:
+        """Leave all messages to other workers, until a thread comes to `take` with a slot."""
+        self._resting = True
+        self._consume(connection, ())
 
     def _consume(self, connection: Connection, queues: Sequence[str]) -> None:
         """Consume these queues and no others."""
@@ -145,19 +159,28 @@ class AmqpConsumer(Consumer):
                 show_holding(connection.channel, self._engine.topology)
                 self._shows_holding = True
             connection.channel.basic_cancel(self._consumers.pop(queue))
-        for queue in [queue for queue in queues if queue not in self._consumers]:
+        missing = [queue for queue in queues if queue not in self._consumers]
+        if self._has_consumed:
+            random.shuffle(missing)  # the first gets the first slot, and must not get it after every rest
+        for queue in missing:
             name, callback = self._engine.topology.ready(queue), partial(self._on_message, queue)
             self._consumers[queue] = connection.channel.basic_consume(name, callback=callback)
-        for delivery in [each for each in self._arrived if each.queue not in queues]:
+            self._has_consumed = True
+        for delivery in [each for each in self._arrived if each.queue not in self._consumers]:
             self._arrived.remove(delivery)
-            message = delivery.token
-            if message.delivery_info["redelivered"]:
-                connection.channel.basic_reject(message.delivery_tag, requeue=True)
-                continue
-            # Rejected, it would come back as redelivered, and a clean stop would count as a crash.
-            copy = amqp.Message(delivery.item, **message.properties | {"priority": FRONT})
-            if not connection.publish([(self._engine.topology.ready(delivery.queue), copy)]):
-                connection.channel.basic_ack(message.delivery_tag)
+            self._give_back(connection, delivery)
+
+    def _give_back(self, connection: Connection, delivery: Delivery) -> None:
+        """Rejected, a message would come back as redelivered, and a clean stop would count as a crash."""
+        message = delivery.token
+        if message.delivery_info["redelivered"]:  # that it was has to stay known
+            connection.channel.basic_reject(message.delivery_tag, requeue=True)
+            return
+        copy = amqp.Message(delivery.item, **message.properties | {"priority": FRONT})
+        if connection.publish([(self._engine.topology.ready(delivery.queue), copy)]):
+            connection.channel.basic_reject(message.delivery_tag, requeue=True)  # its queue is gone
+        else:
+            connection.channel.basic_ack(message.delivery_tag)
 
     @contextmanager
     def _connected(self) -> Iterator[Connection | None]:
@@ -172,5 +195,4 @@ class AmqpConsumer(Consumer):
                 self._arrived.clear()
                 self._redeliveries.lost_touch()
                 if connection:
-                    self.losses += 1
                     connection.close(patience=0.05)

@@ -11,17 +11,17 @@ an expiring one once it has ended. A suspect runs only if it finds neither.
 
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import amqp
 
 from unijob._leases import digest
 from unijob._timings import timings
-from unijob.adapter import Answer, Envelope, Worker
+from unijob.adapter import Answer, Envelope, Reservation
 from unijob.errors import BrokerError, UnreadableMessage
+from unijob_engine.consumer import Delivery
 from unijob_engine.rabbitmq.connection import Connection
 from unijob_engine.rabbitmq.engine import RabbitMQEngine
 from unijob_engine.rabbitmq.topology import sizes
@@ -44,9 +44,8 @@ class _Run:
 class Redeliveries:
     """Between `start` and `stop`, a thread keeps the markers."""
 
-    def __init__(self, engine: RabbitMQEngine, worker: Worker) -> None:
+    def __init__(self, engine: RabbitMQEngine) -> None:
         self._engine = engine
-        self._worker = worker
         self._changed = threading.Condition()
         self._runs: set[_Run] = set()
         self._closed = False
@@ -62,16 +61,16 @@ class Redeliveries:
         self._thread.join()
 
     def execute(
-        self, payload: str, queue: str, headers: Mapping[str, Any], *, redelivered: bool, in_touch: Callable[[], bool]
+        self, reservation: Reservation, delivery: Delivery, payload: str, in_touch: Callable[[Delivery], bool]
     ) -> Answer:
         """`in_touch` tells whether the message's channel is still open."""
-        run, crashes = _Run(payload), headers.get(_CRASHES)
+        run = _Run(payload)
         with self._changed:
-            if not in_touch():
+            if not in_touch(delivery):
                 return Answer()  # RabbitMQ has it back
             self._runs.add(run)
         try:
-            return self._execute(run, payload, queue, crashes if isinstance(crashes, int) else 0, redelivered)
+            return self._execute(reservation, delivery, run)
         finally:
             with self._changed:
                 run.ended = True
@@ -87,17 +86,23 @@ class Redeliveries:
                 run.orphaned = True
             self._changed.notify_all()
 
-    def _execute(self, run: _Run, payload: str, queue: str, crashes: int, redelivered: bool) -> Answer:
-        if redelivered and self._send_to_front(payload, timings.redelivery, crashes + 1):
+    def _execute(self, reservation: Reservation, delivery: Delivery, run: _Run) -> Answer:
+        message = delivery.token
+        crashes = (message.headers or {}).get(_CRASHES)
+        if not isinstance(crashes, int):
+            crashes = 0
+        if message.delivery_info["redelivered"] and self._send_to_front(run.payload, timings.redelivery, crashes + 1):
             return Answer()
-        if crashes and (found := self._look_up(run)):
-            if found == "running":
-                self._send_to_front(payload, timings.redelivery, crashes)
-            return Answer()
-        answer = self._worker.execute(payload, queue, crashes=crashes)
+        if crashes:
+            marker = self._look_up(run)
+            if marker == "running":
+                self._send_to_front(run.payload, timings.redelivery, crashes)
+            if marker:
+                return Answer()
+        answer = reservation.execute(run.payload, delivery.queue, crashes=crashes)
         run.settled = not answer.unsettled
         # Rejected, it would come back as redelivered, and a clean stop would count as a crash.
-        if answer.unsettled and not run.orphaned and self._send_to_front(payload, 0, crashes):
+        if answer.unsettled and not run.orphaned and self._send_to_front(run.payload, 0, crashes):
             return Answer()
         return answer
 

@@ -17,6 +17,9 @@ class RedisFormat(ABC):
     body_size = "0"
     """A Lua expression for the bytes that the backend stores of `item` outside the list `key`."""
 
+    body = "false"
+    """A Lua expression for what a worker reads of `item` outside the list `key`. It comes as `Delivery.body`."""
+
     def __init__(self, namespace: str, client: Redis) -> None:
         self.namespace, self.client = namespace, client
 

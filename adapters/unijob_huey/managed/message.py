@@ -3,6 +3,7 @@
 import msgspec
 
 from unijob.adapter import Envelope
+from unijob_engine.consumer import Delivery
 
 
 class Message(msgspec.Struct):
@@ -11,8 +12,12 @@ class Message(msgspec.Struct):
     args: tuple[str]
 
 
+_decode = msgspec.json.Decoder(Message).decode
+
+
 def render(envelope: Envelope) -> bytes:
     return msgspec.json.encode(Message(envelope.id, envelope.job, (envelope.dumps(),)))
 
 
-read = msgspec.json.Decoder(Message).decode
+def read(delivery: Delivery) -> str:
+    return _decode(delivery.item).args[0]

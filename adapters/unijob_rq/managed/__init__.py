@@ -1,1 +1,1 @@
-"""RQ's key layout, message format and worker, for the engine."""
+"""RQ's key layout and message format for the engine, and the reports to its monitors."""

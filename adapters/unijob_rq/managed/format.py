@@ -10,7 +10,6 @@ import msgspec
 from redis import Redis
 from redis.client import Pipeline
 from rq import Queue
-from rq.defaults import RQ_KEY_PREFIX
 from rq.job import Job, JobStatus
 from rq.results import Result
 from rq.serializers import JSONSerializer
@@ -21,12 +20,16 @@ from unijob.adapter import Envelope, Parked
 from unijob_engine.redis.format import RedisFormat
 from unijob_rq.job import BODY_SIZE, ENVELOPE, NO_LIMIT, PARKED, describe, field_of_each, keys_of, message_id, rq_queue
 
-_SHOWN_PRIORITY = 5
+_SHOWN_PRIORITY = 5  # a parked job stands in the failed registry of this one of its queue's ten
+_JOB_KEY = Job.redis_job_namespace_prefix.encode()
+_RESULTS_KEY = Result.get_key("").encode()
+_KEY_PREFIX = Job.redis_job_namespace_prefix.removesuffix(":job:")
 
 
 class RQFormat(RedisFormat):
     front = "L"
     body_size = BODY_SIZE
+    body = f"redis.call('HGET', '{Job.redis_job_namespace_prefix}' .. item, '{ENVELOPE}')"
 
     def __init__(self, namespace: str, client: Redis) -> None:
         super().__init__(namespace, client)
@@ -42,7 +45,7 @@ class RQFormat(RedisFormat):
         shared = [b"origin", origin, b"created_at", now, b"enqueued_at", now, b"status", b"queued", b"timeout", b"-1"]
         ids = [message_id(each.id) for each in envelopes]
         hashes = [
-            [b"HSET", Job.key_for(id).encode(), *shared, *_call(each.job), ENVELOPE.encode(), each.dumps().encode()]
+            [b"HSET", _JOB_KEY + id.encode(), *shared, *_call(each.job), ENVELOPE.encode(), each.dumps().encode()]
             for id, each in zip(ids, envelopes, strict=True)
         ]
         listed = [b"SADD", Queue.redis_queues_keys.encode(), key.encode()]
@@ -52,7 +55,7 @@ class RQFormat(RedisFormat):
         return field_of_each(self.client, items, ENVELOPE)
 
     def deletes(self, key: str, item: bytes) -> list[Command]:
-        return [[b"DEL", *map(str.encode, keys_of(item.decode(errors="replace")))]]
+        return [[b"DEL", _JOB_KEY + item, _RESULTS_KEY + item]]
 
     def message(self, key: str, item: bytes) -> bytes:
         fields = self.fields(item)
@@ -60,7 +63,7 @@ class RQFormat(RedisFormat):
         return fields.get(ENVELOPE.encode()) or (msgspec.json.encode(whole) if whole else item)
 
     def fields(self, id: bytes) -> dict[bytes, bytes]:
-        fields: Any = self.client.hgetall(Job.key_for(id.decode(errors="replace")))
+        fields: Any = self.client.hgetall(_JOB_KEY + id)
         return dict(fields)
 
     def on_park(self, pipe: Pipeline, field: str, parked: Parked) -> None:
@@ -77,15 +80,15 @@ class RQFormat(RedisFormat):
 
     def destroy(self) -> None:
         client: Any = self.client
-        for key in client.scan_iter(f"{RQ_KEY_PREFIX}:*:{self.namespace}:*", count=1000):
-            if key.startswith(f"{RQ_KEY_PREFIX}:workers:".encode()):
+        for key in client.scan_iter(f"{_KEY_PREFIX}:*:{self.namespace}:*", count=1000):
+            if key.startswith(f"{_KEY_PREFIX}:workers:".encode()):
                 for worker in client.smembers(key):
-                    client.srem(f"{RQ_KEY_PREFIX}:workers", worker)
+                    client.srem(f"{_KEY_PREFIX}:workers", worker)
                     client.delete(worker, worker + b":executions")
-            elif key.startswith(f"{RQ_KEY_PREFIX}:wip:".encode()):
+            elif key.startswith(f"{_KEY_PREFIX}:wip:".encode()):
                 for run in map(bytes.decode, client.zrange(key, 0, -1)):
-                    client.delete(f"{RQ_KEY_PREFIX}:execution:{run}")
-                    client.delete(f"{RQ_KEY_PREFIX}:executions:{run.partition(':')[0]}")
+                    client.delete(f"{_KEY_PREFIX}:execution:{run}")
+                    client.delete(f"{_KEY_PREFIX}:executions:{run.partition(':')[0]}")
             client.delete(key)
         for key in client.sscan_iter(Queue.redis_queues_keys, f"*:{self.namespace}:*"):
             client.srem(Queue.redis_queues_keys, key)
