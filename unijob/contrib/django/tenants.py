@@ -99,7 +99,7 @@ def in_schema(schema: str | None) -> Iterator[None]:
     earlier, included_public = connection.tenant, connection.include_public_schema
     restored_before, given_before = _restored.get(), getattr(connection, "unijob_schema", public_schema())
     try:
-        if schema != connection.schema_name:
+        if not _is_in(connection, schema):
             _switch(connection, schema)
         _restored.set(connection.tenant)
         connection.unijob_schema = schema  # so that a coroutine's own choice can be told from this one
@@ -109,6 +109,13 @@ def in_schema(schema: str | None) -> Iterator[None]:
         connection.unijob_schema = given_before
         if connection.tenant is not earlier:
             connection.set_tenant(earlier, included_public)
+
+
+def _is_in(connection: Any, schema: str) -> bool:
+    """An inline caller's `schema_context` sets no tenant's record, which the job would have on a worker."""
+    if schema != connection.schema_name:
+        return False
+    return schema == public_schema() or type(connection.tenant) is _Tenant or hasattr(connection.tenant, "pk")
 
 
 def _switch(connection: Any, schema: str) -> None:
