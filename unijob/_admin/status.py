@@ -55,7 +55,8 @@ def status(adapters: Mapping[str, Adapter], *, prefix_known: bool = True, raisin
             note = f"Jobs in the outbox, for a worker to send: {rows[name]:,}."
             found[name] = replace(each, drained=False, note=note, outbox=rows[name])
         elif trouble:
-            found[name] = replace(each, drained=None if each.drained else each.drained, note=trouble, outbox=None)
+            drained = False if each.drained is False else None  # the outbox may hold jobs
+            found[name] = replace(each, drained=drained, note=trouble, outbox=None)
     return found
 
 
@@ -87,7 +88,8 @@ def _standings(adapters: Mapping[str, Adapter], prefix_known: bool, raising: boo
     found = dict.fromkeys(adapters, Standing({}, None, "It cannot be counted from another process."))
     for name, adapter in adapters.items():
         try:
-            found[name] = standing(adapter) if adapter.has("counts") else found[name]
+            if adapter.has("counts"):
+                found[name] = standing(adapter)
         except BrokerError as error:
             found[name] = Standing({}, None, str(error), answered=False)
     return found
@@ -95,7 +97,9 @@ def _standings(adapters: Mapping[str, Adapter], prefix_known: bool, raising: boo
 
 def blocked() -> int | None:
     """How many jobs wait for a limit or a rate; None while the store is down."""
-    store = settings().opened_store if any(job.options.limit or job.options.rate for job in registry.jobs()) else None
+    if not any(job.options.limit or job.options.rate for job in registry.jobs()):
+        return 0
+    store = settings().opened_store
     try:
         return store.count_entries() if store else 0
     except StoreError:
@@ -134,11 +138,13 @@ def standing(adapter: Adapter, *, prefix_known: bool = True) -> Standing:
 
 
 def under_prefixes(adapter: Adapter, url: object = None) -> str | None:
-    """A sentence on the jobs that a command without the application's prefix does not see."""
+    """Give a sentence on the jobs that a command without the application's prefix does not see."""
     if not hasattr(adapter, "prefixes"):
         return "An application with a queue_prefix may have jobs here. Load yours with -A."
     url = url or settings().chosen
-    others = {prefix: open_url(url, prefix) for prefix in adapter.prefixes() if isinstance(url, str)}
+    if not isinstance(url, str):
+        return None
+    others = {prefix: open_url(url, prefix) for prefix in adapter.prefixes()}
     used = ", ".join(sorted(prefix for prefix, other in others.items() if not _look(other).drained))
     return f"There are jobs under the queue_prefix {used}. Load that application with -A." if used else None
 
@@ -155,7 +161,8 @@ def _look(adapter: Adapter) -> Standing:
 
 def queues_of(adapter: Adapter) -> dict[str, QueueStatus]:
     """The jobs that a stock worker has set aside for a pause count as ready."""
-    state, aside = None, dict[str, tuple[int, list[Waiting]]]()
+    state = None
+    aside: dict[str, tuple[int, list[Waiting]]] = {}
     with suppress(StoreError):  # first, since those jobs go on to the broker
         state = pause_state()
         for queue, waitlist in set_aside(adapter, state).items():
@@ -181,4 +188,5 @@ def _latency(adapter: Adapter, queue: str, ready: int | None, heads: list[Waitin
     oldest = [envelope_of(head) for head in heads if not head.delayed]
     if None in oldest or (ready and not oldest and heads):
         return None
-    return round(max([0, *((_clock.now() - each.due_at).total_seconds() for each in oldest if each)]), 3)
+    waits = [(_clock.now() - each.due_at).total_seconds() for each in oldest if each]
+    return round(max([0, *waits]), 3)

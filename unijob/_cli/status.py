@@ -1,6 +1,6 @@
 """`unijob status`."""
 
-from dataclasses import asdict, astuple
+from dataclasses import asdict
 
 import click
 
@@ -62,15 +62,11 @@ def _count_workers() -> int | None:
 
 
 def _print(found: Standing) -> None:
-    rows = [
-        [
-            queue,
-            *(UNKNOWN if n is None else str(n) for n in astuple(each)[:4]),
-            span(each.latency),
-            _PAUSED[each.paused],
-        ]
-        for queue, each in found.queues.items()
-    ]
+    rows = []
+    for queue, each in found.queues.items():
+        counts = (each.ready, each.delayed, each.running, each.failed)
+        shown = [UNKNOWN if count is None else str(count) for count in counts]
+        rows.append([queue, *shown, span(each.latency), _PAUSED[each.paused]])
     if rows:
         print_table(["Queue", "Ready", "Delayed", "Running", "Failed", "Latency", "Paused"], rows)
     if any(UNKNOWN in row for row in rows):

@@ -43,6 +43,7 @@ def release(committed: Iterable[Pending]) -> None:
 
 
 def send_committed(committed: Iterable[Pending]) -> None:
+    """Send jobs whose transactions have all committed."""
     in_memory, with_rows = [], defaultdict(list)
     for each in committed:
         if each.outbox:

@@ -46,8 +46,9 @@ class SqlStore(Store):
         def create(db: sql.Connection) -> None:
             for _ in _schema.tables:  # another process may be first, for each of them
                 with suppress(DBAPIError):
-                    return _schema.create_all(db)
-            return _schema.create_all(db)
+                    _schema.create_all(db)
+                    return
+            _schema.create_all(db)
 
         self._database.run(create)
 

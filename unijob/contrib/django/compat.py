@@ -8,7 +8,7 @@ from asgiref.sync import AsyncToSync, SyncToAsync
 
 
 def in_a_real_transaction(connection: Any) -> bool:
-    """A TestCase's own never commits, and doesn't count."""
+    """A TestCase's own transaction never commits, and doesn't count."""
     return connection.in_atomic_block and not all(block._from_testcase for block in connection.atomic_blocks)
 
 

@@ -26,8 +26,10 @@ def attached(path: str) -> Adapter:
     adapter: Adapter
     if path == "django_rq":
         adapter = import_string("unijob_rq.on_django.DjangoRQAdapter")()
+    elif path == "django_dramatiq":
+        adapter = _attach(path, import_module("dramatiq").get_broker())
     else:
-        adapter = _attach(path, import_module("dramatiq").get_broker() if path == "django_dramatiq" else _find(path))
+        adapter = _attach(path, _find(path))
     runtime[Framework].worker_commands[adapter] = lambda stock: _worker_command(path, stock)
     return adapter
 

@@ -17,6 +17,7 @@ from unijob.errors import ConfigurationError, UnijobError
 
 log = logging.getLogger("unijob")
 
+_USUAL_PORTS = {"tls": 465, "starttls": 587, "none": 25}
 _SETTINGS = {
     "host": "EMAIL_HOST",
     "port": "EMAIL_PORT",
@@ -43,12 +44,16 @@ def _from_settings(mailer: str) -> Server | None:
         given = {option: getattr(settings, setting) for option, setting in _SETTINGS.items()}
     if not given.get("host"):
         return None
-    security: Any = "tls" if given.get("use_ssl") else "starttls" if given.get("use_tls") else "none"
-    port = int(given.get("port") or {"tls": 465, "starttls": 587, "none": 25}[security])
-    user, password, certfile, keyfile = map(given.get, ("username", "password", "ssl_certfile", "ssl_keyfile"))
-    return Server(
-        given["host"], port, security, user, password, certfile, keyfile, given.get("timeout") or Server.timeout
-    )
+    security: Any = "none"
+    if given.get("use_ssl"):
+        security = "tls"
+    elif given.get("use_tls"):
+        security = "starttls"
+    port = int(given.get("port") or _USUAL_PORTS[security])
+    user, password = given.get("username"), given.get("password")
+    certfile, keyfile = given.get("ssl_certfile"), given.get("ssl_keyfile")
+    timeout = given.get("timeout") or Server.timeout
+    return Server(given["host"], port, security, user, password, certfile, keyfile, timeout)
 
 
 class EmailBackend(BaseEmailBackend):
@@ -81,5 +86,5 @@ class EmailBackend(BaseEmailBackend):
 
 
 def _with_ascii_domain(address: object) -> str:
-    """As Django writes it in the headers, so that the server needs no SMTPUTF8."""
+    """Write the domain as Django does in the headers, so that the server needs no SMTPUTF8."""
     return re.sub(r"(?<=@)[\w.-]+", lambda found: found[0] if found[0].isascii() else punycode(found[0]), str(address))

@@ -25,7 +25,8 @@ def apply() -> None:
         options = {str(name).lower(): value for name, value in given.items()}
         outbox.choose(options.pop("outbox", True))
         backend = options.pop("backend", None)
-        if isinstance(others := options.get("backends"), dict):
+        others = options.get("backends")
+        if isinstance(others, dict):
             options["backends"] = {name: _backend(each) for name, each in others.items()}
         configure(_backend(backend), **options)
     except UnijobError as error:
@@ -39,6 +40,7 @@ def on_change(setting: str, **details: Any) -> None:
 
 
 def _backend(given: Any) -> Any:
+    """Text that is no URL is the dotted path of the host's queue."""
     return attached(given) if isinstance(given, str) and ":" not in given else given
 
 

@@ -12,6 +12,7 @@ if not apps.ready:
 
 def __getattr__(name: str) -> object:
     """`app` is the host's Huey or Dramatiq broker, for the stock commands that ask for one."""
-    if name != "app" or not isinstance(adapter := settings().adapter, AttachedAdapter):
+    adapter = settings().adapter if name == "app" else None
+    if not isinstance(adapter, AttachedAdapter):
         raise AttributeError(name)
     return adapter.app

@@ -82,7 +82,8 @@ class DjangoTasksAdapter(Adapter):
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
         if self.in_caller:
-            return self._inline.send(envelopes)
+            self._inline.send(envelopes)
+            return
         backend = self._backend
         for envelope in envelopes:
             if _shares_an_open_transaction(backend):
@@ -103,7 +104,6 @@ class DjangoTasksAdapter(Adapter):
                 raise UnsupportedOption(f"{envelope.job}: {self.name} refuses it. {error} See its QUEUES.") from None
             with BackendURL(f"django+tasks:///{self._alias}").translating(Exception):  # each has errors of its own
                 task.enqueue(envelope.job, envelope.dumps(), self._alias)
-        return None
 
     def park(self, parked: Parked) -> None:
         _delivery.parked = True
@@ -120,7 +120,8 @@ class DjangoTasksAdapter(Adapter):
     def _backend(self) -> Any:
         if self._alias not in settings.TASKS:
             raise ConfigurationError(f"TASKS has no backend {self._alias!r}.{suggestion(self._alias, settings.TASKS)}")
-        if isinstance(backend := task_backends[self._alias], UnijobBackend):
+        backend = task_backends[self._alias]
+        if isinstance(backend, UnijobBackend):
             raise ConfigurationError(f"{self.name} hands its tasks to unijob, so give unijob a broker's URL.")
         return backend
 
@@ -146,7 +147,7 @@ def _as_task(function: Any) -> Any:
 
 @_as_task
 def run(name: str, payload: str, alias: str) -> None:
-    """What the host's worker calls. The job's name is there for its admin pages."""
+    """The host's worker calls this task. The job's name is there for its admin pages."""
     _delivery.parked = False
     try:
         deliver(DjangoTasksAdapter(alias), payload, DEFAULT_QUEUE, hold=True)

@@ -88,9 +88,8 @@ class UnijobBackend(BaseTaskBackend):
     def declare(self, task: Any) -> TaskJob:
         known = declared().get(task.module_path)
         if known is None or known.task.func is not task.func:
-            given = self._options | {
-                name: value for name in _OPTIONS if (value := getattr(task, name, None)) is not None
-            }
+            own = {name: getattr(task, name, None) for name in _OPTIONS}
+            given = self._options | {name: value for name, value in own.items() if value is not None}
             wishes = [] if given.get("keep_result") else ["keep_result"]
             known = TaskJob(task, _DEFAULTS | given | {"optional": wishes}, self)
         return known
@@ -125,30 +124,42 @@ class UnijobBackend(BaseTaskBackend):
         record = records.read(store, str(result_id))
         if not (record and record.call and record.job in declared()):
             raise TaskResultDoesNotExist(result_id)
-        known, unkept = declared()[record.job], [record.value] if isinstance(record.value, Failure) else []
+        known, errors = declared()[record.job], record.errors
+        status, value = _STATUSES.get(record.state, "FAILED"), None
+        if isinstance(record.value, Failure):  # it has returned a value that cannot be stored
+            status, errors = "FAILED", [*errors, record.value]
+        elif isinstance(record.value, str):
+            value = known.job._declaration.codec.decode_result(record.value)
         return known.result(
             Envelope.loads(record.call),
-            TaskResultStatus("FAILED" if unkept else _STATUSES.get(record.state, "FAILED")),
-            record.errors + unkept,
+            TaskResultStatus(status),
+            errors,
             started_at=record.started_at,
             last_attempted_at=record.attempted_at,
             finished_at=record.changed_at if record.state in records.FINISHED else None,
             worker_ids=record.workers,
-            value=known.job._declaration.codec.decode_result(record.value) if isinstance(record.value, str) else None,
+            value=value,
         )
 
     def _ran_inline(self, id: str) -> Any:
-        store = settings().opened_store if not settings().backends and settings().adapter.in_caller else None
+        """The task's result if it has run in the caller, or else None."""
+        if settings().backends or not settings().adapter.in_caller:
+            return None
+        store = settings().opened_store
         return self.get_result(id) if store and records.read(store, id) else None
 
 
 def _on_change(setting: str, **details: Any) -> None:
     """Under `override_settings`, tasks take the OPTIONS that are in force."""
-    if setting == "TASKS":
-        for task in [each.task for each in declared().values()]:
-            if task.backend in task_backends.settings and isinstance(backend := task.get_backend(), UnijobBackend):
-                del declared()[task.module_path]
-                backend.declare(task)
+    if setting != "TASKS":
+        return
+    for task in [each.task for each in declared().values()]:
+        if task.backend not in task_backends.settings:
+            continue
+        backend = task.get_backend()
+        if isinstance(backend, UnijobBackend):
+            del declared()[task.module_path]
+            backend.declare(task)
 
 
 setting_changed.connect(_on_change)
@@ -161,12 +172,17 @@ def discover() -> None:
         for name, given in task_backends.settings.items()
         if issubclass(import_string(given["BACKEND"]), UnijobBackend)
     ]
-    if aliases:
-        backend, *_ = (task_backends[alias] for alias in aliases)
-        autodiscover_modules("tasks")
-        modules = filter(None, (sys.modules.get(f"{app.name}.tasks") for app in apps.get_app_configs()))
-        for task in [each for module in modules for each in vars(module).values() if issubclass(type(each), Task)]:
-            backend.declare(task)
+    if not aliases:
+        return
+    backends = [task_backends[alias] for alias in aliases]  # making each one checks its settings
+    autodiscover_modules("tasks")
+    for app in apps.get_app_configs():
+        module = sys.modules.get(f"{app.name}.tasks")
+        if module is None:
+            continue
+        for each in list(vars(module).values()):
+            if issubclass(type(each), Task):  # isinstance would evaluate a lazy object
+                backends[0].declare(each)
 
 
 def _capabilities() -> Capabilities:

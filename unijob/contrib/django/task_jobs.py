@@ -43,12 +43,16 @@ def declared() -> "dict[str, TaskJob]":
 
 def our_priority(theirs: int) -> int:
     """100 is 0, 0 is 5 and -100 is 9. Only 0 is 5, so that any other passes it or falls behind it."""
-    return DEFAULT_PRIORITY - math.ceil(theirs / 20) if theirs > 0 else DEFAULT_PRIORITY + math.ceil(-theirs / 25)
+    if theirs > 0:
+        return DEFAULT_PRIORITY - math.ceil(theirs / 20)
+    return DEFAULT_PRIORITY + math.ceil(-theirs / 25)
 
 
 class TaskJob:
     def __init__(self, task: Any, options: dict[str, Any], backend: Any) -> None:
-        self.task, self.backend, self._sender = task, backend, type(backend)
+        self.task = task
+        self.backend = backend
+        self._sender = type(backend)
         self.job: Job[..., Any] = job(
             self._function(),
             name=task.module_path,
@@ -90,26 +94,29 @@ class TaskJob:
         return result
 
     def _function(self) -> Any:
-        """The task's own, with its signals, and without its context among the arguments."""
+        """Wrap the task's function so that it sends Django's signals, and has no context among its arguments."""
         function = self.task.func
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            signals.task_started.send_robust(self._sender, task_result=(started := self._started()))
+            started = self._started()
+            signals.task_started.send_robust(self._sender, task_result=started)
             value = _as_django_would(function(*self._context(started), *args, **kwargs))
             signals.task_finished.send_robust(self._sender, task_result=self._returned(started, value))
             return value
 
         async def arun(*args: Any, **kwargs: Any) -> Any:
-            await signals.task_started.asend_robust(self._sender, task_result=(started := self._started()))
+            started = self._started()
+            await signals.task_started.asend_robust(self._sender, task_result=started)
             value = _as_django_would(await function(*self._context(started), *args, **kwargs))
             await signals.task_finished.asend_robust(self._sender, task_result=self._returned(started, value))
             return value
 
         wrapper: Any = functools.wraps(function)(arun if inspect.iscoroutinefunction(function) else run)
         signature = signature_of(function)[0]
-        wrapper.__signature__ = signature.replace(
-            parameters=[*signature.parameters.values()][self.task.takes_context :]
-        )
+        parameters = list(signature.parameters.values())
+        if self.task.takes_context:
+            parameters = parameters[1:]
+        wrapper.__signature__ = signature.replace(parameters=parameters)
         return wrapper
 
     def _context(self, started: Any) -> list[Any]:
@@ -120,8 +127,9 @@ class TaskJob:
 
     def _returned(self, started: Any, value: object) -> Any:
         times = {"started_at": started.started_at, "finished_at": _clock.now()}
-        if isinstance(unkept := kept_value(self.job._declaration, value), Failure):
-            return self._of_run(current(), TaskResultStatus.FAILED, errors=[unkept], **times)
+        kept = kept_value(self.job._declaration, value)
+        if isinstance(kept, Failure):
+            return self._of_run(current(), TaskResultStatus.FAILED, errors=[kept], **times)
         return self._of_run(current(), TaskResultStatus.SUCCESSFUL, value=value, **times)
 
     def enqueued(self, envelope: Envelope) -> None:
@@ -150,7 +158,7 @@ def _failed(run: Run, error: BaseException) -> None:
 
 
 def _variant(task: Any, **changes: object) -> Any:
-    """`using`, without its checks: this call has passed them, perhaps under other settings."""
+    """Do what `using` does, without its checks: this call has passed them, perhaps under other settings."""
     variant = object.__new__(type(task))
     for field in dataclasses.fields(task):
         object.__setattr__(variant, field.name, changes.get(field.name, getattr(task, field.name)))
@@ -158,7 +166,7 @@ def _variant(task: Any, **changes: object) -> Any:
 
 
 def plain_json(value: object) -> Any:
-    """As a backend that stores JSON would have it: Django itself lets subclasses through, such as its choices."""
+    """Give the value as a backend that stores JSON would. Django lets subclasses through, such as its choices."""
     return json.loads(json.dumps(normalize_json(value)))
 
 
@@ -170,9 +178,8 @@ def _as_django_would(value: object) -> object:
 
 
 def local_time(moment: datetime | None) -> datetime | None:
-    """Naive, where the project has USE_TZ off."""
-    return (
-        moment
-        if not moment or settings.USE_TZ or timezone.is_naive(moment)
-        else timezone.make_naive(moment, timezone.get_default_timezone())
-    )
+    """The moment is made naive where the project has USE_TZ off."""
+    if moment is None or settings.USE_TZ or timezone.is_naive(moment):
+        return moment
+    naive: datetime = timezone.make_naive(moment, timezone.get_default_timezone())
+    return naive

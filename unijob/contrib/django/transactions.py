@@ -30,7 +30,9 @@ def install() -> None:
         runtime[transactions.Finders].transactions.append(_open_transactions)
 
 
-class _Waiting:
+class _JobCallback:
+    """A job among a connection's `on_commit` callbacks. When Django forgets it, the job is dropped."""
+
     def __init__(self, pending: Pending) -> None:
         self.since = next(_ticks)
         self.pending = pending
@@ -40,7 +42,7 @@ class _Waiting:
         return [self.pending] if self._when_forgotten.detach() else []
 
     def __call__(self) -> None:
-        """TestCase.captureOnCommitCallbacks calls it."""
+        """Only `TestCase.captureOnCommitCallbacks` calls it."""
         release(self.take())
 
 
@@ -57,7 +59,7 @@ def _hold(connection: Any, pending: Pending) -> None:
         watch = _Watch(connection)
         for name in ("run_and_clear_commit_hooks", "commit", "savepoint", "savepoint_commit", "savepoint_rollback"):
             setattr(connection, name, partial(getattr(watch, name), getattr(connection, name)))
-    connection.on_commit(_Waiting(pending))
+    connection.on_commit(_JobCallback(pending))
 
 
 class _Watch:
@@ -76,7 +78,7 @@ class _Watch:
             send_committed(jobs)
 
     def commit(self, own: Callable[[], None]) -> None:
-        waiting = [entry[1].pending for entry in self._connection.run_on_commit if isinstance(entry[1], _Waiting)]
+        waiting = [entry[1].pending for entry in self._connection.run_on_commit if isinstance(entry[1], _JobCallback)]
         outbox.write(self._connection, waiting)
         own()
         if not self._connection.commit_on_exit:  # autocommit is off, and the callbacks wait until it is back on
@@ -106,7 +108,7 @@ class _Watch:
         jobs, kept = [], []
         for entry in self._connection.run_on_commit:
             callback = entry[1]
-            if isinstance(callback, _Waiting) and callback.since > after:
+            if isinstance(callback, _JobCallback) and callback.since > after:
                 jobs += callback.take()
             else:
                 kept.append(entry)

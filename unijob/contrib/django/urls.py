@@ -22,13 +22,9 @@ def _authorize(environ: dict[str, Any]) -> dashboard.Access:
     user = environ["unijob.user"]
     if not (user.is_active and user.is_staff):
         return False
-    return (
-        True
-        if user.has_perm("unijob.change_dashboard")
-        else "read"
-        if user.has_perm("unijob.view_dashboard")
-        else False
-    )
+    if user.has_perm("unijob.change_dashboard"):
+        return True
+    return "read" if user.has_perm("unijob.view_dashboard") else False
 
 
 @cache
@@ -42,12 +38,7 @@ def _view(request: Any, path: str) -> Any:
 
     if not request.user.is_authenticated and request.method == "GET":
         return redirect_to_login(request.get_full_path(), _login_url())
-    # Under ASGI there is no environ to pass on. WSGI has paths as Latin-1.
-    root, inner = (part.encode().decode("latin-1") for part in (request.path.removesuffix(path).rstrip("/"), path))
-    environ = request.META | {"SCRIPT_NAME": root, "PATH_INFO": f"/{inner}", "HTTP_HOST": request.get_host()}
-    environ |= {"wsgi.input": BytesIO(request.body), "CONTENT_LENGTH": str(len(request.body))}
-    environ |= {"wsgi.url_scheme": request.scheme, "unijob.user": request.user}
-    body, status, headers = run_wsgi_app(_application(), environ, buffered=True)
+    body, status, headers = run_wsgi_app(_application(), _environ(request, path), buffered=True)
     response = HttpResponse(body, status=int(status[:3]))
     for name, value in headers:
         if name == "Set-Cookie":
@@ -55,6 +46,21 @@ def _view(request: Any, path: str) -> Any:
         else:
             response[name] = value
     return response
+
+
+def _environ(request: Any, path: str) -> dict[str, Any]:
+    """Make the request's WSGI environ, since under ASGI there is none to pass on."""
+    root = request.path.removesuffix(path).rstrip("/")
+    return {
+        **request.META,
+        "SCRIPT_NAME": root.encode().decode("latin-1"),  # WSGI has paths as Latin-1
+        "PATH_INFO": f"/{path}".encode().decode("latin-1"),
+        "HTTP_HOST": request.get_host(),
+        "CONTENT_LENGTH": str(len(request.body)),
+        "wsgi.input": BytesIO(request.body),
+        "wsgi.url_scheme": request.scheme,
+        "unijob.user": request.user,
+    }
 
 
 def _login_url() -> str | None:

@@ -16,14 +16,14 @@ Write = Callable[[Connection, Sequence[Pending]], None]
 
 def hold_on(connection: Connection, job: Pending, write: Write) -> None:
     if not hasattr(connection, "unijob_jobs"):
-        vars(connection)["unijob_jobs"] = _Jobs(connection, write)
+        vars(connection)["unijob_jobs"] = _HeldJobs(connection, write)
     vars(connection)["unijob_jobs"].levels[-1].append(job)
 
 
-class _Jobs:
+class _HeldJobs:
     def __init__(self, connection: Connection, write: Write) -> None:
         self.levels: list[list[Pending]] = [[]]
-        """One for each savepoint that was made since the first job. An older one is older than every job."""
+        """There is a level for each savepoint made since the first job. An older savepoint is older than every job."""
         event.listen(connection, "savepoint", lambda *given: self.levels.append([]))
         event.listen(connection, "release_savepoint", lambda *given: self._keep(self._take(1)))
         event.listen(connection, "rollback_savepoint", lambda *given: self._drop(self._take(1)))

@@ -46,8 +46,10 @@ def table_in(metadata: sql.MetaData) -> sql.Table:
 
 
 def without_blocking(function: Callable[[], T]) -> T:
-    """Inside an async session's call, leave its loop free."""
-    return await_only(to_thread(function)) if in_greenlet() else function()
+    """Call the function. Inside an async session's call, that is done in a thread, which leaves the loop free."""
+    if in_greenlet():
+        return await_only(to_thread(function))
+    return function()
 
 
 class SqlAlchemyOutbox(Outbox):

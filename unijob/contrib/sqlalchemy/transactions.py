@@ -129,8 +129,11 @@ def _watch_statements(session: Session, transaction: SessionTransaction, connect
 def _outer_transaction(session: Session) -> Connection | None:
     """The connection whose transaction the session has joined. The session's own commit does not end that."""
     bind = session.bind
-    joined = _state(session).joined or not session.in_transaction()
-    return bind if isinstance(bind, Connection) and bind.in_transaction() and joined else None
+    if not (isinstance(bind, Connection) and bind.in_transaction()):
+        return None
+    if _state(session).joined or not session.in_transaction():
+        return bind
+    return None  # the connection's transaction is the session's own
 
 
 def _open_transactions() -> Iterator[Transaction]:
@@ -236,7 +239,7 @@ def _end(session: Session, transaction: SessionTransaction) -> None:
     state.committed.discard(key)
     if transaction.parent is None:
         # In autocommit mode, what was flushed is saved however the session ends.
-        if not state.rolled_back and any(each.autocommit and each.any for each in state.writes):
+        if not state.rolled_back and any(each.autocommit and each.has_written for each in state.writes):
             committed = True
         state.still_to_commit = []
         while state.writes:

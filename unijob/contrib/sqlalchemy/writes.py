@@ -16,12 +16,13 @@ class Writes:
         self.connection = connection
         self._driver = cast(Any, connection.connection.driver_connection)
         self.autocommit = _is_autocommit(connection)
-        self.any = False
+        self.has_written = False
         """Whether a statement is known to have written, also where that was committed at once."""
         self._unsure = False
         self._sqlite = connection.dialect.name == "sqlite"
         if self._sqlite:
-            self._began_with = self._driver.in_transaction, self._driver.total_changes
+            self._was_in_a_transaction = self._driver.in_transaction
+            self._changes_before = self._driver.total_changes
         event.listen(connection, "after_cursor_execute", self._see)
 
     def close(self) -> None:
@@ -31,21 +32,23 @@ class Writes:
         if self.autocommit or self.connection.invalidated:
             return False
         if self._sqlite:  # its driver begins a transaction at the first write, unless it is told to begin sooner
-            return bool(self._driver.in_transaction) and (True, self._driver.total_changes) != self._began_with
-        if self._unsure and not self.any:
+            if not self._driver.in_transaction:
+                return False
+            return not self._was_in_a_transaction or self._driver.total_changes != self._changes_before
+        if self._unsure and not self.has_written:
             self._ask_the_server()
-        return self.any
+        return self.has_written
 
     def _see(self, connection: Connection, cursor: Any, sql: str, parameters: Any, context: Any, many: bool) -> None:
-        if self.any or context is None:
+        if self.has_written or context is None:
             return
         compiled = context.compiled
         if context.isinsert or context.isupdate or context.isdelete or context.isddl:
-            self.any = True
+            self.has_written = True
         elif compiled is not None and isinstance(compiled.statement, Select):
-            self.any = any(cte.element.is_dml for cte in compiled.ctes or ())
+            self.has_written = any(cte.element.is_dml for cte in compiled.ctes or ())
         elif connection.dialect.name != "postgresql" or self.autocommit:
-            self.any = cursor.rowcount > 0 if cursor.description is None else bool(_RETURNING.search(sql))
+            self.has_written = cursor.rowcount > 0 if cursor.description is None else bool(_RETURNING.search(sql))
         else:
             self._unsure = True
             if connection.dialect.is_async:  # a plain `enqueue` in a coroutine could not ask
@@ -57,7 +60,7 @@ class Writes:
         cursor = self.connection.connection.cursor()
         try:
             cursor.execute("select txid_current_if_assigned()")
-            self.any = cursor.fetchone()[0] is not None  # type: ignore[index]
+            self.has_written = cursor.fetchone()[0] is not None  # type: ignore[index]
         except self.connection.dialect.loaded_dbapi.Error:  # it has failed, so there is nothing left to commit
             pass
         finally:
