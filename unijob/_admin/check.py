@@ -5,7 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 from unijob._adapter.base import Adapter
-from unijob._adapter.protocols import Inspecting, require
+from unijob._adapter.protocols import Consuming, Inspecting, Vetting, supports
 from unijob._admin.comparison import changes
 from unijob._admin.live import unanswered, unattended_schedules
 from unijob._admin.translate import problems_of_adoption
@@ -15,6 +15,7 @@ from unijob._enqueue.outbox import outboxes
 from unijob._enqueue.refusal import refusals
 from unijob._enqueue.routing import refused_on_its_routes
 from unijob._features.schedules.declaring import declared
+from unijob._hooks import context
 from unijob._job.options import DEFAULT_BACKEND
 from unijob._runtime import runtime
 from unijob._worker.app import App, stock_command
@@ -24,27 +25,22 @@ from unijob.errors import BrokerError, ConfigurationError, UnijobError
 def check(app: App, against: str | None = None, patience: timedelta | None = None) -> dict[str, Any]:
     """With `patience`, it also sends a real job through each queue, and waits so long for it."""
     report: dict[str, Any] = {}
+    problems: list[str] = []
     if against is None:
         adapters = app.adapters
-        problems = [refusal for job in registry.jobs() for refusal in refused_on_its_routes(job)]
+        for job in registry.jobs():
+            problems += refused_on_its_routes(job)
     else:
         adapters = {against: app.name_or_url(against)}
         report["jobs"] = _compared(app, adapters[against])
-        problems = [refusal for job in report["jobs"].values() for refusal in job["refused"]]
-    problems += registry.idle_overrides() + runtime[registry.Registry].broken_libraries
-    problems += [str(registry.ambiguity(job)) for job in registry.jobs() if job.ambiguous]
-    try:
-        registry.require_jobs()
-    except ConfigurationError as error:
-        problems.append(str(error))
-
-    store_problems, risks = _examine_store()
+        for comparison in report["jobs"].values():
+            problems += comparison["refused"]
+    problems += _problems_of_declarations()
+    store_problems, store_risks = _examine_store()
     problems += store_problems
-    for outbox in outboxes():
-        try:
-            outbox.counts()
-        except UnijobError as error:
-            problems.append(str(error))
+    problems += _problems_of_outboxes()
+
+    risks: list[str] = []
     commands: list[str | None] = []
     for name, adapter in adapters.items():
         queues = [queue for queue in registry.known_queues() if adapter.capabilities(queue).queue]
@@ -52,13 +48,24 @@ def check(app: App, against: str | None = None, patience: timedelta | None = Non
         its_problems += problems_of_adoption(adapter)
         whose = f"{name}: " if len(adapters) > 1 else ""
         problems += [whose + line for line in its_problems]
-        risks += [whose + line for line in its_risks]
+        # An adapter that keeps jobs in the store repeats the store's risks.
+        risks += [whose + line for line in its_risks if line not in store_risks]
         commands.append(_worker_command(app, name, adapter, queues))
+    risks += [f"The store: {risk}" for risk in store_risks]
+    risks += _questions_on_carried_values()
 
-    problems += unattended_schedules() if patience and declared() and not store_problems else []
+    if patience and declared() and not store_problems:
+        problems += unattended_schedules()
     backends = [adapter.name for adapter in adapters.values()]
-    report |= {"backend": backends[0], "problems": problems, "risks": risks, "worker": commands[0]}
-    return report | {"backends": backends, "workers": list(filter(None, commands))}
+    return {
+        **report,
+        "backend": backends[0],
+        "problems": problems,
+        "risks": risks,
+        "worker": commands[0],
+        "backends": backends,
+        "workers": [command for command in commands if command],
+    }
 
 
 def _compared(app: App, new: Adapter) -> dict[str, dict[str, list[str]]]:
@@ -69,32 +76,78 @@ def _compared(app: App, new: Adapter) -> dict[str, dict[str, list[str]]]:
     }
 
 
-def _examine(adapter: Adapter, queues: Sequence[str], patience: timedelta | None) -> tuple[list[str], list[str]]:
-    """Its problems and its risks."""
+def _problems_of_declarations() -> list[str]:
+    problems = registry.idle_overrides() + runtime[registry.Registry].broken_libraries
+    problems += [str(registry.ambiguity(job)) for job in registry.jobs() if job.ambiguous]
     try:
-        if adapter.has("counts"):
-            require(adapter, Inspecting).counts(queues)
-        return unanswered(adapter, queues, patience) if patience else [], adapter.risks(queues)
+        registry.require_jobs()
+    except ConfigurationError as error:
+        problems.append(str(error))
+    return problems
+
+
+def _problems_of_outboxes() -> list[str]:
+    problems = []
+    for outbox in outboxes():
+        try:
+            outbox.counts()
+        except UnijobError as error:
+            problems.append(str(error))
+    return problems
+
+
+def _questions_on_carried_values() -> list[str]:
+    """They are asked once, of the first job that may drop one call for another."""
+    for job in registry.jobs():
+        limit = job.options.limit
+        if job.options.debounce or (limit and limit.on_conflict == "discard"):
+            return context.open_questions(job.name)
+    return []
+
+
+def _examine(adapter: Adapter, queues: Sequence[str], patience: timedelta | None) -> tuple[list[str], list[str]]:
+    """Return a backend's problems and its risks."""
+    try:
+        # This comes first, since a server may refuse the counts too, and would not say what else is missing.
+        missing = adapter.missing_rights(queues) if supports(adapter, Vetting) else []
+        if missing:
+            return missing, []
+        if supports(adapter, Inspecting):
+            adapter.counts(queues)
+        problems = unanswered(adapter, queues, patience) if patience else []
+        return problems, adapter.risks(queues)
     except BrokerError as error:
         return [str(error)], []
 
 
 def _examine_store() -> tuple[list[str], list[str]]:
+    """Return the store's problems and its risks.
+
+    Any job can be paused or cancelled, so the risks always count. An outage is a problem only if a job needs the store.
+    """
+    is_needed = bool(declared()) or any(job.options.features for job in registry.jobs())
     try:
-        in_use = any(job.options.features for job in registry.jobs())
-        store = settings().require_store("A schedule") if declared() else in_use and settings().opened_store
-        return [], [f"The store: {risk}" for risk in store.risks()] if store else []
+        store = settings().require_store("A schedule") if declared() else settings().opened_store
+        if store is None or not (is_needed or store.exists()):
+            return [], []
+        return [], store.risks()
     except UnijobError as error:
-        return [str(error)], []
+        problems = [str(error)] if is_needed else []
+        return problems, []
 
 
 def _worker_command(app: App, name: str, adapter: Adapter, queues: Sequence[str]) -> str | None:
-    if stock := stock_command(adapter, queues):
-        return (
-            stock.replace(" MODULE", " " + app.modules[0].removesuffix(".py").replace("/", "."))
-            if app.modules
-            else stock
-        )
-    which = [] if name == DEFAULT_BACKEND else ["--url URL" if "://" in name else f"--backend {name}"]
-    words = ["unijob worker", *(f"-A {module}" for module in app.modules), *which]
-    return " ".join(words) if adapter.has("work") else None
+    stock = stock_command(adapter, queues)
+    if stock and app.modules:
+        module = app.modules[0].removesuffix(".py").replace("/", ".")
+        return stock.replace(" MODULE", f" {module}")
+    if stock:
+        return stock
+    if not supports(adapter, Consuming):
+        return None
+    words = ["unijob worker", *(f"-A {module}" for module in app.modules)]
+    if "://" in name:
+        words.append("--url URL")
+    elif name != DEFAULT_BACKEND:
+        words.append(f"--backend {name}")
+    return " ".join(words)

@@ -31,17 +31,26 @@ def check(app: App, against: str | None, live: bool, wait: float, strict: bool, 
 
 
 def _print(report: dict[str, Any]) -> None:
-    backends, commands = report["backends"], report["workers"]
-    jobs, queues = len(registry.users_jobs()), ", ".join(registry.known_queues())
-    click.echo(f"Backend: {' and '.join(backends)}; jobs: {jobs}; queues: {queues}.")
+    backends = " and ".join(report["backends"])
+    queues = ", ".join(registry.known_queues())
+    click.echo(f"Backend: {backends}; jobs: {len(registry.users_jobs())}; queues: {queues}.")
     if "jobs" in report:
         click.echo("\nThere, job by job:")
     for name, found in report.get("jobs", {}).items():
         verdict = ["It would be refused; see below."] if found["refused"] else []
         click.echo(f"- {name}: {' '.join(verdict + found['changes']) or 'No change.'}")
-    for title, lines in (("Problems", report["problems"]), ("Ways to lose or repeat a job", report["risks"])):
-        click.echo(f"\n{title}:" + ("".join(f"\n- {line}" for line in lines) or " none."))
-    if commands:
-        click.echo("\n  ".join(["\nA worker for every queue:", *commands]))
-    if globs := list(filter(is_glob, settings().queues)):
+    _print_list("Problems", report["problems"])
+    _print_list("Ways to lose or repeat a job", report["risks"])
+    if report["workers"]:
+        click.echo("\nA worker for every queue:")
+    for command in report["workers"]:
+        click.echo(f"  {command}")
+    globs = [queue for queue in settings().queues if is_glob(queue)]
+    if globs:
         click.echo(f"Add to it the queues that you use of {', '.join(globs)}.")
+
+
+def _print_list(title: str, lines: list[str]) -> None:
+    click.echo(f"\n{title}:" if lines else f"\n{title}: none.")
+    for line in lines:
+        click.echo(f"- {line}")
