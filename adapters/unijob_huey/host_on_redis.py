@@ -6,6 +6,7 @@ from copy import copy
 from functools import cached_property
 from typing import Any
 
+from unijob._redis_rights import missing_rights
 from unijob.adapter import BackendURL, Waiting
 from unijob_engine import cursors
 from unijob_engine.cursors import MessageCursor
@@ -29,6 +30,13 @@ class HostOnRedis(HostOnAnyStorage):
         with self._storage() as storage:
             durability = client.durability_risks(storage.conn)
         return [*durability, *super().risks(queues)]
+
+    def missing_rights(self, queues: Sequence[str]) -> list[str]:
+        with self._storage() as storage:
+            keys = [storage.queue_key, storage.schedule_key, f"{self._stem}moving"]
+            if self.holding:
+                keys.append("unijob-store:format")
+            return missing_rights(client.borrow("huey", storage.conn)[1], keys)
 
     def _push_to_front(self, storage: Any, data: bytes, priority: Any) -> None:
         if storage.priority:

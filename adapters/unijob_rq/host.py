@@ -48,6 +48,10 @@ class HostQueues(RedisQueues):
     def ready_key(self, queue: str, priority: int) -> str:
         return str(self._rq_queue(queue, priority).key)
 
+    def keys_in_use(self, queue: str) -> list[str]:
+        registries = [rq.scheduled_job_registry.key for rq in self._rq_queues(queue)]
+        return [*super().keys_in_use(queue), *registries, *keys_of("any")]
+
     def promote_due(self) -> None:
         queues = [rq for queue in self._sent_to() for rq in self._rq_queues(queue)]
         with self.talking() as client:
