@@ -48,10 +48,12 @@ def cancel_all(ids: Sequence[str], pattern: str | None = None) -> None:
     maybe_parked, in_flows = list(ids), []
     for id in ids:
         with suppress(MissingKey):
-            if place := cancelling.find(store, id):
+            place = cancelling.find(store, id)
+            if place:
                 in_flows.append(place)
-            if place and place[0].id == id:
-                maybe_parked += place[0].parked_jobs()
+                plan, at = place
+                if at == 0:  # the whole flow
+                    maybe_parked += plan.parked_jobs()
             _note_in_its_result(requests, id)
     for adapter in dict.fromkeys([settings().adapter, *map(settings().named, settings().names)]):
         try:

@@ -39,7 +39,7 @@ class Detail:
     envelope: Envelope | None = None
     parked: Parked | None = None
     listed: jobs.Listed | None = None
-    record: records.Record | None = None
+    record: records.StoredResult | None = None
     cancelled: bool = False
     """Whether a request to cancel it stands."""
     flow: str | None = None
@@ -67,28 +67,43 @@ def detail(adapters: Mapping[str, Adapter], id: str, failed_page: str = "") -> D
 
     for name, adapter in adapters.items():
         with trying():
-            if not found.parked and adapter.has("sweep_parked") and (it := failed.look_up(adapter, id, failed_page)):
-                found.parked, found.envelope = it
-                found.state, found.job, found.backend = "failed", it[0].job, name
-    for state in () if found.parked else ("running", "ready", "delayed", "blocked"):
-        listed = jobs.page(adapters, state, most=_SEARCHED, searched=_SEARCHED).jobs
-        if match := next((each for each in listed if each.id == id), None):
-            found.listed, found.state, found.job, found.backend = match, state, match.job, match.backend
-            found.envelope = match.envelope
-            with suppress(MissingKey):
-                found.envelope = match.envelope and settings().keys.open(match.envelope)
-            break
+            if not found.parked and adapter.has("sweep_parked"):
+                _add_from_the_failed_set(found, name, adapter, failed_page)
+    if not found.parked:
+        _add_from_the_queues(found, adapters)
     with trying():
         _add_from_the_store(found)
     return found
 
 
+def _add_from_the_failed_set(found: Detail, backend: str, adapter: Adapter, page: str) -> None:
+    looked_up = failed.look_up(adapter, found.id, page)
+    if looked_up:
+        found.parked, found.envelope = looked_up
+        found.state, found.job, found.backend = "failed", found.parked.job, backend
+
+
+def _add_from_the_queues(found: Detail, adapters: Mapping[str, Adapter]) -> None:
+    for state in ("running", "ready", "delayed", "blocked"):
+        for listed in jobs.page(adapters, state, most=_SEARCHED, searched=_SEARCHED).jobs:
+            if listed.id != found.id:
+                continue
+            found.listed, found.state, found.job, found.backend = listed, state, listed.job, listed.backend
+            found.envelope = listed.envelope
+            if listed.envelope:
+                with suppress(MissingKey):
+                    found.envelope = settings().keys.open(listed.envelope)
+            return
+
+
 def _add_from_the_store(found: Detail) -> None:
-    if not ((store := settings().opened_store) and store.exists()):
+    store = settings().opened_store
+    if not store or not store.exists():
         return
     found.record, place = records.read(store, found.id), found.listed or found.envelope
     if found.record and found.state == "unknown":
-        found.state, found.job = "cancelled" if found.record.cancelled else found.record.state, found.record.job
+        found.state = "cancelled" if found.record.cancelled else found.record.state
+        found.job = found.record.job
     sent = found.envelope or found.record
     found.cancelled = is_cancelled(
         store,
@@ -97,20 +112,33 @@ def _add_from_the_store(found: Detail) -> None:
         enqueued_at=sent.enqueued_at.timestamp() if sent else None,
         flow=place.flow if place else None,
     )
-    found.flow = found.id if found.job == FLOW else ((place and place.flow) or "").partition(":")[0] or None
+    if found.job == FLOW:
+        found.flow = found.id
+    elif place and place.flow:
+        found.flow = place.flow.partition(":")[0]
     with suppress(Gone):  # it has ended
         if found.flow:
             found.members, found.more_members = _members(Plan(store, found.flow))
 
 
 def _members(plan: Plan) -> tuple[list[Member], int]:
-    shown = min(size := plan.node(0).end, _MEMBERS)
-    sent, parked, members = plan.sent(0, shown), set(plan.parked_jobs()), list[Member]()
+    """Return a flow's first members, and how many more it has."""
+    size = plan.node(0).end
+    shown = min(size, _MEMBERS)
+    sent, parked = plan.sent(0, shown), plan.parked(0, shown)
+    members: list[Member] = []
     for at, node in sorted(plan.nodes(0, shown).items()):
-        job, ending = Envelope.loads(node.envelope) if node.envelope else None, plan.ending(at)
-        state = (
-            ending.state if ending else "failed" if job and job.id in parked else "sent" if at in sent else "waiting"
-        )
+        job = Envelope.loads(node.envelope) if node.envelope else None
+        ending = plan.ending(at)
+        state: str
+        if ending:
+            state = ending.state
+        elif at in parked:
+            state = "failed"
+        elif at in sent:
+            state = "sent"
+        else:
+            state = "waiting"
         depth = 0 if node.parent is None else members[node.parent].depth + 1
         if job:
             members.append(Member(node.kind, depth, job.job, job.id, state))

@@ -23,7 +23,7 @@ from unijob.errors import MissingKey, StoreError, UnijobError, UnreadableMessage
 
 PAGE = 200
 UNREADABLE = "?"
-"""Stands for the name of a message that holds no job."""
+"""This stands for the name of a message that holds no job."""
 
 _LOOKED_UP = 50  # for more ids than that, reading every record once is faster on Redis
 
@@ -78,7 +78,7 @@ class Selection:
 
 
 def every(adapter: Adapter, selection: Selection) -> list[Summary]:
-    """Oldest first."""
+    """Return all selected jobs, oldest first."""
     found: list[Summary] = []
     with _dropping_the_cancelled(adapter) as stands:
         _sweep(adapter, selection, _noting(lambda parked: found.append(Summary.of(parked)), stands))
@@ -86,7 +86,7 @@ def every(adapter: Adapter, selection: Selection) -> list[Summary]:
 
 
 def page(adapter: Adapter, selection: Selection, after: str = "") -> tuple[list[Parked], str]:
-    """The selected ones among about `PAGE` records, newest first, and the `after` of the next page if there is one."""
+    """Return the selected ones among about `PAGE` records, newest first, and the `after` of any next page."""
     read, following = parked_page(adapter, after, PAGE)
     with _dropping_the_cancelled(adapter) as stands:
         found = [parked for parked in read if selection.covers(parked) and stands(parked)]
@@ -94,7 +94,7 @@ def page(adapter: Adapter, selection: Selection, after: str = "") -> tuple[list[
 
 
 def get(adapter: Adapter, id: str, *, thorough: bool = True) -> tuple[Parked, Envelope | None] | None:
-    """A job's latest record and its envelope, decrypted where the keys allow. An unreadable message has no envelope."""
+    """Return a job's latest record and, if that is readable, its envelope. The keys decrypt what they can."""
     found: list[Parked] = []
     with _dropping_the_cancelled(adapter) as stands:
         _sweep(adapter, Selection([id]), _noting(found.append, stands), thorough=thorough)
@@ -103,7 +103,8 @@ def get(adapter: Adapter, id: str, *, thorough: bool = True) -> tuple[Parked, En
 
 def look_up(adapter: Adapter, id: str, after: str) -> tuple[Parked, Envelope | None] | None:
     """`get`, without reading every record: it looks on that page, and then asks a broker that can find one."""
-    if on_the_page := page(adapter, Selection([id]), after)[0]:
+    on_the_page, _ = page(adapter, Selection([id]), after)
+    if on_the_page:
         return _opened(on_the_page[0])
     return get(adapter, id, thorough=False) if adapter.has("find_parked") else None
 
@@ -200,7 +201,8 @@ def _discard(adapter: Adapter, cancelled: bool, parked: Parked) -> bool:
 def _remove(adapter: Adapter, selection: Selection, act: Visit, removal: Removal, *, thorough: bool = True) -> None:
     def visit(parked: Parked) -> bool:
         check_lock()
-        if removed := act(parked):
+        removed = act(parked)
+        if removed:
             removal.done.append(parked.id)
         return removed
 
@@ -222,7 +224,10 @@ def _sweep(adapter: Adapter, selection: Selection, visit: Visit, *, thorough: bo
     if hasattr(adapter, "find_parked") and (len(ids) <= _LOOKED_UP or not thorough):
         for id in wanted:
             adapter.find_parked(id, select)
-        wanted &= missing if thorough else set()  # a damaged record is found only by reading it
+        if thorough:
+            wanted &= missing  # a damaged record is found only by reading it
+        else:
+            wanted.clear()
     if wanted or not ids:
         require(adapter, FailedSet).sweep_parked(select)
     return missing

@@ -1,7 +1,6 @@
 """What follows when a flow starts, or one of its members ends. Any of it may be repeated after a kill."""
 
-import logging
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,21 +12,16 @@ from unijob import _clock
 from unijob._adapter.base import Adapter
 from unijob._config import registry
 from unijob._config.settings import settings
-from unijob._enqueue.bulk import batches
-from unijob._enqueue.enqueue import try_to_send
-from unijob._enqueue.routing import route
 from unijob._features.cancel.requests import Requests, is_cancelled
 from unijob._features.flows.plan import FLOW, Ending, Gone, Node, Plan
+from unijob._features.flows.sending import Dispatch, Jobs
 from unijob._features.results import records
 from unijob._hooks.events import emit
-from unijob._job.options import DEFAULT_BACKEND
 from unijob._runtime import runtime
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Failure
 from unijob._serialization.previous import with_previous
-from unijob.errors import EnqueueError, FlowError, JobCancelled, SendRefused
-
-log = logging.getLogger("unijob")
+from unijob.errors import EnqueueError, JobCancelled
 
 _MOST_VALUES = 64  # a group's list may be as large as so many messages
 
@@ -39,6 +33,8 @@ class _Inline:
 
 
 class Advance:
+    """One move of a flow: it records what has happened, and sends the jobs whose turn that makes it."""
+
     def __init__(self, plan: Plan, here: Adapter, member: int) -> None:
         """`member` is the position of the job that has ended, or 0 for the flow's start."""
         self._plan, self._here, self._member = plan, here, member
@@ -67,12 +63,13 @@ class Advance:
 
         self._work(park)
 
-    def _work(self, *first: Callable[[], None]) -> None:
+    def _work(self, first: Callable[[], None]) -> None:
+        """Take this step and those that it adds. They are queued, since a deep flow would overflow the stack."""
         inline, id = runtime[_Inline].waiting, self._plan.id
         outermost = id not in inline and self._here.in_caller
         if outermost:
             inline[id] = deque()
-        self._todo.extend(first)
+        self._todo.append(first)
         try:
             with suppress(Gone):
                 while self._todo:
@@ -108,6 +105,7 @@ class Advance:
         self._ended(at, self._plan.node(at), self._plan.end(at, ending))
 
     def _ended(self, at: int, node: Node, ending: Ending) -> None:
+        """Pass an ending on to the successor, or else to the chain or the group around it."""
         if node.parent is None:
             self._finish(ending)
         elif node.in_group:
@@ -123,12 +121,9 @@ class Advance:
         endings = self._plan.endings(list(_members(at, self._plan.nodes(at, group.end))))
         failed = [each for each in endings if each.state != "succeeded"]
         if failed and (not group.allow_failure or self._is_cancelled()):
-            return self._end(at, failed[0])
-        values = [each.value if each.state == "succeeded" else encoded(failure_of(each)) for each in endings]
-        value = next((each for each in values if isinstance(each, Failure)), None) or f"[{','.join(map(str, values))}]"
-        if isinstance(value, str) and len(value) > (most := _MOST_VALUES * settings().max_size):
-            value = Failure("SerializationError", f"A group's values are larger than {most:,} bytes; return keys.")
-        return self._end(at, Ending("succeeded", value))
+            self._end(at, failed[0])
+        else:
+            self._end(at, Ending("succeeded", _list_of_values(endings)))
 
     def _is_cancelled(self) -> bool:
         return is_cancelled(self._plan.store, self._plan.id, job=FLOW, enqueued_at=None)
@@ -136,7 +131,7 @@ class Advance:
     def _finish(self, ending: Ending) -> None:
         head, now = self._plan.head(), _clock.now()
         cancelled = ending.state == "cancelled" or (ending.state != "succeeded" and self._is_cancelled())
-        record = records.Record(
+        record = records.StoredResult(
             job=FLOW,
             state="discarded" if cancelled else ending.state,
             cancelled=cancelled,
@@ -151,6 +146,7 @@ class Advance:
         self._plan.delete()
 
     def _alert(self, error: Failure | None) -> None:
+        """Send the job for `on_failure`, unless another member has."""
         at = self._plan.head().on_failure
         if at is None or not self._plan.claim(at, self._member) or self._plan.sent(at, at + 1):
             return
@@ -159,11 +155,11 @@ class Advance:
             return
         alert = _due(node).replace(flow=None).versioned()
         alert = alert.replace(arguments=with_previous(alert.arguments, encoded(error)))
-        earlier, self._unsent = self._unsent, None
-        self._send({at: self._route(node, alert)})
-        if self._unsent:  # the flow must not end yet, since its plan holds the only copy of that job
-            raise self._unsent
-        self._unsent = earlier
+        dispatch = self._dispatch()
+        dispatch.add(at, node, alert)
+        self._send(dispatch)
+        if dispatch.error:  # the flow must not end yet, since its plan holds the only copy of that job
+            raise dispatch.error
 
     def _start(self, at: int) -> None:
         """Send the jobs with which the member at this position begins."""
@@ -175,7 +171,7 @@ class Advance:
         sent = self._plan.sent(at, node.end)
         cancels = Requests.of(self._plan.store)
         cancels.look()
-        jobs, pending = {}, [at]
+        dispatch, pending = self._dispatch(), [at]
         while pending:
             at = pending.pop()
             node = nodes[at]
@@ -193,122 +189,76 @@ class Advance:
                 if cancels.cover(envelope):  # sent, it could wait long before a worker drops it
                     self._todo.append(partial(self._end_unsent, at, envelope))
                 else:
-                    jobs[at] = self._route(node, envelope)
-        self._send(jobs)
+                    dispatch.add(at, node, envelope)
+        self._send(dispatch)
+        self._unsent = dispatch.error or self._unsent
 
-    def _route(self, node: Node, envelope: Envelope) -> tuple[Adapter, Envelope]:
-        if not settings().backends:
-            return self._here, envelope
-        try:
-            routed = route(envelope, registry.options_of(envelope.job))
-        except Exception as error:  # a function for its backend may raise anything
-            adapter = planned_backend(node) or self._here
-            log.warning("%s[%s] goes to %s as planned. %s", envelope.job, envelope.id, adapter.name, Failure.of(error))
-            return adapter, envelope
-        return routed.adapter, routed.envelope
+    def _dispatch(self) -> Dispatch:
+        def end(at: int, ending: Ending) -> None:
+            Advance(self._plan, self._here, at).end(ending)
 
-    def _send(self, jobs: dict[int, tuple[Adapter, Envelope]]) -> None:
-        by_backend: dict[Adapter, list[Envelope]] = defaultdict(list)
-        positions = {}
-        for at, (adapter, envelope) in jobs.items():
-            by_backend[adapter].append(envelope)
-            positions[envelope.id] = at
+        def hold(at: int, job_id: str, error: Failure) -> None:
+            Advance(self._plan, self._here, at).park(job_id, error)
+
+        return Dispatch(self._plan, self._here, end=end, hold=hold)
+
+    def _send(self, dispatch: Dispatch) -> None:
         inline = runtime[_Inline].waiting.get(self._plan.id)
-        for adapter, envelopes in by_backend.items():
-            for batch in batches(envelopes, adapter.batch_size):
-                by_position = {positions[each.id]: each for each in batch}
-                if inline is not None:
-                    inline.append(partial(self._hand_over, adapter, by_position))
-                elif not self._hand_over(adapter, by_position):
-                    break  # the other backends still get theirs
-
-    def _hand_over(self, adapter: Adapter, jobs: dict[int, Envelope]) -> bool:
-        """Send a batch, and pass over the jobs that are refused. Returns False if the backend is down."""
-        while jobs:
-            try:
-                accepted = {envelope.id for envelope in try_to_send(adapter, list(jobs.values()))}
-            except EnqueueError as error:
-                if adapter.in_caller:  # it is the job's own error
-                    raise
-                untried = self._sort_out(adapter, jobs, error)
-                if untried is None:
-                    return False
-                jobs = untried
-                continue
-            if not adapter.in_caller:
-                self._plan.note_sent(at for at, envelope in jobs.items() if envelope.id in accepted)
-            for at, envelope in jobs.items():
-                if envelope.flow and envelope.id not in accepted:  # its limit has dropped it
-                    Advance(self._plan, self._here, at).end(Ending("discarded"))
-                    self._plan.note_sent([at])
-            break
-        return True
-
-    def _sort_out(self, adapter: Adapter, jobs: dict[int, Envelope], error: EnqueueError) -> dict[int, Envelope] | None:
-        """Deal with a batch that has failed. Returns the jobs that are still to be tried, or None in an outage."""
-        self._plan.note_sent(at for at, envelope in jobs.items() if envelope.id in error.confirmed)
-        left = {at: envelope for at, envelope in jobs.items() if envelope.id not in error.confirmed}
-        refusal = error.refusal
-        refused = [at for at, envelope in left.items() if refusal and envelope.id in refusal.refused]
-        if not (refusal and refused):
-            self._unsent = error
-            return None
-        for at in refused:
-            envelope = left.pop(at)
-            if refusal.for_good:
-                self._park_refused(adapter, at, envelope, refusal)
+        for adapter, jobs in dispatch.batches():
+            if inline is None:
+                dispatch.send(adapter, jobs)
             else:
-                self._unsent = error
-        return left
+                inline.append(partial(self._send_inline, dispatch, adapter, jobs))
 
-    def _park_refused(self, adapter: Adapter, at: int, envelope: Envelope, refusal: SendRefused) -> None:
-        """The job fails as if it had run."""
-        failure, is_member = Failure.of(refusal.with_traceback(None)), bool(envelope.flow)
-        if is_member:
-            envelope = as_parked(self._plan, at, envelope)
-        adapter.park(settings().keys.park(envelope, failure))
-        emit("parked", envelope, failure)
-        if envelope.flow:
-            Advance(self._plan, self._here, at).park(envelope.id, failure)
-        elif is_member:
-            Advance(self._plan, self._here, at).end(Ending("failed", error=failure))
-        self._plan.note_sent([at])
-
-
-def planned_backend(node: Node) -> Adapter | None:
-    """This is None for a backend that is no longer configured."""
-    name = node.backend or DEFAULT_BACKEND
-    return settings().named(name) if name in settings().names else None
-
-
-def as_parked(plan: Plan, at: int, envelope: Envelope) -> Envelope:
-    """A member whose failure is allowed leaves its flow when it is parked, and takes its value along."""
-    with suppress(FlowError):
-        if plan.node(at).tolerated:
-            return plan.with_value(envelope, at).replace(flow=None).versioned()
-    return envelope
+    def _send_inline(self, dispatch: Dispatch, adapter: Adapter, jobs: Jobs) -> None:
+        dispatch.send(adapter, jobs)
+        if dispatch.error:  # of a member on a real broker; no message would try again
+            raise dispatch.error
 
 
 def show_parked(plan: Plan, error: Failure | None = None) -> None:
     """Give the flow the state that its members have: failed while any is parked, and otherwise waiting."""
-    shown = None
-    while shown != (parked := any(plan.parked_jobs())):  # another process may park or retry one just now
-        errors = {"errors": [error]} if error else {}
+    errors = {"errors": [error]} if error else {}
+    shown, parked = None, any(plan.parked_jobs())
+    while shown != parked:  # another process may park or retry one just now
         records.amend(plan.store, plan.id, ["waiting", "failed"], state="failed" if parked else "waiting", **errors)
-        shown = parked
+        shown, parked = parked, any(plan.parked_jobs())
 
 
 def failure_of(ending: Ending) -> Failure:
     if ending.error:
         return ending.error
-    return Failure.of(JobCancelled()) if ending.state == "cancelled" else Failure("Skip", "the job was discarded")
+    if ending.state == "cancelled":
+        return Failure.of(JobCancelled())
+    return Failure("Skip", "the job was discarded")
 
 
 def encoded(failure: Failure | None) -> str:
-    return msgspec.json.encode(failure and {"$": "failure", "v": msgspec.structs.astuple(failure)}).decode()
+    """Return a failure as it stands in a job's arguments."""
+    if failure is None:
+        return "null"
+    return msgspec.json.encode({"$": "failure", "v": msgspec.structs.astuple(failure)}).decode()
+
+
+def _list_of_values(endings: list[Ending]) -> str | Failure:
+    """Return a group's value as it is encoded, or why it is not."""
+    values = []
+    for ending in endings:
+        if ending.state != "succeeded":
+            values.append(encoded(failure_of(ending)))
+        elif isinstance(ending.value, Failure):
+            return ending.value
+        else:
+            values.append(str(ending.value))
+    text = f"[{','.join(values)}]"
+    most = _MOST_VALUES * settings().max_size
+    if len(text) > most:
+        return Failure("SerializationError", f"A group's values are larger than {most:,} bytes; return keys.")
+    return text
 
 
 def _members(at: int, nodes: dict[int, Node]) -> Iterator[int]:
+    """Yield the positions of a group's own members, and not those nested in them."""
     member = at + 1
     while member < nodes[at].end:
         yield member
@@ -316,6 +266,7 @@ def _members(at: int, nodes: dict[int, Node]) -> Iterator[int]:
 
 
 def _due(node: Node) -> Envelope:
+    """Return the envelope of a job whose turn it is. A later member's delay and expiry count from now."""
     envelope = Envelope.loads(node.envelope)
     if node.previous is None:
         return envelope

@@ -36,14 +36,20 @@ class Flow:
         self._kind, self._allow_failure = kind, allow_failure
         self._members: list[Member] = []
         self._depth = self._size = 1
-        for member in given[0] if len(given) == 1 and isinstance(given[0], Iterable) else given:
+        members: Iterable[object] = given
+        if len(given) == 1 and isinstance(given[0], Iterable):  # a list or a generator of them
+            members = given[0]
+        for member in members:
             if not isinstance(member, Prepared | Flow):
                 raise InvalidArguments(
                     f"A {kind} takes job.prepare(...), chains and groups, and was given a {type(member).__name__}."
                 )
             self._members.append(member)
-            self._depth = max(self._depth, 1 + getattr(member, "_depth", 0))
-            self._size += getattr(member, "_size", 1)
+            if isinstance(member, Flow):
+                self._depth = max(self._depth, 1 + member._depth)
+                self._size += member._size
+            else:
+                self._size += 1
             if self._depth > _DEEPEST or self._size > _LARGEST:
                 raise InvalidArguments(f"A flow has at most {_LARGEST:,} members, and is {_DEEPEST} levels deep.")
 
@@ -91,8 +97,11 @@ def group(*members: "Member | Iterable[Member]", allow_failure: bool = False) ->
 
 
 def _defer(start: Routed, waits: set[bool]) -> bool:
-    """`waits` has the `after_commit` of each job that the flow begins with."""
-    if not (True in waits and (open_now := transactions.open_transactions())):
+    """Leave the flow to the commit, and return whether that is so. `waits` has each first job's `after_commit`."""
+    if True not in waits:
+        return False
+    open_now = transactions.open_transactions()
+    if not open_now:
         return False
     if False in waits:
         raise InvalidOption("A flow starts as a whole; give all its first jobs the same after_commit.")
@@ -101,7 +110,7 @@ def _defer(start: Routed, waits: set[bool]) -> bool:
 
 
 class _Drafting:
-    """Admits a flow's jobs, and numbers its members."""
+    """This admits a flow's jobs, and numbers its members."""
 
     def __init__(self, flow: Flow, on_failure: Prepared | None, keep_result: Duration | None) -> None:
         if not isinstance(on_failure, Prepared | None):

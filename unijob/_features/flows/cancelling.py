@@ -9,9 +9,10 @@ import msgspec
 from unijob._adapter.base import Adapter
 from unijob._config.settings import settings
 from unijob._features.base import control_message
-from unijob._features.flows.advancing import Advance, planned_backend, show_parked
+from unijob._features.flows.advancing import Advance, show_parked
 from unijob._features.flows.control import send_later
 from unijob._features.flows.plan import Ending, Gone, Node, Plan, place_of
+from unijob._features.flows.sending import planned_backend
 from unijob._features.pause.control import forget_copy, keep_copy
 from unijob._serialization.envelope import Envelope, is_own_id
 from unijob.errors import BrokerError

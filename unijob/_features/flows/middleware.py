@@ -12,7 +12,7 @@ from unijob._config.settings import settings
 from unijob._features.base import best_effort, control_message, waiting_for_the_store
 from unijob._features.cancel.requests import is_cancelled
 from unijob._features.flows import starting
-from unijob._features.flows.advancing import Advance, as_parked, show_parked
+from unijob._features.flows.advancing import Advance, show_parked
 from unijob._features.flows.cancelling import CANCELLED, end_cancelled
 from unijob._features.flows.control import NOT_NOW, handler, with_unnoted
 from unijob._features.flows.plan import FLOW, Ending, Gone, Plan
@@ -89,9 +89,11 @@ class Flows(Middleware):
         envelope = execution.envelope
         try:
             plan, at = Plan.of(envelope)
-            if ending := plan.ending(at):
-                # The flow may have heard of a cancel before the job's other features, which hear of it now.
-                return Outcome("cancelled", envelope) if ending.by else Outcome("discarded", envelope, repeated=True)
+            ending = plan.ending(at)
+            if ending and ending.by:  # the flow has heard of its cancel, and the job's other features hear of it now
+                return Outcome("cancelled", envelope)
+            if ending:
+                return Outcome("discarded", envelope, repeated=True)
             try:
                 execution.envelope = plan.with_value(envelope, at)
             except Gone:
@@ -110,7 +112,8 @@ class Flows(Middleware):
         envelope = outcome.envelope.replace(arguments=execution.delivered.arguments)
         if outcome.kind == "parked" and not envelope.sealed:
             with suppress(Gone, *NOT_NOW):
-                envelope = as_parked(*Plan.of(envelope), envelope)
+                plan, at = Plan.of(envelope)
+                envelope = plan.as_parked(envelope, at)
         return replace(outcome, envelope=envelope)
 
     def after_run(self, execution: Execution, outcome: Outcome) -> None:

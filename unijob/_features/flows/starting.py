@@ -49,7 +49,7 @@ def store_the_plan(message: Envelope, plan: Plan) -> None:
     drafts, _ = msgspec.json.decode(message.arguments, type=tuple[list[Draft], object])
     for draft in drafts:
         now = _clock.now()
-        waiting = records.Record(
+        waiting = records.StoredResult(
             job=FLOW, state="waiting", changed_at=now, kept_until=now + KEPT_UNFINISHED, enqueued_at=message.enqueued_at
         )
         records.write(plan.store, plan.id, waiting)

@@ -24,6 +24,7 @@ _LOOK_EVERY = 0.5
 _LONG = 2.0  # so that a run shows by the time that it is 3 s old
 _TIDY_EVERY = 60.0
 _END_PATIENCE = 0.25
+_SUCCEEDED, _FAILED = 0, 1  # their places in a pulse's counts
 
 
 class Heartbeat(Middleware):
@@ -34,22 +35,25 @@ class Heartbeat(Middleware):
 
     def around_run(self, execution: Execution, proceed: Callable[[], Outcome]) -> Outcome:
         pulse = self._pulse
-        if not (pulse and pulse.pid == os.getpid()) and (store := _store_for(execution.adapter)):
-            self._pulse = _Pulse(store, execution.adapter, None, pulse)  # a process of a stock worker's pool
+        if not pulse or pulse.pid != os.getpid():  # this is a new process of a stock worker's pool
+            store = _store_for(execution.adapter)
+            if store:
+                self._pulse = _Pulse(store, execution.adapter, None, pulse)
         return proceed()
 
     def after_run(self, execution: Execution, outcome: Outcome) -> None:
         if self._pulse and not execution.adapter.in_process:
             if outcome.kind == "succeeded":
-                self._pulse.counts[0] += 1
+                self._pulse.counts[_SUCCEEDED] += 1
             elif outcome.kind in ("retried", "parked"):
-                self._pulse.counts[1] += 1
+                self._pulse.counts[_FAILED] += 1
             if self._pulse.inherited:
                 self._pulse.end_of_run()
 
     @contextmanager
     def in_worker(self, role: Role) -> Iterator[None]:
-        if not (role.adapter and (store := _store_for(role.adapter))):
+        store = _store_for(role.adapter) if role.adapter else None
+        if not (role.adapter and store):
             yield
             return
         pulse = self._pulse = _Pulse(store, role.adapter, role, None)
@@ -68,7 +72,7 @@ class _Pulse:
         self._store, self._heartbeats, self._started = store, Heartbeats(store), time.time()
         self.inherited = parents is not None
         """Whether its parent reports its counts. They are in shared memory, since RQ forks for each job."""
-        self.counts: memoryview = parents.counts if parents else memoryview(mmap.mmap(-1, 16)).cast("q")
+        self.counts: memoryview = parents.counts if parents else _shared_counts()
         self._reported = [0, 0]
         self._entry: str | None = None
         self._shown: list[Running] = []
@@ -90,12 +94,7 @@ class _Pulse:
                 self._heartbeats.replace(self._entry, None)
 
     def _beat(self) -> None:
-        now, long_ago = time.monotonic(), time.time() - _LONG
-        long = [
-            Running(it.id, it.job, it.queue, it.attempt, run.began + self._store.skew, it.flow)
-            for run in sorted(runs(), key=lambda run: run.began)
-            if run.began <= long_ago and (it := run.envelope)
-        ]
+        now, long = time.monotonic(), self._long_runs()
         if self._role and now >= self._next_tidy:
             self._heartbeats.forget_the_dead()
             self._next_tidy = now + _TIDY_EVERY
@@ -106,6 +105,14 @@ class _Pulse:
         if not self.inherited and now >= self._next_count:
             self._report_counts()
             self._next_count = now + timings.lease / 3
+
+    def _long_runs(self) -> list[Running]:
+        long_ago, found = time.time() - _LONG, []
+        for run in sorted(runs(), key=lambda run: run.began):
+            if run.began <= long_ago:
+                job, began = run.envelope, run.began + self._store.skew
+                found.append(Running(job.id, job.job, job.queue, job.attempt, began, job.flow))
+        return found
 
     def _describe(self, long: list[Running]) -> Beat | None:
         beat = Beat(
@@ -119,13 +126,22 @@ class _Pulse:
             beat.parent = os.getppid()
             return beat if long else None
         beat.stock, beat.slots = self._role.stock, self._role.serving.slots
-        beat.queues = None if (queues := self._role.serving.queues) is None else list(queues)
+        if self._role.serving.queues is not None:
+            beat.queues = list(self._role.serving.queues)
         return beat
 
     def _report_counts(self) -> None:
-        if (counts := list(self.counts)) != self._reported:
-            self._heartbeats.count(*(new - old for new, old in zip(counts, self._reported, strict=True)))
+        counts = list(self.counts)
+        if counts != self._reported:
+            succeeded = counts[_SUCCEEDED] - self._reported[_SUCCEEDED]
+            failed = counts[_FAILED] - self._reported[_FAILED]
+            self._heartbeats.count(succeeded, failed)
             self._reported = counts
+
+
+def _shared_counts() -> memoryview:
+    """Return two 64-bit integers that a forked child shares with this process."""
+    return memoryview(mmap.mmap(-1, 16)).cast("q")
 
 
 def _store_for(adapter: Adapter) -> Store | None:

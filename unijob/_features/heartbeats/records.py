@@ -1,4 +1,4 @@
-"""Heartbeats in the store: one list by time, in which each process replaces its own, and a record of recent counts."""
+"""Heartbeats in the store: a map by time, in which each process replaces its own, and a record of recent counts."""
 
 import os
 
@@ -13,6 +13,8 @@ MINUTES = 60
 
 
 class Running(msgspec.Struct):
+    """A run that has lasted long enough to be shown."""
+
     id: str
     job: str
     queue: str
@@ -22,10 +24,12 @@ class Running(msgspec.Struct):
 
 
 class Beat(msgspec.Struct, kw_only=True):
+    """What one process last said of itself."""
+
     host: str
     pid: int
     parent: int | None = None
-    """For a process of a stock worker's pool, which tells only of its runs."""
+    """It is set for a process of a stock worker's pool, which tells only of its runs."""
     backend: str
     stock: bool = True
     queues: list[str] | None = None
@@ -38,42 +42,43 @@ class Beat(msgspec.Struct, kw_only=True):
 class Heartbeats:
     def __init__(self, store: Store) -> None:
         scope = digest(store.scoped(""))[:8]
-        self._store, self._list, self._counts = store, f"{HELD}workers:{scope}", f"throughput:{scope}"
+        self._store, self._beats, self._counts = store, f"{HELD}workers:{scope}", f"throughput:{scope}"
 
     def replace(self, old: str | None, beat: Beat | None) -> str | None:
-        """Returns the new entry."""
+        """Write a beat in place of the old entry, and return the new entry."""
         entry = None
         self._store.vet()
         with self._store.unsynced():
             if beat:
                 beat.heard = self._store.now()
-                self._store.add_entry(
-                    self._list, entry := _stamp(beat.heard) + os.urandom(6).hex(), msgspec.json.encode(beat)
-                )
+                entry = _stamp(beat.heard) + os.urandom(6).hex()
+                self._store.add_entry(self._beats, entry, msgspec.json.encode(beat))
             if old:
-                self._store.remove_entry(self._list, old)
+                self._store.remove_entry(self._beats, old)
         return entry
 
     def forget_the_dead(self) -> None:
         self._store.read(self._counts)  # which compares the clocks
-        for entry, _ in self._store.entries(self._list, until=self._oldest_alive()):
-            self._store.remove_entry(self._list, entry)
+        for entry, _ in self._store.entries(self._beats, until=self._oldest_alive()):
+            self._store.remove_entry(self._beats, entry)
 
     def alive(self) -> list[Beat]:
         if not self._store.exists():
             return []
-        self._store.read(self._counts)
-        beats = (
-            msgspec.json.decode(data, type=Beat) for _, data in self._store.entries(self._list, self._oldest_alive())
-        )
-        return list({(beat.host, beat.pid): beat for beat in beats}.values())
+        self._store.read(self._counts)  # which compares the clocks
+        latest = {}  # a process has two entries while it replaces one
+        for _, data in self._store.entries(self._beats, self._oldest_alive()):
+            beat = msgspec.json.decode(data, type=Beat)
+            latest[beat.host, beat.pid] = beat
+        return list(latest.values())
 
     def count(self, succeeded: int, failed: int) -> None:
         def add(old: bytes | None) -> tuple[bytes, float, None]:
             now = int(self._store.now() // 60)
             minutes = {minute: counts for minute, counts in _decode(old).items() if minute > now - MINUTES}
-            before = minutes.get(now, (0, 0))
-            return msgspec.json.encode(minutes | {now: (before[0] + succeeded, before[1] + failed)}), MINUTES * 60, None
+            succeeded_before, failed_before = minutes.get(now, (0, 0))
+            minutes[now] = succeeded_before + succeeded, failed_before + failed
+            return msgspec.json.encode(minutes), MINUTES * 60, None
 
         with self._store.unsynced():
             self._store.change(self._counts, add)

@@ -1,1 +1,1 @@
-"""Results."""
+"""Keeping and reading what became of a job or a flow."""

@@ -53,7 +53,8 @@ class Results(StoreMiddleware):
         return proceed()
 
     def progress_writer(self, job: Declaration, envelope: Envelope) -> Callable[[Report], None] | None:
-        if not (store := settings().opened_store):
+        store = settings().opened_store
+        if not store:
             return None
         return lambda report: records.amend(store, envelope.id, ["running"], progress=report)
 
@@ -75,7 +76,8 @@ class Results(StoreMiddleware):
 
     def before_discard(self, parked: Parked, adapter: Adapter, *, cancelled: bool) -> None:
         with suppress(UnijobError):
-            if parked.job and (store := _store_of_result(parked.job)):
+            store = _store_of_result(parked.job) if parked.job else None
+            if store:
                 records.amend(store, parked.id, ["failed"], state="discarded", cancelled=cancelled)
 
 

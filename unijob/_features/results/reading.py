@@ -11,7 +11,7 @@ from unijob._config import registry
 from unijob._config.settings import settings
 from unijob._enqueue.aenqueue import to_thread
 from unijob._features.results import records
-from unijob._features.results.records import Record, State
+from unijob._features.results.records import State, StoredResult
 from unijob._job.run import Report
 from unijob._serialization.arguments import ArgumentCodec
 from unijob._serialization.envelope import JOB_ID
@@ -32,13 +32,15 @@ class _Reading:
         if not isinstance(id, str):
             raise InvalidArguments(f"A result is found by a job's id, as in sent.id, and not by a {type(id).__name__}.")
         self.id = id
-        self._record: Record | None = None
+        self._record: StoredResult | None = None
         self._outage: StoreError | None = None
 
     @property
     def state(self) -> State:
-        """As it was when this was read. An id that was never seen, or has expired, is "unknown"."""
-        return "unknown" if not self._record else "cancelled" if self._record.cancelled else self._record.state
+        """The state when this was read. An id that was never seen, or has expired, is "unknown"."""
+        if not self._record:
+            return "unknown"
+        return "cancelled" if self._record.cancelled else self._record.state
 
     @property
     def progress(self) -> Report | None:
@@ -53,14 +55,17 @@ class _Reading:
         if isinstance(self._record.value, Failure):
             raise SerializationError(f"The job succeeded, but its value was not kept. {self._record.value.message}")
         jobs = filter(None, map(registry.find, self._record.returned_by or [self._record.job]))
+        # Where the job is not loaded, a codec without annotations still decodes plain values.
         first, *others = [job.codec for job in jobs] or [ArgumentCodec(self._record.job, lambda: None)]
         return first.decode_result(self._record.value, *others)
 
     @property
     def error(self) -> Failure | None:
         """The last failure, as `type`, `message` and `traceback`. After a success, only why no value was kept."""
-        if not self._record or self.state == "succeeded":
-            return self._record.value if self._record and isinstance(self._record.value, Failure) else None
+        if not self._record:
+            return None
+        if self.state == "succeeded":
+            return self._record.value if isinstance(self._record.value, Failure) else None
         return self._record.errors[-1] if self._record.errors else None
 
     def _read(self) -> Self:
@@ -89,7 +94,10 @@ class _Reading:
 
         def pauses() -> Iterator[float]:
             pause, warned = _FIRST_PAUSE, False
-            while (waited := time.monotonic() - began) < seconds:
+            while True:
+                waited = time.monotonic() - began
+                if waited >= seconds:
+                    break
                 if waited > _WARN_AFTER and not warned and (self._outage or not self._record):
                     log.warning("The job %s is still %s.%s", self.id, self.state, self._why_unknown())
                     warned = True

@@ -40,7 +40,9 @@ _UNFINISHED_KEPT = timedelta(days=7)
 _MOST_ERRORS = 20
 
 
-class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
+class StoredResult(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """What the store holds of a job that has `keep_result`, or of a flow."""
+
     job: str
     state: State
     changed_at: datetime
@@ -49,39 +51,46 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
     started_at: datetime | None = None
     attempted_at: datetime | None = None
     workers: list[str] = []
-    """One for each attempt."""
+    """The worker of each attempt."""
     errors: list[Failure] = []
     value: str | Failure | None = None
     call: str | None = None
     """The envelope, for a job that asks for that."""
     cancelled: bool = False
-    """Its state is then stored as "discarded", which every release can read."""
+    """A cancelled job's state is stored as "discarded", which every release can read."""
     progress: Report | None = None
     returned_by: list[str] = []
     """For a flow, the jobs whose values its own may hold."""
 
 
-def read(store: Store, id: str) -> Record | None:
+def read(store: Store, id: str) -> StoredResult | None:
+    if not JOB_ID.match(id):
+        return None
     try:
-        return _decode(store.read(f"result:{id}") if JOB_ID.match(id) else None)
+        return _decode(store.read(f"result:{id}"))
     except MissingKey:
         raise MissingKey(f"The result of {id} is encrypted; add its key to configure(keys=...).") from None
 
 
-def note(store: Store, job: Declaration, envelope: Envelope, state: State) -> Record:
-    """Returns the record as it now is."""
+def note(store: Store, job: Declaration, envelope: Envelope, state: State) -> StoredResult:
+    """Note a job's state, and return its record as it now is."""
     return write(store, envelope.id, _news(job, envelope, state), envelope.attempt)
 
 
 def amend(store: Store, id: str, states: Collection[State], **changes: object) -> None:
     """Change a record, if there is one in one of those states."""
 
-    def change(stored: bytes | None) -> tuple[bytes, float, None]:
-        record = _decode(stored) or seen
-        return *_encode(msgspec.structs.replace(record, **changes) if record.state in states else record), None
+    seen = _decode(store.peek(f"result:{id}"))
+    if not seen or seen.state not in states:
+        return
 
-    if (found := _decode(store.peek(f"result:{id}"))) and (seen := found).state in states:
-        store.change(f"result:{id}", change)
+    def change(stored: bytes | None) -> tuple[bytes, float, None]:
+        record = _decode(stored) or seen  # it may have expired since
+        if record.state in states:
+            record = msgspec.structs.replace(record, **changes)
+        return *_encode(record), None
+
+    store.change(f"result:{id}", change)
 
 
 def forget(store: Store, id: str) -> None:
@@ -91,7 +100,9 @@ def forget(store: Store, id: str) -> None:
 def note_outcome(store: Store, execution: Execution, outcome: Outcome) -> None:
     job, adapter, envelope = execution.job, execution.adapter, outcome.envelope
     news = _news(job, envelope, _STATES.get(outcome.kind, "waiting"))
-    news.value, news.errors = outcome.result, [outcome.error] if outcome.error else []
+    news.value = outcome.result
+    if outcome.error:
+        news.errors = [outcome.error]
     if isinstance(outcome.result, Failure):
         log.error(
             "%s[%s] succeeded, but its value is not kept: %s", job.name, envelope.id, printable(str(outcome.result))
@@ -118,6 +129,7 @@ def note_end_of_unknown(store: Store, outcome: Outcome) -> None:
 
 
 def reopen(store: Store, id: str) -> None:
+    """A parked job is retried, so its record has to last as long as a waiting job's."""
     if record := _decode(store.peek(f"result:{id}")):
         now = _clock.now()
         until = now + _UNFINISHED_KEPT + (record.kept_until - record.changed_at)
@@ -125,8 +137,9 @@ def reopen(store: Store, id: str) -> None:
 
 
 def record_late(message: Envelope, adapter: Adapter) -> None:
+    """Store a result that has waited out the store's outage on the broker."""
     try:
-        id, news = msgspec.json.decode(settings().keys.open(message).arguments, type=tuple[str, Record])
+        id, news = msgspec.json.decode(settings().keys.open(message).arguments, type=tuple[str, StoredResult])
         write(settings().require_store("A result"), id, news, late=True)
     except msgspec.DecodeError:
         return
@@ -137,23 +150,32 @@ def record_late(message: Envelope, adapter: Adapter) -> None:
         adapter.resend([again])
 
 
-def _news(job: Declaration, envelope: Envelope, state: State) -> Record:
+def _news(job: Declaration, envelope: Envelope, state: State) -> StoredResult:
     now, kept = _clock.now(), job.options.keep_result or timedelta()
-    cancelled, state = state == "cancelled", "discarded" if state == "cancelled" else state
-    end = now if state in FINISHED else max(envelope.run_at or now, now) + _UNFINISHED_KEPT
-    return Record(
+    cancelled = state == "cancelled"
+    if cancelled:
+        state = "discarded"
+    if state == "unknown":  # its send has failed
+        kept_until = now
+    elif state in FINISHED:
+        kept_until = now + kept
+    else:
+        kept_until = max(envelope.run_at or now, now) + _UNFINISHED_KEPT + kept
+    return StoredResult(
         job=job.name,
         state=state,
         changed_at=now,
-        kept_until=now if state == "unknown" else end + kept,
+        kept_until=kept_until,
         enqueued_at=envelope.enqueued_at,
         call=envelope.dumps() if job.keeps_call else None,
         cancelled=cancelled,
     )
 
 
-def write(store: Store, id: str, news: Record, attempt: int = 1, *, late: bool = False) -> Record:
-    def merge(stored: bytes | None) -> tuple[bytes, float, Record]:
+def write(store: Store, id: str, news: StoredResult, attempt: int = 1, *, late: bool = False) -> StoredResult:
+    """Merge the news into the job's record, and return the record as it now is."""
+
+    def merge(stored: bytes | None) -> tuple[bytes, float, StoredResult]:
         try:
             old = _decode(stored) or msgspec.structs.replace(news, errors=[])
         except MissingKey:
@@ -178,11 +200,13 @@ def write(store: Store, id: str, news: Record, attempt: int = 1, *, late: bool =
     return store.change(f"result:{id}", merge)
 
 
-def _encode(record: Record) -> tuple[bytes, float]:
-    """With its seconds to live."""
+def _encode(record: StoredResult) -> tuple[bytes, float]:
+    """Return the record as it is stored, and its seconds to live."""
     return settings().keys.pack(record), (record.kept_until - _clock.now()).total_seconds()
 
 
-def _decode(stored: bytes | None) -> Record | None:
-    record = stored and settings().keys.unpack(stored, Record)
-    return record if record and record.state != "unknown" else None
+def _decode(stored: bytes | None) -> StoredResult | None:
+    if not stored:
+        return None
+    record = settings().keys.unpack(stored, StoredResult)
+    return None if record.state == "unknown" else record
