@@ -90,6 +90,15 @@ def test_a_member_that_is_cancelled_before_its_turn_is_not_waited_for(job_queue,
     assert (journal.marks(), unijob.result(planned[1].id).state) == (["a", "alert"], "cancelled")
 
 
+def test_cancelling_the_job_for_on_failure_leaves_its_flow_alone(job_queue):
+    late_alert = jobs.alert.using(wait=60).prepare(PREVIOUS)
+    flow = chain(jobs.member.prepare("a", plan=["OSError"])).enqueue(on_failure=late_alert)
+    job_queue.drain(raise_errors=False)
+    unijob.cancel(job_queue.assert_enqueued(jobs.alert).id)
+    job_queue.drain(advance=100)
+    assert (journal.marks(), unijob.result(flow.id).state) == (["a"], "failed")
+
+
 def test_a_running_member_that_swallows_its_cancel_has_succeeded(job_queue, own_hooks):
     @unijob.job
     def stubborn():

@@ -4,6 +4,8 @@ A worker drops a cancelled job only when that is due, which may be in a month. S
 the worker that gets it tells the flow. A member that is running is left to end by itself, since it may yet succeed.
 """
 
+from contextlib import suppress
+
 import msgspec
 
 from unijob._adapter.base import Adapter
@@ -33,8 +35,9 @@ def find(store: Store, id: str) -> tuple[Plan, int] | None:
         return None
     flow_id, at = place_of(id)
     plan = Plan(store, flow_id)
-    if at and plan.exists():
-        return plan, at
+    with suppress(Gone):
+        if at and at < plan.node(0).end:  # the job for `on_failure` stands after the members, and is none of them
+            return plan, at
     return None
 
 
