@@ -109,11 +109,13 @@ def worker(
         busy(adapter, queues)  # a wrong address or password ends here, with one message
     slots, health = concurrency * threads, Health()
     with ExitStack() as running:
+        folder = None
         if http:
             with needs_extra("--http", "metrics"):
-                from unijob._worker.probes import serving_http
-            running.enter_context(serving_http(http, adapter, queues, slots, health))
+                from unijob._worker.application_metrics import metrics_folder
+                from unijob._worker.http_server import serving_http
+            folder = running.enter_context(metrics_folder())
+            running.enter_context(serving_http(http, adapter, queues, slots, health, folder))
         running.enter_context(start_in_worker(Role(adapter, Serving(queues, slots), once=burst)))
-        serve(
-            Start(app, sys.path, verbose, threads), queues, concurrency, Retirement(**retirement), health, burst=burst
-        )
+        start = Start(app, sys.path, verbose, threads, folder)
+        serve(start, queues, concurrency, Retirement(**retirement), health, burst=burst)

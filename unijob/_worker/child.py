@@ -40,6 +40,10 @@ def main(lifeline: int, stop_pipe: int, control_socket: int, *slot_sockets: int)
 
     start = msgspec.json.decode(Channel(control_socket).receive(), type=Start)
     sys.path[:] = start.path
+    if start.metrics_folder:
+        from unijob._worker.application_metrics import count_in
+
+        count_in(start.metrics_folder)
     start.app.load()
     gc.freeze()  # so that no collection goes through all that the application has imported
     set_up_logging(start.verbose)

@@ -19,6 +19,12 @@ class TracerProviders:
     given: list[Any] = field(default_factory=list)
 
 
+def flush_before_a_kill(provider: Any) -> None:
+    given = runtime[TracerProviders].given
+    if provider not in given:
+        given.append(provider)
+
+
 def flush_telemetry() -> None:
     """It imports nothing: a library that the application has not loaded has nothing buffered."""
     providers = list(runtime[TracerProviders].given)

@@ -25,6 +25,8 @@ class Start:
     path: list[str]
     verbose: bool
     threads: int = 1
+    metrics_folder: str | None = None
+    """Where the application's Prometheus metrics are kept, if the worker serves them."""
     files: str = ""
     """How the names of one process's files start."""
 

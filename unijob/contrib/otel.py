@@ -15,6 +15,7 @@ from unijob._hooks.hooks import around_perform, before_enqueue
 from unijob._job.run import Later, Run
 from unijob._runtime import runtime
 from unijob._serialization.envelope import Envelope
+from unijob._worker.flushing import flush_before_a_kill
 from unijob.errors import JobCancelled, Skip
 
 _CARRIED_AS = "opentelemetry"
@@ -29,6 +30,8 @@ class _Tracing:
 def install(tracer_provider: Any = None) -> None:
     """Call it in producers and workers, before other hooks are registered, so that their work is in the span."""
     runtime[_Tracing].provider = tracer_provider
+    if tracer_provider is not None:
+        flush_before_a_kill(tracer_provider)
     before_enqueue(_start_sending)
     subscribe(_end_sending)
     around_perform(_processing)
