@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sqlalchemy import Connection, Engine
+from sqlalchemy.event.registry import _EventKey
 from sqlalchemy.orm import Session
 from sqlalchemy.orm.mapper import _all_registries
 
@@ -28,6 +29,16 @@ def is_set_to_autocommit(connection: Connection) -> bool:
 def flask_engines(db: Any) -> dict[Any, dict[str | None, Engine]]:
     """Flask-SQLAlchemy's engines, by application and bind key. Its public way needs an application context."""
     return dict(db._app_engines)
+
+
+def listen_to(connection: Connection, event: str, listener: Callable[..., object]) -> Callable[[], None]:
+    """Returns what removes the listener.
+
+    In 2.0, `event.listen` may refuse the connection of an engine that `execution_options` has made.
+    """
+    key: _EventKey[Connection] = _EventKey(connection, event, listener, connection)
+    key.listen()
+    return key.remove
 
 
 def around_commit(connection: Connection, before: Callable[[], None], after: Callable[[], None]) -> None:

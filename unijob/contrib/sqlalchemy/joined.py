@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
 
-from sqlalchemy import Connection, event
+from sqlalchemy import Connection
 
 from unijob._enqueue.commit import release
 from unijob._enqueue.transactions import Pending
-from unijob.contrib.sqlalchemy.compat import around_commit
+from unijob.contrib.sqlalchemy.compat import around_commit, listen_to
 from unijob.contrib.sqlalchemy.outbox import without_blocking
 
 Write = Callable[[Connection, Sequence[Pending]], None]
@@ -24,10 +24,10 @@ class _HeldJobs:
     def __init__(self, connection: Connection, write: Write) -> None:
         self.levels: list[list[Pending]] = [[]]
         """There is a level for each savepoint made since the first job. An older savepoint is older than every job."""
-        event.listen(connection, "savepoint", lambda *given: self.levels.append([]))
-        event.listen(connection, "release_savepoint", lambda *given: self._keep(self._take(1)))
-        event.listen(connection, "rollback_savepoint", lambda *given: self._drop(self._take(1)))
-        event.listen(connection, "rollback", lambda *given: self._drop(self._take(len(self.levels))))
+        listen_to(connection, "savepoint", lambda *given: self.levels.append([]))
+        listen_to(connection, "release_savepoint", lambda *given: self._keep(self._take(1)))
+        listen_to(connection, "rollback_savepoint", lambda *given: self._drop(self._take(1)))
+        listen_to(connection, "rollback", lambda *given: self._drop(self._take(len(self.levels))))
         around_commit(connection, lambda: write(connection, list(chain(*self.levels))), self._send)
 
     def _take(self, count: int) -> list[Pending]:

@@ -3,9 +3,9 @@
 import re
 from typing import Any, cast
 
-from sqlalchemy import Connection, Select, event
+from sqlalchemy import Connection, Select
 
-from unijob.contrib.sqlalchemy.compat import is_set_to_autocommit
+from unijob.contrib.sqlalchemy.compat import is_set_to_autocommit, listen_to
 
 # On MariaDB, only its text tells a write that returns rows from a query.
 _RETURNING = re.compile(r"\b(insert|replace|update|delete)\b.*\breturning\b", re.IGNORECASE | re.DOTALL)
@@ -23,10 +23,10 @@ class Writes:
         if self._sqlite:
             self._was_in_a_transaction = self._driver.in_transaction
             self._changes_before = self._driver.total_changes
-        event.listen(connection, "after_cursor_execute", self._see)
+        self._stop_listening = listen_to(connection, "after_cursor_execute", self._see)
 
     def close(self) -> None:
-        event.remove(self.connection, "after_cursor_execute", self._see)
+        self._stop_listening()
 
     def uncommitted(self) -> bool:
         if self.autocommit or self.connection.invalidated:
