@@ -11,6 +11,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from types import FrameType
 from typing import Any, Generic, TypeVar
 
@@ -21,6 +22,8 @@ _LONGEST_WAIT = 5.0  # the forking thread may itself hold what the other one is 
 _PAUSE = 0.0005
 # Inside these, a thread holds the lock of a module or of a stream, which the child is likely to need.
 _LOCKING_MODULES = ("importlib._bootstrap", "_frozen_importlib", "logging")
+# Before Python 3.12, it holds one lock for all instances while it computes, which may be to connect.
+_LOCKING_PROPERTY = cached_property.__get__.__code__ if sys.version_info < (3, 12) else None
 
 
 class PerProcess(Generic[T]):
@@ -115,7 +118,7 @@ def _before_fork() -> None:
         held.append(lock)
         guard._close()
     give_up = time.monotonic() + _LONGEST_WAIT
-    while _importing_or_logging() and time.monotonic() < give_up:
+    while _another_holds_a_lock() and time.monotonic() < give_up:
         time.sleep(_PAUSE)
 
 
@@ -130,8 +133,8 @@ def _in_a_quick_round(activity: _Activity) -> bool:
     return any(time.monotonic() - began < _QUICK_ROUND for began in rounds.values())
 
 
-def _importing_or_logging() -> bool:
-    """Whether another of unijob's threads is. Their names all start with "unijob"."""
+def _another_holds_a_lock() -> bool:
+    """Whether another of unijob's threads holds one of Python's own. Their names all start with "unijob"."""
     ours = {thread.ident for thread in threading.enumerate() if thread.name.startswith("unijob")}
     ours.discard(threading.get_ident())
     if not ours:
@@ -141,7 +144,7 @@ def _importing_or_logging() -> bool:
 
 def _holds_a_lock(frame: FrameType | None) -> bool:
     while frame:
-        if frame.f_globals.get("__name__") in _LOCKING_MODULES:
+        if frame.f_globals.get("__name__") in _LOCKING_MODULES or frame.f_code is _LOCKING_PROPERTY:
             return True
         frame = frame.f_back
     return False

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 PROGRAM = """
-import io, logging, os, signal, sys, threading, time
+import functools, io, logging, os, signal, sys, threading, time
 from unijob._threads import Periodic
 
 inside = threading.Event()
@@ -33,6 +33,14 @@ def importing():
 def logging_a_line():
     logging.warning("a line")
 
+class Adapter:
+    @functools.cached_property
+    def client(self):
+        linger(0.4)
+
+def connecting():
+    Adapter().client
+
 def holding_a_lock():
     with lock:
         linger(0.01)
@@ -48,7 +56,7 @@ os._exit(abs(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])))
 """
 
 
-@pytest.mark.parametrize("work", ["importing", "logging_a_line", "holding_a_lock"])
+@pytest.mark.parametrize("work", ["importing", "logging_a_line", "connecting", "holding_a_lock"])
 def test_a_child_inherits_no_lock_of_a_background_thread(tmp_path, work):
     (tmp_path / "slow_module.py").write_text("import __main__\n__main__.linger(0.4)")
     done = subprocess.run([sys.executable, "-c", PROGRAM, work], cwd=tmp_path, capture_output=True, check=False)

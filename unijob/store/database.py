@@ -84,5 +84,5 @@ def _engine(url: sql.URL) -> sql.Engine:
         hide_parameters=True,
         pool_pre_ping=True,
         pool_size=_MOST_CONNECTIONS,
-        max_overflow=0,
+        max_overflow=1,  # for the one that shows that this process lives, which is made while another is in use
     )
