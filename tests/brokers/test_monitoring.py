@@ -80,7 +80,8 @@ def test_a_hosts_celery_settings_in_the_environment_are_not_ours(make_site, monk
 
 def test_rq_shows_waiting_and_parked_jobs_and_its_requeue_retries_one(make_site):
     site = make_site("rq+redis")
-    queue = rq.Queue(f"{site.adapter.namespace}:default:5", site.server.client(), serializer=JSONSerializer)
+    name = f"{site.adapter.namespace}:default:5"
+    queue = rq.Queue(name, connection=site.server.client(), serializer=JSONSerializer)
     sent = jobs.fails.enqueue("bad", secret="hunter2")
     assert [(job.func_name, list(job.args), job.kwargs) for job in queue.jobs] == [
         ("unijob_contract.jobs.fails", [], {})

@@ -59,10 +59,8 @@ def test_a_worker_without_a_process_says_so_is_not_ready_and_leaves_the_jobs_to_
 
     unijob.enqueue_all(map(jobs.note.prepare, "ab"))
     site.until(lambda: "No job process has finished loading" in worker.log)
-    assert (readiness().status_code, readiness().text) == (
-        503,
-        "No job process has finished loading the application.\n",
-    )
+    assert readiness().status_code == 503
+    assert readiness().text == "No job process has finished loading the application.\n"
     site.start("-t", "2")
     site.wait("a"), site.wait("b")
 
@@ -85,7 +83,7 @@ def test_a_message_that_waits_for_a_process_is_checked_after_the_wait(make_site)
 
 def test_a_job_that_has_begun_does_not_expire_whatever_cuts_it_off(make_site, hasty):
     site = make_site("huey+sqlite")
-    worker = site.start_idle("--grace", "0")
+    worker = site.start_idle("-q", "default", "--grace", "0")
     other = site.start("-q", "mail")
     site.until(lambda: "Worker ready" in other.log)
     jobs.held.using(expires=1).enqueue("by the grace")
