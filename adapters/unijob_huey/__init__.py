@@ -1,4 +1,4 @@
-"""unijob on Huey. From a URL, only the worker's main process imports Huey itself."""
+"""unijob on Huey. The names are imported when they are used, since a URL needs no Huey installed."""
 
 from typing import TYPE_CHECKING
 
@@ -11,4 +11,10 @@ if TYPE_CHECKING:
 __all__ = ["HueyAdapter", "LeasedPriorityRedisHuey", "LeasedRedisHuey", "LeasedSqliteHuey"]
 
 if not TYPE_CHECKING:
-    __getattr__ = from_modules(__name__, **dict.fromkeys(__all__, "leased") | {"HueyAdapter": "adapter"})
+    __getattr__ = from_modules(
+        __name__,
+        HueyAdapter="adapter",
+        LeasedPriorityRedisHuey="leased",
+        LeasedRedisHuey="leased",
+        LeasedSqliteHuey="leased",
+    )

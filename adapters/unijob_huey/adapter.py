@@ -50,56 +50,66 @@ class HueyAdapter(AttachedAdapter):
         if not isinstance(huey, Huey):
             raise ConfigurationError(f"HueyAdapter takes a Huey, and was given a {type(huey).__name__}.")
         require_version("HueyAdapter", huey="2.5")
-        self.app, self.adopts = huey, adopt
-        self._variable = callers_name_for(huey) or "huey"
+        self.app = huey
+        self.adopts = adopt
         self.name = f"the Huey {huey.name!r}"
+        self._variable = callers_name_for(huey) or "huey"
         self._immediate = InlineAdapter(self.name, "It runs tasks in the caller; turn its immediate mode off.")
+        self._task = self._register_task()
+        self._hosts = {type(huey.storage): _host_for(huey, self._task)}
+        self._stopping = stop_flag_of(huey)
+        self._serving = PerProcess(lambda: Serving([DEFAULT_QUEUE], 0))
+        self._background = PerProcess(lambda: start_background(self, self._serving.get()))
+        huey.post_execute(name="unijob")(self._forget_the_error)
+        huey.on_startup(name="unijob.background")(self._start_a_worker)
+        if adopt:
+            adopt_tasks(huey, self._run_adopted)
 
-        stopping = stop_flag_of(huey)
-
-        def circumstances(task: Any) -> dict[str, Any]:
-            return {"crashes": getattr(receipt_of(task), "crashes", 0), "hold": True, "stopping": stopping}
-
+    def _register_task(self) -> Any:
         def run(name: str, payload: str, task: Any) -> None:
-            holding = None if receipt_of(task) else self._stored.holding  # a leased class has its own record
-            until = 0.0
-            with holding.running(payload, DEFAULT_QUEUE) if holding else nullcontext(), reporting("huey"):
-                try:
-                    deliver(self, payload, DEFAULT_QUEUE, **circumstances(task))
-                except JobFailed as failed:
-                    if type(failed).__name__ == JobCrashed.__name__:
-                        until = time.monotonic() + _SECOND_SIGNAL
-                    raise
-            while time.monotonic() < until and not stopping():
-                time.sleep(0.02)
-
-        def run_adopted(name: str, task: Any) -> object:
-            task.retries = 0  # the job has rules of its own
-            message = partial(huey.serialize_task, task)
-            return deliver_native(self, call_in(name, task), message, **circumstances(task))
+            """The job's name is there only for Huey's logs."""
+            self._run(payload, task)
 
         run.__module__ = "unijob"  # stored messages name the task unijob.run
         try:
-            self._task = huey.task(task_base=_Task, context=True)(run)
+            return self.app.task(task_base=_Task, context=True)(run)
         except ValueError:
             raise ConfigurationError(f"{self.name} has a HueyAdapter already; use that one.") from None
-        self._hosts = {type(huey.storage): _host_for(huey, self._task)}
 
-        @huey.post_execute(name="unijob")  # type: ignore[untyped-decorator]
-        def forget_the_error(task: Any, value: Any, error: Any) -> None:
-            if isinstance(error, JobFailed) and isinstance(task, _Task):  # Huey would keep it for ever
-                huey.delete(task.id)
+    def _run(self, payload: str, task: Any) -> None:
+        holding = None if receipt_of(task) else self._stored.holding  # a leased class has its own record
+        was_cut_off = False
+        with holding.running(payload, DEFAULT_QUEUE) if holding else nullcontext(), reporting("huey"):
+            try:
+                deliver(self, payload, DEFAULT_QUEUE, crashes=_crashes_of(task), hold=True, stopping=self._stopping)
+            except JobFailed as failed:
+                was_cut_off = type(failed).__name__ == JobCrashed.__name__  # it is named like the job's error
+                raise
+        if was_cut_off:
+            self._wait_for_the_second_signal()
 
-        serving = PerProcess(lambda: Serving([DEFAULT_QUEUE], 0))
-        background = PerProcess(lambda: start_background(self, serving.get()))
+    def _wait_for_the_second_signal(self) -> None:
+        give_up = time.monotonic() + _SECOND_SIGNAL
+        while time.monotonic() < give_up and not self._stopping():
+            time.sleep(0.02)
 
-        @huey.on_startup(name="unijob.background")  # type: ignore[untyped-decorator]
-        def count_the_worker() -> None:
-            serving.get().slots = (serving.get().slots or 0) + 1
-            background.get()
+    def _run_adopted(self, name: str, task: Any) -> object:
+        task.retries = 0  # the job has rules of its own
+        message = partial(self.app.serialize_task, task)
+        return deliver_native(
+            self, call_in(name, task), message, crashes=_crashes_of(task), hold=True, stopping=self._stopping
+        )
 
-        if adopt:
-            adopt_tasks(huey, run_adopted)
+    def _forget_the_error(self, task: Any, value: object, error: object) -> None:
+        """Huey would keep a failed job's error among its results for ever."""
+        if isinstance(error, JobFailed) and isinstance(task, _Task):
+            self.app.delete(task.id)
+
+    def _start_a_worker(self) -> None:
+        """Huey calls this in each of a process's worker threads, and they share one background."""
+        serving = self._serving.get()
+        serving.slots = (serving.slots or 0) + 1
+        self._background.get()
 
     @property
     def behind(self) -> Adapter:
@@ -123,6 +133,11 @@ class HueyAdapter(AttachedAdapter):
         return " ".join([f"huey_consumer MODULE.{self._variable} --worker-type process", *GRACEFUL_AT_SIGTERM])
 
 
+def _crashes_of(task: Any) -> int:
+    receipt = receipt_of(task)
+    return getattr(receipt, "crashes", 0)
+
+
 def _host_for(huey: Huey, task: Any) -> HostOnAnyStorage:
     if isinstance(huey.storage, RedisStorage):
         from unijob_huey.host_on_redis import HostOnRedis
@@ -134,5 +149,7 @@ def _host_for(huey: Huey, task: Any) -> HostOnAnyStorage:
 
 
 class _Task(Task):
+    """Huey's log shows it under the name of its job."""
+
     def __repr__(self) -> str:
         return f"{self.args[0]}: {self.id}" if self.args else str(super().__repr__())

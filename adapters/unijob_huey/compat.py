@@ -7,18 +7,12 @@ from typing import Any
 from urllib.parse import urlencode
 
 from huey import Huey
-from huey.consumer import Consumer
 from huey.consumer_options import ConsumerConfig
 
 log = logging.getLogger("unijob")
 
 GRACEFUL_AT_SIGTERM = ["--graceful-signal", "TERM"] if hasattr(ConsumerConfig(), "graceful_signal") else []
-"""The consumer's options for that. An older one stops gracefully only at SIGINT."""
-
-
-class ConsumerWithoutSignals(Consumer):
-    def _set_signal_handlers(self) -> None:
-        """`unijob worker` has the signals."""
+"""These options make the consumer stop gracefully at SIGTERM. An older one does so only at SIGINT."""
 
 
 def replace_task(huey: Huey, name: str, task_class: type) -> None:
@@ -27,8 +21,9 @@ def replace_task(huey: Huey, name: str, task_class: type) -> None:
 
 
 def stop_flag_of(huey: Huey) -> Callable[[], bool]:
-    """A test for whether its consumer is stopping. Huey passes that to no task and no hook."""
-    create, flags = huey.create_consumer, []
+    """Return a test for whether its consumer is stopping. Huey passes that to no task and no hook."""
+    create = huey.create_consumer
+    flags = []
 
     def create_consumer(**options: Any) -> Any:
         consumer = create(**options)
@@ -45,7 +40,7 @@ def stop_flag_of(huey: Huey) -> Callable[[], bool]:
 
 
 def receipt_of(task: Any) -> Any:
-    """What a storage that acknowledges gave with it. Tasks have that from Huey 3.5.5 on."""
+    """Return what a storage that acknowledges gave with the task. Tasks have that from Huey 3.5.5 on."""
     return getattr(task, "receipt", None)
 
 
@@ -54,7 +49,7 @@ def is_in_a_chord(message: Any) -> bool:
 
 
 def postgresql_url(storage: Any) -> str | None:
-    """Of Huey's own PostgreSQL storage, which came with Huey 3, unless a function makes its connections."""
+    """Return the URL of Huey's PostgreSQL storage, which came with Huey 3, unless a function makes its connections."""
     if not hasattr(storage, "connection_params") or not hasattr(storage, "dsn") or storage.connection:
         return None
     from psycopg.conninfo import conninfo_to_dict
@@ -77,14 +72,17 @@ def handlers_of(huey: Huey) -> list[tuple[str, Callable[..., object]]]:
 
 
 def function_of(task_class: Any) -> Any:
-    """Only the closure of its `execute` has it."""
+    """Return a task's function, which only the closure of its `execute` has."""
     return inspect.getclosurevars(task_class.execute).nonlocals.get("func", task_class.execute)
 
 
 def crontab_of(task_class: Any) -> list[list[int]]:
-    """The minutes, hours, days, months and weekdays of a periodic task; nothing for a test of the host's own."""
+    """Return a periodic task's minutes, hours, days, months and weekdays, or nothing if it has a test of its own."""
     test = inspect.getclosurevars(task_class.validate_datetime).nonlocals.get("validate_datetime")
-    if not (inspect.isfunction(test) and (found := inspect.getclosurevars(test).nonlocals.get("cron_settings"))):
+    if not inspect.isfunction(test):
+        return []
+    found = inspect.getclosurevars(test).nonlocals.get("cron_settings")
+    if not found:
         return []
     months, days, weekdays, hours, minutes = found
     return [minutes, hours, days, months, sorted({day % 7 for day in weekdays})]

@@ -21,12 +21,14 @@ TASK = "unijob.run"
 
 
 def content_of(huey: Huey, data: bytes) -> str | Callable[[], Native | str]:
+    """Return the envelope in a message, or a function that unpickles it. See `Waiting.content`."""
     return envelope_in(_decompressed(huey, data), TASK) or partial(_read, huey, data)
 
 
 def is_due_later(huey: Huey, data: bytes) -> bool:
-    """Read from the pickle's instructions, without running them. Its class, id and name come before its `eta`."""
-    if b"datetime" not in (plain := _decompressed(huey, data)):
+    """This reads the pickle's instructions, and does not run them. Its class, id and name come before its `eta`."""
+    plain = _decompressed(huey, data)
+    if b"datetime" not in plain:
         return False
     with suppress(ValueError, TypeError):
         values = (
@@ -37,14 +39,20 @@ def is_due_later(huey: Huey, data: bytes) -> bool:
         *_, kind, eta = islice(values, 7)
         if kind == "datetime" and isinstance(eta, bytes):
             due = datetime(eta)  # type: ignore[call-arg, arg-type]  # noqa: DTZ001 (the way in which a pickle makes one)
-            return (due.replace(tzinfo=UTC) if huey.utc else due).timestamp() > time.time()
+            return _aware(huey, due).timestamp() > time.time()
     return False
+
+
+def _aware(huey: Huey, moment: datetime) -> datetime:
+    """Huey keeps times without a zone."""
+    return moment.replace(tzinfo=UTC) if huey.utc else moment.astimezone()
 
 
 def _decompressed(huey: Huey, data: bytes) -> bytes:
     if getattr(huey.serializer, "comp", False):
+        decompress = zlib.decompress if huey.serializer.use_zlib else gzip.decompress
         with suppress(OSError, EOFError, zlib.error):
-            return bytes((zlib if huey.serializer.use_zlib else gzip).decompress(data))
+            return bytes(decompress(data))
     return data
 
 
@@ -82,9 +90,8 @@ def _read(huey: Huey, data: bytes) -> Native | str:
     message = huey.serializer.deserialize(data)
     if message.name == TASK:
         return str(message.args[1])
-    due, expires = (
-        moment and (moment.replace(tzinfo=UTC) if huey.utc else moment.astimezone())
-        for moment in (message.eta, message.expires_resolved)
-    )
+    due = _aware(huey, message.eta) if message.eta else None
+    expires = _aware(huey, message.expires_resolved) if message.expires_resolved else None
+    # Huey revokes one task, or all of a name.
     revoked = any(map(huey.storage.has_data_for_key, (f"r:{message.id}", f"rt:{message.name}")))
     return call_in(message.name, message, ties="is revoked" if revoked else None, due=due, expires=expires)

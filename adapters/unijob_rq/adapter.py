@@ -26,7 +26,7 @@ from unijob.adapter import (
 )
 from unijob.errors import ConfigurationError
 from unijob_rq.compat import around_work, enqueue_in_pipeline
-from unijob_rq.host import RUN, HostQueues
+from unijob_rq.host import PRIORITY_SUFFIX, RUN, HostQueues
 from unijob_rq.job import ENVELOPE, NO_LIMIT, message_id
 from unijob_rq.native import adopt_functions
 from unijob_rq.stock import in_a_stock_worker
@@ -87,9 +87,8 @@ class RQAdapter(HostQueues):
     def worker_command(self, queues: Sequence[str]) -> str:
         names = [rq.name for queue in queues for rq in self._rq_queues(queue)]
         options = ' --url "$REDIS_URL"'
-        if chosen := self._serializer:
-            path = f"{chosen.__module__}.{chosen.__qualname__}" if isinstance(chosen, type) else chosen
-            options += f" --serializer {getattr(path, '__name__', path)}"
+        if self._serializer:
+            options += f" --serializer {_import_path(self._serializer)}"
         return f"rq worker --config MODULE{options} {' '.join(names)}"
 
     def risks(self, queues: Sequence[str]) -> list[str]:
@@ -121,14 +120,22 @@ class RQAdapter(HostQueues):
         return job
 
 
+def _import_path(serializer: Any) -> str:
+    """RQ takes a class, a module or the path of either."""
+    if isinstance(serializer, type):
+        return f"{serializer.__module__}.{serializer.__qualname__}"
+    return str(getattr(serializer, "__name__", serializer))
+
+
 def run() -> None:
-    """What a stock RQ worker calls for every job."""
+    """A stock RQ worker calls this for every job."""
     job = get_current_job()
     assert job is not None
-    # A worker that has loaded no application can still put the job off until one that has comes along.
-    adapter = load_application(RQAdapter) or RQAdapter(
-        job.connection, serializer=job.serializer, priorities=job.origin[-3:-1] == ".p"
-    )
+    adapter = load_application(RQAdapter)
+    if adapter is None:
+        # A worker that has loaded no application can still put the job off until one that has comes along.
+        priorities = bool(PRIORITY_SUFFIX.search(job.origin))
+        adapter = RQAdapter(job.connection, serializer=job.serializer, priorities=priorities)
     assert isinstance(adapter, RQAdapter)
     adapter._in_worker = True  # also in a process that the worker has spawned
     with reporting("rq.worker"), in_a_stock_worker(job) as stopping:

@@ -33,6 +33,9 @@ from unijob_rq.stock import FAILURE_KEPT
 
 RUN = "unijob_rq.run"
 
+PRIORITY_SUFFIX = re.compile(r"\.p\d\Z")
+"""With priorities, this ends the RQ queues of all but the default one."""
+
 
 class HostQueues(RedisQueues):
     front = "L"
@@ -41,7 +44,8 @@ class HostQueues(RedisQueues):
 
     def __init__(self, connection: Redis, serializer: Any, priorities: bool) -> None:
         self.url, self.client = borrow("rq", connection)
-        self._serializer, self._priorities = serializer, priorities
+        self._serializer = serializer
+        self._priorities = priorities
         self._rq_queue = cache(self._make_rq_queue)
         self._promoter = Promoter()
 
@@ -61,16 +65,19 @@ class HostQueues(RedisQueues):
         ids = [id for id, _ in entries]
         scheduled = any(key == rq.scheduled_job_registry.key for rq in self._rq_queues(queue))
         with self.talking() as client:
-            metas, made = (field_of_each(client, ids, field) for field in ("meta", "created_at"))
-        return [
-            exists
-            and Waiting(
-                queue,
-                envelope_in(meta or b"", ENVELOPE) or partial(self._native, id, score if scheduled else None),
-                delayed=score > time.time() if scheduled else bool(score),
-            )
-            for (id, score), meta, exists in zip(entries, metas, made, strict=True)
-        ]
+            metas = field_of_each(client, ids, "meta")
+            times_of_creation = field_of_each(client, ids, "created_at")
+        found: list[Waiting | None] = []
+        for (id, score), meta, created_at in zip(entries, metas, times_of_creation, strict=True):
+            if not created_at:  # the job is gone, and only its id is left
+                found.append(None)
+                continue
+            # In the scheduled registry the score is the due time. Elsewhere only a job that waits for another has one.
+            due = score if scheduled else None
+            delayed = score > time.time() if scheduled else bool(score)
+            content = envelope_in(meta or b"", ENVELOPE) or partial(self._native, id, due)
+            found.append(Waiting(queue, content, delayed=delayed))
+        return found
 
     def forget(self, key: str, pipe: Pipeline, item: bytes) -> None:
         pipe.delete(*keys_of(item.decode(errors="replace")))
@@ -82,11 +89,14 @@ class HostQueues(RedisQueues):
 
     def queues(self) -> list[str]:
         with self.talking() as client:
-            names = [each.name for each in Queue.all(client) if not each.name.startswith("unijob.rq")]  # from a URL
+            # Those with this prefix belong to an rq+redis:// URL on the same server.
+            names = [each.name for each in Queue.all(client) if not each.name.startswith("unijob.rq")]
         return [*super().queues(), *self.our_names(names)]
 
     def our_names(self, names: Sequence[str]) -> list[str]:
-        return list(dict.fromkeys(re.sub(r"\.p\d\Z", "", name) if self._priorities else name for name in names))
+        if self._priorities:
+            names = [PRIORITY_SUFFIX.sub("", name) for name in names]
+        return list(dict.fromkeys(names))
 
     def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
         counts = super().counts(queues)
@@ -118,7 +128,8 @@ class HostQueues(RedisQueues):
         return str(job.meta[ENVELOPE]) if job.func_name == RUN else call_in(job, due)
 
     def _rq_queues(self, queue: str) -> list[Queue]:
-        return [self._rq_queue(queue, level) for level in (PRIORITIES if self._priorities else [DEFAULT_PRIORITY])]
+        levels = PRIORITIES if self._priorities else [DEFAULT_PRIORITY]
+        return [self._rq_queue(queue, level) for level in levels]
 
     def _make_rq_queue(self, queue: str, priority: int) -> Queue:
         name = f"{queue}.p{priority}" if self._priorities and priority != DEFAULT_PRIORITY else queue

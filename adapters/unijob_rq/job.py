@@ -10,11 +10,12 @@ from rq.results import Result
 from rq.serializers import JSONSerializer
 
 ENVELOPE = "unijob"
-"""The field of the job's hash. The envelope is not among the arguments, which RQ and its dashboards show."""
+"""This field holds the envelope. The envelope is not among the arguments, which RQ and its dashboards show."""
 
 PARKED = "parked-"
-"""Starts the id of the stand-in that shows a parked job in RQ's failed registry."""
+"""This starts the id of the stand-in that shows a parked job in RQ's failed registry."""
 
+# This Lua expression gives the size of the job whose id is in `item`.
 BODY_SIZE = " + ".join(
     f"redis.call('HSTRLEN', '{Job.redis_job_namespace_prefix}' .. item, '{field}')"
     for field in (ENVELOPE, "meta", "data")
@@ -30,7 +31,7 @@ def rq_queue(name: str, connection: Redis, serializer: Any) -> Queue:
 
 
 def describe(id: str, name: str, origin: str, status: JobStatus, connection: Redis) -> Job:
-    """A job that shows the real name and has no arguments."""
+    """Make a job that shows the real name and has no arguments."""
     return Job.create(
         name,
         id=id,
@@ -44,7 +45,7 @@ def describe(id: str, name: str, origin: str, status: JobStatus, connection: Red
 
 
 def message_id(envelope_id: str) -> str:
-    """A new one for each send, since RQ overwrites a job whose id is used again, and a retry is sent while it runs."""
+    """Each send has a new id, since RQ overwrites a job that has the same, and a retry is sent while its job runs."""
     return f"{envelope_id}-{os.urandom(4).hex()}"
 
 

@@ -15,21 +15,22 @@ _CALLBACKS = ("success_callback_name", "failure_callback_name", "stopped_callbac
 
 
 def call_in(job: Job, due: float | None = None) -> Native:
-    fields, ties = job.to_dict(include_meta=False, include_result=False), None
+    fields = job.to_dict(include_meta=False, include_result=False)
+    ties = None
     if job.instance:
         ties = "is a method of an object"
     elif job.dependency_ids or job.dependent_ids:
         ties = "is in a chain of dependencies"
     elif any(map(fields.get, _CALLBACKS)):
         ties = "has a callback, or repeats"
-    left = job.connection.ttl(job.key) if job.ttl else 0
+    seconds_left = job.connection.ttl(job.key) if job.ttl else 0
     return Native(
         name=str(job.func_name),
         id=job.id,
         args=job.args,
         kwargs=job.kwargs,
         due=datetime.fromtimestamp(due, UTC) if due else None,
-        expires=datetime.now(UTC) + timedelta(seconds=left) if left > 0 else None,
+        expires=datetime.now(UTC) + timedelta(seconds=seconds_left) if seconds_left > 0 else None,
         ties=ties,
     )
 

@@ -28,7 +28,7 @@ class DjangoRQAdapter(RQAdapter):
 
     @property
     def in_caller(self) -> bool:  # type: ignore[override]
-        """Never in a worker: the jobs that it is given need their retries and their failed set."""
+        """It is never so in a worker: the jobs that it is given need their retries and their failed set."""
         return not (self._in_worker or self._settings[DEFAULT_QUEUE].get("ASYNC", True))
 
     in_process = in_caller
@@ -40,18 +40,21 @@ class DjangoRQAdapter(RQAdapter):
     def capabilities(self, queue: str) -> Capabilities:
         if self.in_caller:
             return self._inline.capabilities(queue)
-        default, its = (
-            {k: v for k, v in self._settings.get(name, {}).items() if k not in _OWN} for name in (DEFAULT_QUEUE, queue)
-        )
+        is_on_the_same_redis = self._redis_settings(queue) == self._redis_settings(DEFAULT_QUEUE)
         fixes = {
             "queue": f'Add {queue!r} to RQ_QUEUES, with the settings of "default".',
             "priority": "django-rq has none; use a queue.",
         }
-        return replace(super().capabilities(queue), queue=its == default, fixes=fixes)
+        return replace(super().capabilities(queue), queue=is_on_the_same_redis, fixes=fixes)
+
+    def _redis_settings(self, queue: str) -> dict[str, object]:
+        return {name: value for name, value in self._settings.get(queue, {}).items() if name not in _OWN}
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
-        send = self._inline.send if self.in_caller else super().send
-        send(envelopes)
+        if self.in_caller:
+            self._inline.send(envelopes)
+        else:
+            super().send(envelopes)
 
     def store(self) -> Any:
         return None if self.in_caller else super().store()

@@ -13,12 +13,14 @@ from unijob.adapter import JobFailed, surviving_sigterm
 from unijob_engine.redis.client import borrow
 
 FAILURE_KEPT = 1
+"""For so many seconds RQ keeps its own record of a job that unijob has parked."""
+
 _LOOK_EVERY = 0.25
 
 
 @contextmanager
 def in_a_stock_worker(job: Job) -> Iterator[Callable[[], bool]]:
-    """Gives a test for whether the worker has been asked to stop."""
+    """Stand around a delivery, and give a test for whether the worker has been asked to stop."""
     asked = _AskedToStop(job)
     try:
         with surviving_sigterm(in_a_child=os.environ.get("RQ_JOB_ID") == job.id) as signalled:
@@ -30,7 +32,7 @@ def in_a_stock_worker(job: Job) -> Iterator[Callable[[], bool]]:
 
 
 class _AskedToStop:
-    """A worker notes that in its hash on Redis, which is read a few times a second at the most."""
+    """A worker notes a request to stop in its hash on Redis, which is read a few times a second at the most."""
 
     def __init__(self, job: Job) -> None:
         self._connection = job.connection

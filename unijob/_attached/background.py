@@ -11,6 +11,7 @@ from unijob._threads import Periodic
 log = logging.getLogger("unijob")
 
 _POLL_EVERY = 0.25
+_PATIENCE_AT_STOP = 1.0
 
 
 def start_background(adapter: Adapter, serving: Serving | None = None) -> ExitStack:
@@ -19,8 +20,10 @@ def start_background(adapter: Adapter, serving: Serving | None = None) -> ExitSt
     try:
         if any(settings().named(name) is adapter for name in settings().names):
             running.enter_context(start_in_worker(Role(adapter, serving or Serving(), stock=True)))
-        if promote_due := getattr(adapter, "promote_due", None):
-            running.callback(Periodic("Moving due jobs", promote_due, _POLL_EVERY).start(at_once=True).stop, 1)
+        promote_due = getattr(adapter, "promote_due", None)
+        if promote_due:
+            moving = Periodic("Moving due jobs", promote_due, _POLL_EVERY).start(at_once=True)
+            running.callback(moving.stop, _PATIENCE_AT_STOP)
     except Exception:
         log.exception("unijob is not set up rightly. The worker goes on with its own tasks.")
     return running

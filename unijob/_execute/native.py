@@ -22,11 +22,13 @@ _IN_A_CHAIN = InlineAdapter("a native chain", "The backend runs the chain; make 
 
 
 def convert(native: Native) -> Envelope:
-    """The call with its id, arguments, due time and expiry, under the job's own options."""
+    """Return the call as an envelope, with its id, due time and expiry, under the job's own options."""
     job = registry.find(native.name)
     if job is None:
         raise UnknownJob("no job has its name or alias")
-    using = {"wait_until": native.due} | ({"expires": native.expires} if native.expires else {})
+    using = {"wait_until": native.due}
+    if native.expires:
+        using["expires"] = native.expires
     envelope = prepare(job, using, native.args, dict(native.kwargs), ABSENT).envelope()
     id = native.id if JOB_ID.match(native.id) else sha256(native.id.encode()).hexdigest()[:32]
     return envelope.replace(id=id).with_headers(native.headers)
@@ -43,7 +45,7 @@ def deliver_native(
     stopping: Stopping = never,
     watchdog: Watchdog | None = None,
 ) -> object:
-    """`deliver`, for a task that a job has adopted. `message` gives what to park if it cannot become that job.
+    """Deliver a task that a job has adopted. `message` gives what to park if it cannot become that job.
 
     One that has ties runs inline, and its value or its own error goes to the backend: only that can go on with a
     chain, and it would do so long before a retry.

@@ -22,13 +22,15 @@ _POLLS = 20
 
 @dataclass(frozen=True)
 class Receipt:
+    """Huey keeps this with a task that it has reserved, and gives it back to acknowledge that task."""
+
     token: str
     digest: str
     crashes: int
 
 
 class Leasing:
-    """The part of a storage that is the same for all."""
+    """This mixin has what the leased storages share. Each of them adds the methods that raise here."""
 
     blocking = True  # `reserve` does its own waiting
 
@@ -132,12 +134,14 @@ class LeasedHuey(Huey):
                 self.storage.let_go(receipt)
 
     def read_schedule(self, timestamp: datetime | None = None) -> list[Any]:
-        """Called once a second by the consumer's scheduler, which is left nothing to enqueue."""
+        """The consumer's scheduler calls this once a second, and is left nothing to enqueue."""
         if not isinstance(self.storage, Leasing):  # immediate mode
             return list(super().read_schedule(timestamp))
         storage: Any = self.storage
         storage.reap()
-        for key, data in storage.due(timestamp or datetime.now(UTC if self.utc else None).replace(tzinfo=None)):
+        if timestamp is None:
+            timestamp = datetime.now(UTC if self.utc else None).replace(tzinfo=None)
+        for key, data in storage.due(timestamp):
             try:
                 priority = self.deserialize_task(data).priority
             except Exception:

@@ -16,6 +16,9 @@ from unijob_engine.redis.client import borrow
 from unijob_engine.redis.leases import FUNCTIONS, RedisLeases
 from unijob_huey.leased.base import LeasedHuey, Leasing, Receipt
 
+# With priorities, the stock class puts the time before each task, which orders it among its equals.
+_STAMP = struct.Struct(">Q")
+
 # KEYS: those of the leases, and the queue. ARGV: its kind, a token and the lease. A list's items have the score 0.
 _CLAIM = f"""{FUNCTIONS}
 local popped = ARGV[1] == 'list' and {{redis.call('RPOP', KEYS[4]), 0}} or redis.call('ZPOPMIN', KEYS[4])
@@ -35,7 +38,8 @@ class _RedisStorage(Leasing, RedisStorage):
         keys = [*(f"huey.{kind}.{self.name}" for kind in ("leases", "held", "crashes")), self.queue_key]
         put_back = f"local score, item = string.match(held, '^(%S+) (.*)$') redis.call({_PUSH[self.kind]}) return item"
         self._leases = RedisLeases(self.conn, keys, put_back)
-        self._claim, self._promote = map(self.conn.register_script, (_CLAIM, _PROMOTE))
+        self._claim = self.conn.register_script(_CLAIM)
+        self._promote = self.conn.register_script(_PROMOTE)
 
     def make_presence(self) -> Presence:
         return RedisPresence(cache(lambda: borrow("huey", self.conn)[1]))
@@ -45,7 +49,8 @@ class _RedisStorage(Leasing, RedisStorage):
         if not found:
             return None
         item, crashes = found
-        return item if self.kind == "list" else item[8:], Receipt(token, digest(item), int(crashes))
+        data = item if self.kind == "list" else item[_STAMP.size :]
+        return data, Receipt(token, digest(item), int(crashes))
 
     def renew(self, tokens: list[str]) -> None:
         self._leases.renew(tokens)
@@ -66,8 +71,9 @@ class _RedisStorage(Leasing, RedisStorage):
         return [(None, data) for data in self.conn.zrangebyscore(self.schedule_key, "-inf", self.convert_ts(now))]
 
     def promote(self, key: None, data: bytes, priority: int | None) -> None:
-        stamped = struct.pack(">Q", time.time_ns() // 1000) + data  # the stock class's order among equals
-        command = ["LPUSH", data] if self.kind == "list" else ["ZADD", -(priority or 0), stamped]
+        command: list[Any] = ["LPUSH", data]
+        if self.kind == "zset":
+            command = ["ZADD", -(priority or 0), _STAMP.pack(time.time_ns() // 1000) + data]
         self._promote([self.schedule_key, self.queue_key], [data, *command])
 
 
@@ -76,12 +82,12 @@ class _PriorityRedisStorage(_RedisStorage, PriorityRedisStorage):
 
 
 class LeasedRedisHuey(LeasedHuey):
-    """In place of RedisHuey."""
+    """Use it in place of RedisHuey."""
 
     storage_class = _RedisStorage
 
 
 class LeasedPriorityRedisHuey(LeasedHuey):
-    """In place of PriorityRedisHuey."""
+    """Use it in place of PriorityRedisHuey."""
 
     storage_class = _PriorityRedisStorage

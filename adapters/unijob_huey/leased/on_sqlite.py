@@ -26,6 +26,7 @@ class _SqliteStorage(Leasing, SqliteStorage):
         return Presence() if self.filename == ":memory:" else FilePresence(Path(self.filename))
 
     def claim(self, token: str) -> tuple[bytes, Receipt] | None:
+        # An idle worker only reads, and so takes no lock.
         if not self.sql(task_table.FIRST, (self.name,), results=True):
             return None
         with self.db(commit=True) as db:
@@ -34,7 +35,8 @@ class _SqliteStorage(Leasing, SqliteStorage):
                 return None
             given, crashes = _LEASES.hold(db, self.name, row)
             db.execute("update lease set token = ? where token = ?", (token, given))
-        return row[2], Receipt(token, digest(row[2]), crashes)
+        _, _, data = row
+        return data, Receipt(token, digest(data), crashes)
 
     def renew(self, tokens: list[str]) -> None:
         with self.db(commit=True) as db:
@@ -67,6 +69,6 @@ class _SqliteStorage(Leasing, SqliteStorage):
 
 
 class LeasedSqliteHuey(LeasedHuey):
-    """In place of SqliteHuey."""
+    """Use it in place of SqliteHuey."""
 
     storage_class = _SqliteStorage
