@@ -4,7 +4,6 @@ import struct
 import time
 from collections.abc import Collection
 from datetime import datetime
-from functools import cache
 from typing import Any
 
 from huey.storage import PriorityRedisStorage, RedisStorage
@@ -12,7 +11,6 @@ from huey.storage import PriorityRedisStorage, RedisStorage
 from unijob._leases import digest
 from unijob._timings import timings
 from unijob.store.presence import Presence, RedisPresence
-from unijob_engine.redis.client import borrow
 from unijob_engine.redis.leases import FUNCTIONS, RedisLeases
 from unijob_huey.leased.base import LeasedHuey, Leasing, Receipt
 
@@ -42,7 +40,7 @@ class _RedisStorage(Leasing, RedisStorage):
         self._promote = self.conn.register_script(_PROMOTE)
 
     def make_presence(self) -> Presence:
-        return RedisPresence(cache(lambda: borrow("huey", self.conn)[1]))
+        return RedisPresence(lambda: self.conn)
 
     def claim(self, token: str) -> tuple[bytes, Receipt] | None:
         found = self._claim(self._leases.keys, [self.kind, token, timings.lease])
