@@ -1,6 +1,8 @@
 """Measures unijob from a URL beside each backend used directly, on private servers.
 
-A whole run rewrites the shipped results, docs/performance.md and the matrix. With set-ups named, it only prints.
+With no flag, it measures throughput, from a URL and attached. Each flag names other sections to measure instead, and
+they can be combined. A run rewrites the shipped results, docs/performance.md and the matrix. With set-ups named, it
+only prints.
 """
 
 import argparse
@@ -22,6 +24,7 @@ from pathlib import Path
 import psutil
 
 import ceilings
+import costs
 import outbox
 import regenerate
 import report
@@ -72,10 +75,8 @@ class Lab:
             peak = max(peak, watched.memory_info().rss)
             time.sleep(0.02)
         took = time.perf_counter() - began
-        assert (process.returncode, open_url(arguments[-1], spec["name"]).counts(["default"])["default"].ready) == (
-            0,
-            count,
-        )
+        assert process.returncode == 0
+        assert open_url(arguments[-1], spec["name"]).counts(["default"])["default"].ready == count
         self.redis.client().flushall()
         return took, peak / 2**20
 
@@ -99,12 +100,17 @@ def run_trial(what, spec):
 def features(lab):
     """Slow rates leave the machine idle, so several are measured at once."""
     rates = {f"{each.title}, {view}": {} for each in SET_UPS for view in ("URL", "attached")}
-    for rate, seconds, at_once in [((1, 3), 15, 7), ((10, 1), 12, 5), ((100, 1), 6, 1)]:
+    both_views, from_a_url = [("URL", "ours"), ("attached", "attaching")], [("URL", "ours")]
+    for rate, seconds, at_once, views in [
+        ((1, 3), 15, 7, both_views),
+        ((10, 1), 12, 5, both_views),
+        ((100, 1), 6, 1, from_a_url),
+    ]:
         specs = {
             f"{each.title}, {view}": lab.spec(each, side)
             | {"rate": rate, "seconds": seconds, "store": lab.redis.url if each.broker == "amqp" else None}
             for each in SET_UPS
-            for view, side in [("URL", "ours"), ("attached", "attaching")][: 1 if rate[0] == 100 else 2]
+            for view, side in views
         }
         with ThreadPoolExecutor(at_once) as threads:
             for title, figures in zip(specs, threads.map(partial(run_trial, "paced"), specs.values()), strict=True):
@@ -137,25 +143,38 @@ def fastest(lab, set_up, side, measure):
     return max(pools, key=lambda pool: lab.trial(set_up, side, "throughput", pool=pool)["drain"])
 
 
-def throughput(lab, set_ups, rounds, attached_to=None):
-    """`attached_to` is an earlier result, whose stock pools both sides then use."""
-    ours, rows = "attaching" if attached_to else "ours", {}
+def throughput(lab, set_ups, rounds):
+    """Three sides in each round: from a URL, attached, and the backend alone, with which both are compared."""
+    from_a_url, attached = {}, {}
     with progress("Throughput", rounds * len(set_ups)) as advance:
         for set_up in set_ups:
-            if attached_to:
-                pools = dict.fromkeys(["ours", "direct"], attached_to[set_up.title]["pools"]["direct"])
-            else:
-                pools = {
-                    side: {each: fastest(lab, set_up, side, each) for each in POOLS} for side in ("ours", "direct")
-                }
-            row = rows[set_up.title] = {"broker": set_up.broker, "pools": pools, "ours": [], "direct": []}
+            ours, stock = ({each: fastest(lab, set_up, side, each) for each in POOLS} for side in ("ours", "direct"))
+            pools = {"ours": ours, "direct": stock, "attaching": stock}
+            rows = {side: _empty_row(set_up, pools[side], stock) for side in ("ours", "attaching")}
             for number in range(rounds):
-                singles = lab.trial(set_up, ours, "singles")
-                for side, module in [("ours", ours), ("direct", "direct")][:: 1 if number % 2 else -1]:
-                    one, many = (lab.trial(set_up, module, "throughput", pool=pool) for pool in pools[side].values())
-                    row[side].append(one | {"single": singles[module], "drain_16": many["drain"]})
+                order = list(pools) if number % 2 else reversed(pools)
+                figures = {side: _send_and_drain(lab, set_up, side, pools[side]) for side in order}
+                for side, row in rows.items():
+                    singles = lab.trial(set_up, side, "singles")
+                    row["ours"].append(figures[side] | {"single": singles[side]})
+                    row["direct"].append(figures["direct"] | {"single": singles["direct"]})
                 advance()
-    return rows
+            from_a_url[set_up.title], attached[set_up.title] = rows["ours"], rows["attaching"]
+    return {"rows": from_a_url, "attached": attached}
+
+
+def _empty_row(set_up, ours, stock):
+    return {"broker": set_up.broker, "pools": {"ours": ours, "direct": stock}, "ours": [], "direct": []}
+
+
+def _send_and_drain(lab, set_up, side, pools):
+    one, sixteen = (lab.trial(set_up, side, "throughput", pool=pools[each]) for each in ("drain", "drain_16"))
+    return one | {"drain_16": sixteen["drain"]}
+
+
+def costs_of(module):
+    printed = subprocess.check_output([sys.executable, HERE / "costs.py", module], cwd=HERE, text=True)
+    return [json.loads(line) for line in printed.splitlines()]
 
 
 def waiting(lab, rounds):
@@ -168,50 +187,70 @@ def waiting(lab, rounds):
     return found
 
 
+def main_sections(lab, rounds):
+    return {
+        "date": f"{datetime.now(UTC):%Y-%m-%d}",
+        "machine": f"{platform.system()} ({platform.machine()}, {os.cpu_count()} cores)",
+        "python": platform.python_version(),
+        **throughput(lab, SET_UPS, rounds),
+        "ceilings": lab.ceilings(),
+        "many_queues": costs_of("many_queues"),
+    }
+
+
+def workers(lab, rounds):
+    return {
+        "waiting": waiting(lab, rounds),
+        "idle": {each.title: lab.trial(each, "ours", "idle") for each in SET_UPS},
+        "imports": import_times(),
+    }
+
+
+def costs_of_features(lab):
+    rows = [row for module in costs.OF_FEATURES for row in costs_of(module)]
+    return {"costs": rows, "outbox": outbox.measure(lab.folder, lab.redis.url)}
+
+
+def save(data):
+    rounded = json.loads(json.dumps(data), parse_float=lambda text: round(float(text), 2))
+    RESULTS.write_text(json.dumps(rounded, indent=1) + "\n")
+    return rounded
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "only", nargs="*", metavar="SET-UP", help="such as huey+redis; then only throughput is measured"
-    )
+    parser.add_argument("only", nargs="*", metavar="SET-UP", help="such as huey+redis; only throughput is measured")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--scale", action="store_true", help="measure the growth with size instead, in ten minutes")
-    parser.add_argument("--attached", action="store_true", help="measure attaching and the outbox instead")
-    parser.add_argument("--features", action="store_true", help="measure rates and flows instead")
+    parser.add_argument("--workers", action="store_true", help="jobs that wait, idle workers and importing")
+    parser.add_argument("--costs", action="store_true", help="the outbox, and features together and at size")
+    parser.add_argument("--features", action="store_true", help="rates and flows")
+    parser.add_argument("--scale", action="store_true", help="the growth with the size of a backlog")
     parser.add_argument("--render", action="store_true", help="only rewrite the pages")
     given = parser.parse_args()
     names = {f"{each.host}+{each.broker}": each for each in SET_UPS}
     if unknown := set(given.only) - set(names):
         parser.error(f"no set-up is named {', '.join(unknown)}; choose from {', '.join(names)}")
-    data = json.loads(RESULTS.read_text())
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        lab = None if given.render else Lab(Path(folder), stack)
-        way = {"attached_to": data["rows"]} if given.attached else {}
-        if given.only:
-            rows = throughput(lab, [names[name] for name in given.only], given.rounds, **way)
-            return print(report.throughput(data | {"rows": rows}))
-        if given.scale:
-            data["scale"] = scale(lab)
-        elif given.features:
-            data |= features(lab)
-        elif given.attached:
-            data["attached"] = throughput(lab, SET_UPS, given.rounds, **way)
-            data["outbox"] = outbox.measure(lab.folder, lab.redis.url)
-        elif lab:
-            data |= {
-                "date": f"{datetime.now(UTC):%Y-%m-%d}",
-                "machine": f"{platform.system()} ({platform.machine()}, {os.cpu_count()} cores)",
-                "python": platform.python_version(),
-                "rows": throughput(lab, SET_UPS, given.rounds),
-                "waiting": waiting(lab, given.rounds),
-                "idle": {each.title: lab.trial(each, "ours", "idle") for each in SET_UPS},
-                "ceilings": lab.ceilings(),
-                "imports": import_times(),
-            }
-    RESULTS.write_text(
-        json.dumps(json.loads(json.dumps(data), parse_float=lambda text: round(float(text), 2)), indent=1) + "\n"
-    )
+    sections = {
+        "workers": partial(workers, rounds=given.rounds),
+        "costs": costs_of_features,
+        "features": features,
+        "scale": lambda lab: {"scale": scale(lab)},
+    }
+    chosen = [measure for flag, measure in sections.items() if getattr(given, flag)]
+    shipped = data = json.loads(RESULTS.read_text())
+    if not given.render:
+        with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+            lab = Lab(Path(folder), stack)
+            if given.only:
+                set_ups = [names[name] for name in given.only]
+                print(report.progress(shipped, throughput(lab, set_ups, given.rounds) | {"ceilings": lab.ceilings()}))
+                return
+            for measure in chosen or [partial(main_sections, rounds=given.rounds)]:
+                data = save(data | measure(lab))  # at once, so that a later failure loses nothing
+        if not chosen:
+            print(report.progress(shipped, data), report.many_queues(data), sep="\n")
     report.rewrite(data)
-    return regenerate.render()
+    regenerate.render()
 
 
 def moves(lab):

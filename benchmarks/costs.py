@@ -15,7 +15,8 @@ from pathlib import Path
 
 from support.servers import RabbitMQ, Redis
 
-MODULES = ["many_queues", "waiting", "ending", "outbox"]
+OF_FEATURES = ["waiting", "ending", "outbox"]
+MODULES = ["many_queues", *OF_FEATURES]
 
 
 @dataclass

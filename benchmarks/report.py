@@ -81,16 +81,60 @@ def bulk_and_idle(data):
 
 
 def rabbitmq(data):
-    row = data["rows"]["Dramatiq, RabbitMQ"]
+    bare, rows = data["ceilings"]["holding one"], data["rows"]
     rates = {
         "A bare consumer that only acknowledges, holding two": data["ceilings"]["holding two"],
-        "Dramatiq directly, holding two": rate(row, "direct", "drain"),
-        "The bare consumer, holding one": data["ceilings"]["holding one"],
-        "unijob on Dramatiq, holding one": rate(row, "ours", "drain"),
+        "Dramatiq directly, holding two": rate(rows["Dramatiq, RabbitMQ"], "direct", "drain"),
+        "The bare consumer, holding one": bare,
+        "unijob on Celery, holding one": rate(rows["Celery, RabbitMQ"], "ours", "drain"),
+        "unijob on Dramatiq, holding one": rate(rows["Dramatiq, RabbitMQ"], "ours", "drain"),
     }
-    return markdown_table(
-        [["Consumer", "µs a message"], *([name, f"{1e6 / each:.0f}"] for name, each in rates.items())]
-    )
+    lines = [[name, f"{1e6 / each:.0f}", f"{each / bare:.2f}"] for name, each in rates.items()]
+    return markdown_table([["Consumer", "µs a message", "Rate over the bare one's that holds one"], *lines])
+
+
+def progress(before, now):
+    """For the terminal: this run's tables, and its draining beside that of the results that it replaces."""
+    lines = []
+    for view, key in [("URL", "rows"), ("attached", "attached")]:
+        for title, row in now[key].items():
+            cells = [_change(before[key][title], row, measure) for measure in ("drain", "drain_16")]
+            of_bare = rate(row, "ours", "drain") / now["ceilings"]["holding one"]
+            lines.append([title, view, *cells, f"{of_bare:.2f}" if (row["broker"], view) == ("amqp", "URL") else ""])
+    headings = ["Set-up", "View", MEASURES["drain"], MEASURES["drain_16"], "Of the bare consumer that holds one"]
+    tables = {
+        "From a URL": throughput(now),
+        "Attached": attached(now),
+        "Before and now": markdown_table([headings, *lines]),
+    }
+    return "\n".join(f"{title}\n\n{table}" for title, table in tables.items())
+
+
+def _change(before, now, measure):
+    old, new = median(ratios(before, measure)), median(ratios(now, measure))
+    rates = " to ".join(f"{rate(row, 'ours', measure):,.0f}" for row in (before, now))
+    return f"{old:.2f} to {new:.2f} of stock ({new / old:.2f} times); {rates} a second"
+
+
+def many_queues(data):
+    return _costs(data["many_queues"])
+
+
+def costs(data):
+    return _costs(data["costs"])
+
+
+def _costs(rows):
+    def line(row):
+        (_, base), (_, other) = row["base"], row["other"]
+        figures = [f"{label}: {_figure(figure)}" for label, figure in (row["base"], row["other"])]
+        return [row["case"], row["unit"], *figures, f"**{other / base:.2f}**" if base > 0 else ""]
+
+    return markdown_table([["Case", "Measured in", "Base", "Compared with it", "Ratio"], *map(line, rows)])
+
+
+def _figure(number):
+    return f"{number:,.0f}" if abs(number) >= 100 else f"{number:.3g}"
 
 
 def imports(data):

@@ -186,10 +186,5 @@ def million():
 
 
 if __name__ == "__main__":
-    print(
-        json.dumps(
-            {each.__name__: each for each in (throughput, waiting, singles, paced, chord, idle, scale, million)}[
-                sys.argv[1]
-            ]()
-        )
-    )
+    trials = {each.__name__: each for each in (throughput, waiting, singles, paced, chord, idle, scale, million)}
+    print(json.dumps(trials[sys.argv[1]]()))
