@@ -54,9 +54,7 @@ def of_consuming(server, held):
             channel.basic_publish(amqp.Message(MESSAGE, delivery_mode=2, priority=4), routing_key="ceiling")
         channel.tx_commit()
         consuming = connection.channel()
-        consuming.basic_qos(
-            0, held, False
-        )  # for this consumer alone, which is faster, and as a worker of one queue has it
+        consuming.basic_qos(0, held, False)  # for this consumer alone, as a worker of one queue has it
         began = time.perf_counter()
         consuming.basic_consume("ceiling", callback=lambda each: taken.append(consuming.basic_ack(each.delivery_tag)))
         while len(taken) < COUNT:

@@ -26,8 +26,8 @@ def waiting_on(site, name):
 
 
 def test_a_certificate_logs_in_without_a_password(make_site):
-    site = make_site("dramatiq+amqp", tls=True)
-    anonymous = "dramatiq+amqps://" + site.url.partition("@")[2]
+    site = make_site("celery+amqp", tls=True)
+    anonymous = "celery+amqps://" + site.url.partition("@")[2]
     site.url = f"{anonymous}&certfile={site.server.client_certificate}&auth_mechanism=external"
     site.configure()
     jobs.note.enqueue("certified")

@@ -49,7 +49,7 @@ class RedisEngine(RedisQueues):
         self.front, self.body_size = format.front, format.body_size
         self._translating = url.translating(RedisError, OSError)
         self._raw = RawPipeline(self.client)
-        self._fetching = scripts.ack_and_fetch(format.front, "false")
+        self._fetching = scripts.ack_and_fetch(format.front, format.body)
         self._without_ready_jobs = QuietQueues()
         self._with_nothing_due = QuietQueues()
         self._next_survey = 0.0
@@ -169,9 +169,9 @@ class RedisEngine(RedisQueues):
         reply = self._script(self._fetching, arguments, queues, before=deletes)
         if not reply:
             return None
-        text = reply
+        text, body = reply if isinstance(reply, list) else (reply, None)
         place, priority, crashes, item = text.split(b" ", 3)
-        return Delivery(queues[int(place)], int(priority), token, item, int(crashes))
+        return Delivery(queues[int(place)], int(priority), token, item, int(crashes), body=body)
 
     def renew(self, deliveries: Sequence[Delivery]) -> None:
         with self.talking():
