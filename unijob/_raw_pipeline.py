@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from redis import VERSION, Redis
+from redis import VERSION, Redis, ResponseError
 
 from unijob._fork import PerProcess
 
@@ -34,18 +34,31 @@ class RawPipeline:
         self._warm: PerProcess[deque[tuple[Any, float]]] = PerProcess(deque)
 
     def run(self, packed: list[bytes]) -> Any:
-        """Send them at once, and return the last one's reply. Nothing is sent twice."""
-        connection = self._connection(warm := self._warm.get())
+        """Send them at once, and return the last one's reply. It raises the first error."""
+        replies = self.replies(packed)
+        for reply in replies:
+            if isinstance(reply, ResponseError):
+                raise reply
+        return replies[-1]
+
+    def replies(self, packed: list[bytes]) -> list[Any]:
+        """Send them at once, and return each one's reply or `ResponseError`. Nothing is sent twice."""
+        warm = self._warm.get()
+        connection = self._connection(warm)
+        replies = []
         try:
             connection.send_packed_command([b"".join(packed)], check_health=False)
             for _ in packed:
-                reply = connection.read_response()
+                try:
+                    replies.append(connection.read_response())
+                except ResponseError as error:
+                    replies.append(error)
         except BaseException:
             connection.disconnect()  # replies may be left unread
             self._pool.release(connection)
             raise
         warm.append((connection, time.monotonic()))
-        return reply
+        return replies
 
     def _connection(self, warm: deque[tuple[Any, float]]) -> Any:
         while True:

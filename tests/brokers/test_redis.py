@@ -8,6 +8,7 @@ import unijob
 from support.servers import Redis, free_port
 from unijob._config.settings import settings
 from unijob.adapter import Failure, Parked
+from unijob.errors import BrokerError, SendRefused
 from unijob_contract import jobs
 from unijob_contract.waiting import wait_for
 
@@ -93,6 +94,26 @@ def test_a_server_that_refuses_keys_in_several_slots_is_noticed(server, tmp_path
         unijob.configure(f"huey+{hidden}")
         [problem] = settings().adapter.missing_rights(["default"])
     assert "keys are in several slots" in problem
+
+
+@pytest.mark.parametrize("name", ["rq+redis", "attached-celery+redis"])
+def test_a_send_says_which_jobs_were_refused_and_sends_the_others(make_site, name):
+    site = make_site(name)
+    first, last, delayed = (jobs.note.using(wait=wait).prepare(wait).envelope() for wait in (0, 0, 3600))
+    blocked = jobs.mail.using(wait=3600).prepare("blocked").envelope()
+    site.adapter.client.set(site.adapter.key("mail", "delayed"), "another program's")
+    for send in (site.adapter.send, site.adapter.resend):
+        with pytest.raises(SendRefused, match="'mail': WRONGTYPE") as caught:
+            send([first, blocked, delayed, last])
+        assert caught.value.refused == {blocked.id}
+        assert caught.value.confirmed == {first.id, delayed.id, last.id}
+    assert site.counts().ready == 4
+
+    with site.server.full(), pytest.raises(BrokerError, match="maxmemory") as caught:
+        site.adapter.send([first])
+    assert not isinstance(caught.value, SendRefused)
+    assert not caught.value.confirmed
+    site.adapter.client.delete(site.adapter.key("mail", "delayed"))
 
 
 def test_a_job_among_a_thousand_queues_takes_no_more_commands_than_among_ten(make_site):

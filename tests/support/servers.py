@@ -191,7 +191,10 @@ class RabbitMQ(Server):
             self.epmd_port = free_port()
             self.epmd = subprocess.Popen(["epmd", "-address", "127.0.0.1", "-port", str(self.epmd_port)], **options)
         settings = f'{{default_user, <<"tests">>}}, {{default_pass, <<"{PASSWORD}">>}}'
-        settings += self.extra and f", {self.extra}"
+        # A delay that ends while the server starts can miss its queue, and would be tried again after three minutes.
+        settings += ", {dead_letter_worker_publisher_confirm_timeout, 10000}"
+        if self.extra:
+            settings += f", {self.extra}"
         plugins = ""
         if self.certificates:
             settings += self._tls_settings()

@@ -3,7 +3,7 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import cache, lru_cache
 from itertools import islice
@@ -26,7 +26,7 @@ from unijob_engine.redis.client import connect
 from unijob_engine.redis.cursor import PUT_BACK, Entry
 from unijob_engine.redis.format import RedisFormat
 from unijob_engine.redis.leases import RedisLeases
-from unijob_engine.redis.queues import RedisQueues
+from unijob_engine.redis.queues import Part, RedisQueues
 from unijob_engine.redis.quiet import QuietQueues
 
 _LISTEN = b"4"  # seconds, which have to be fewer than a request may take
@@ -97,20 +97,34 @@ class RedisEngine(RedisQueues):
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
         """In no transaction, since each command leaves the keys in a state that workers can use."""
+        if not envelopes:
+            return
+        queues = {envelope.queue for envelope in envelopes}
+        packed, parts = list(map(self._noting, queues)), []
+        for group, commands in self._commands_for(envelopes):
+            parts.append(Part(group, slice(len(packed), len(packed) + len(commands))))
+            packed += map(pack, commands)
+        packed += map(self._ringing, queues)
+        with self._translating if self._vetted else self.talking():
+            replies = self._raw.replies(packed)
+        self._require_taken(parts, replies)
+
+    def _commands_for(self, envelopes: Sequence[Envelope]) -> Iterator[tuple[list[Envelope], Sequence[Command]]]:
+        """The jobs that go to one key share their commands."""
         ready: dict[tuple[str, int], list[Envelope]] = defaultdict(list)
-        delayed: dict[str, list[bytes]] = defaultdict(list)
+        delayed: dict[str, list[tuple[float, Envelope]]] = defaultdict(list)
         for envelope in envelopes:
-            if envelope.run_at and (due := envelope.run_at.timestamp()) > time.time():
-                delayed[envelope.queue] += repr(due).encode(), envelope.dumps().encode()
+            if envelope.run_at and envelope.run_at.timestamp() > time.time():
+                delayed[envelope.queue].append((envelope.run_at.timestamp(), envelope))
             else:
                 ready[envelope.queue, envelope.priority].append(envelope)
-        packed: list[bytes] = []
         for (queue, priority), group in ready.items():
-            packed += self._noting(queue), *map(pack, self.format.pushes(self.ready_key(queue, priority), group))
-        for queue, members in delayed.items():
-            packed += self._noting(queue), pack([b"ZADD", self.key(queue, "delayed").encode(), *members])
-        if packed:
-            self._run([*packed, *map(self._ringing, {envelope.queue for envelope in envelopes})])
+            yield group, self.format.pushes(self.ready_key(queue, priority), group)
+        for queue, timed in delayed.items():
+            command = [b"ZADD", self.key(queue, "delayed").encode()]
+            for due, envelope in timed:
+                command += [repr(due).encode(), envelope.dumps().encode()]
+            yield [envelope for _, envelope in timed], [command]
 
     def read(self, queue: str, key: str, entries: list[Entry]) -> Sequence[Waiting | None]:
         with self.talking():

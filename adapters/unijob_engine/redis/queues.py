@@ -9,10 +9,11 @@ from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import Any, Literal, cast
+from typing import Any, Literal, NamedTuple, cast
 
 from redis import Redis, RedisError, ResponseError
 from redis.client import Pipeline
+from redis.exceptions import NoPermissionError
 
 from unijob._redis import DrainingRedis, flatten
 from unijob._redis_rights import missing_rights
@@ -29,7 +30,7 @@ from unijob.adapter import (
     Waiting,
     offset,
 )
-from unijob.errors import ConfigurationError, UnreadableMessage
+from unijob.errors import BrokerError, ConfigurationError, SendRefused, UnreadableMessage
 from unijob_engine import cursors
 from unijob_engine.cursors import BATCH_BYTES
 from unijob_engine.parking import key_of, oldest_first
@@ -38,6 +39,17 @@ from unijob_engine.redis.client import durability_risks, fields_of, place_of
 from unijob_engine.redis.cursor import PUT_BACK, Entry, RedisCursor
 
 _MOVED_AT_ONCE = 200
+
+
+class Part(NamedTuple):
+    """Some jobs of a send, and the places of their commands in its pipeline."""
+
+    envelopes: Sequence[Envelope]
+    commands: slice
+
+
+def _is_about_a_key(error: ResponseError) -> bool:
+    return isinstance(error, NoPermissionError) or "WRONGTYPE" in str(error)
 
 
 class RedisQueues(Adapter):
@@ -97,26 +109,58 @@ class RedisQueues(Adapter):
     # Sending and operating.
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
-        with self.talking(), self.client.pipeline() as pipe:  # a full Redis refuses new jobs
+        with self.talking(), self.client.pipeline() as pipe:  # not the draining client: a full Redis refuses new jobs
             pipe.multi()
-            self._add(pipe, envelopes)
-            pipe.execute()
+            parts = self._add(pipe, envelopes)
+            self._require_taken(parts, pipe.execute(raise_on_error=False))
 
     def resend(self, envelopes: Sequence[Envelope], *, front: bool = False) -> None:
-        with self.transaction() as pipe:
-            self._add(pipe, envelopes)
-            for n, ((name, *arguments), options) in enumerate(pipe.command_stack if front else ()):
-                if name in ("LPUSH", "RPUSH", b"LPUSH", b"RPUSH"):
-                    pipe.command_stack[n] = (f"{self.front}PUSH", *arguments), options
+        with self.talking() as client, client.pipeline() as pipe:
+            pipe.multi()
+            parts = self._add(pipe, envelopes)
+            if front:
+                self._push_to_the_front(pipe)
+            self._require_taken(parts, pipe.execute(raise_on_error=False))
 
-    def _add(self, pipe: Pipeline, envelopes: Sequence[Envelope]) -> None:
-        now = time.time()
+    def _push_to_the_front(self, pipe: Any) -> None:
+        """Turn the pushes that the backend has queued on the pipeline to the end that it pops."""
+        for place, ((name, *arguments), options) in enumerate(pipe.command_stack):
+            if name in ("LPUSH", "RPUSH", b"LPUSH", b"RPUSH"):
+                pipe.command_stack[place] = (f"{self.front}PUSH", *arguments), options
+
+    def _add(self, pipe: Pipeline, envelopes: Sequence[Envelope]) -> list[Part]:
+        now, parts = time.time(), []
         pipe.sadd(self._queues_key, *{envelope.queue for envelope in envelopes})
         for envelope in envelopes:
-            if envelope.run_at and (due := envelope.run_at.timestamp()) > now:
+            start = len(pipe.command_stack)
+            due = envelope.run_at.timestamp() if envelope.run_at else now
+            if due > now:
                 self.hold(pipe, envelope, due)
             else:
                 self.push(pipe, envelope)
+            parts.append(Part([envelope], slice(start, len(pipe.command_stack))))
+        return parts
+
+    def _require_taken(self, parts: Sequence[Part], replies: Sequence[Any]) -> None:
+        """Redis runs the other commands when one fails, as on a key of another type. So say which jobs it took."""
+        errors = [reply for reply in replies if isinstance(reply, ResponseError)]
+        if not errors:
+            return
+        confirmed, refused = set[str](), set[str]()
+        for envelopes, commands in parts:
+            failed = any(isinstance(reply, ResponseError) for reply in replies[commands])
+            ids = refused if failed else confirmed
+            ids.update(envelope.id for envelope in envelopes)
+        if refused and all(map(_is_about_a_key, errors)):
+            queue = next(part.envelopes[0].queue for part in parts if part.envelopes[0].id in refused)
+            message = f"{self.url} refused a job on the queue {queue!r}: {self.url.scrub(str(errors[0]))}."
+            raise SendRefused(message, refused=refused, confirmed=confirmed)
+        try:
+            with self.url.translating(RedisError):
+                raise errors[0]
+        except BrokerError as outage:  # a full Redis is one
+            outage.confirmed = frozenset(confirmed)
+            raise
 
     def park(self, parked: Parked) -> None:
         with self.transaction() as pipe:

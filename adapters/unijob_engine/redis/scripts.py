@@ -45,8 +45,10 @@ for n = 6, #ARGV, 3 do
         if item then
             local priority = string.char(47 + place)
             local crashes = hold(stem .. 'leases', stem .. 'held', stem .. 'crashes', ARGV[4], ARGV[5], priority, item)
-            local text, body = (n - 6) / 3 .. ' ' .. priority .. ' ' .. crashes .. ' ' .. item, {body}
-            if type(body) == 'string' then return {{text, body}} end
+            local text = (n - 6) / 3 .. ' ' .. priority .. ' ' .. crashes .. ' ' .. item
+            -- The worker has to get the item even if its body is damaged, so that it can deal with it.
+            local readable, body = pcall(function() return {body} end)
+            if readable and body then return {{text, body}} end
             return text
         end
     end
