@@ -12,6 +12,7 @@ from unijob._config.registry import Declaration
 from unijob._execute.deadline import CLEAN_UP_TIME, Deadline, Watchdog, deadlines
 from unijob._execute.interrupt import Interrupt
 from unijob._execute.isolation import end_forked_child
+from unijob._hooks.flushing import flush_soon
 
 T = TypeVar("T")
 
@@ -81,6 +82,7 @@ class Call:
     def _kill_soon(self) -> None:
         """A request on the job's own thread comes from the job, or from a worker that sees to the kill itself."""
         if self._thread not in (None, threading.get_ident()):
+            flush_soon()
             with self._lock:
                 if self._thread:
                     self._watch(CLEAN_UP_TIME)

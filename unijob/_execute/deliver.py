@@ -13,6 +13,7 @@ from unijob._execute.deadline import Watchdog
 from unijob._execute.execute import execute
 from unijob._execute.perform import run
 from unijob._execute.programs import Programs, kill_programs_of
+from unijob._hooks.flushing import flush_soon
 from unijob._job.outcome import Outcome
 from unijob._job.run import Stopping, never
 from unijob._serialization.envelope import Envelope
@@ -80,8 +81,14 @@ def _run_unless_stopping(
     if stopping():
         return Outcome("interrupted", envelope)
     programs = Programs(envelope.id)
+
+    def on_timeout() -> None:
+        programs.note_timeout()
+        if watchdog:  # which kills this process unless the job stops
+            flush_soon()
+
     with programs:
-        return run(job, envelope, adapter, stopping, watchdog, programs.note_timeout)
+        return run(job, envelope, adapter, stopping, watchdog, on_timeout)
 
 
 def report_death(adapter: Adapter, payload: str | bytes, queue: str, *, timed_out: bool) -> None:

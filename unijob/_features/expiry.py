@@ -12,6 +12,7 @@ from unijob import _clock
 from unijob._features.base import best_effort, store_for, waiting_for_the_store
 from unijob._job.outcome import Outcome
 from unijob._middleware import Execution, Middleware
+from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Failure
 from unijob.errors import JobExpired, StoreError
 from unijob.store.base import Store
@@ -26,22 +27,27 @@ class Expiry(Middleware):
     def around_run(self, execution: Execution, proceed: Callable[[], Outcome]) -> Outcome:
         envelope = execution.envelope
         assert envelope.expires_at
-        if _clock.now() <= envelope.expires_at:
-            return proceed()
-        try:
-            has_begun = _has_begun(execution)
-        except StoreError as error:
-            return waiting_for_the_store(execution, error)
-        if has_begun:
+        if _clock.now() > envelope.expires_at:
+            try:
+                if not _has_begun(execution):
+                    return _expired(envelope)
+            except StoreError as error:
+                return waiting_for_the_store(execution, error)
             execution.envelope = envelope.begun()
+        try:
             return proceed()
-        expired = JobExpired(f"it expired at {envelope.expires_at:%Y-%m-%d %H:%M:%S} UTC, before its first run")
-        return Outcome("discarded", envelope, Failure.of(expired))
+        except _ExpiredMeanwhile:
+            return _expired(envelope)
 
     def before_start(self, execution: Execution) -> None:
-        if store := _store_of_beginnings(execution):
-            with best_effort("noted as begun"):
-                store.change(_key(execution), lambda old: (b"begun", _KEPT, None))
+        store, expires_at = _store_of_beginnings(execution), execution.envelope.expires_at
+        if not (store and expires_at):
+            return
+        had_begun = execution.envelope.crashes > 0
+        with best_effort("noted as begun"):
+            had_begun |= store.change(_key(execution), lambda old: (b"begun", _KEPT, old is not None))
+        if not had_begun and _clock.now() > expires_at:  # the store was slow
+            raise _ExpiredMeanwhile
 
     def amend(self, execution: Execution, outcome: Outcome) -> Outcome:
         """A job that has begun no longer expires. A stopping worker may hand one back that has not."""
@@ -59,6 +65,15 @@ class Expiry(Middleware):
         if store := _store_of_beginnings(execution):
             with best_effort("noted as ended"):
                 store.change(_key(execution), lambda old: (b"", 0, None))
+
+
+class _ExpiredMeanwhile(Exception):
+    pass
+
+
+def _expired(envelope: Envelope) -> Outcome:
+    expired = JobExpired(f"it expired at {envelope.expires_at:%Y-%m-%d %H:%M:%S} UTC, before its first run")
+    return Outcome("discarded", envelope, Failure.of(expired))
 
 
 def _has_begun(execution: Execution) -> bool:

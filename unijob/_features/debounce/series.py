@@ -13,6 +13,7 @@ from unijob.store.base import Store
 
 T = TypeVar("T")
 
+_KEPT_WHILE_WAITING = 365 * 86_400.0  # and not for ever, since the end of a call that is purged is never noted
 _KEPT_ONCE_ENDED = 86_400.0  # an earlier call may still come from an outbox
 _LOST_AFTER = 3600.0  # a job that its backend has lost must not stand in for all later ones
 _MOST_EARLIER = 8  # if more calls than this are cancelled, the ones before them all run
@@ -42,7 +43,7 @@ class NumberedCall(msgspec.Struct, omit_defaults=True):
 
 
 class Calls(msgspec.Struct, omit_defaults=True):
-    """The record of a series. It has no time to live while one of its calls waits."""
+    """The record of a series."""
 
     counter: int = 0
     """The greatest number that was given out."""
@@ -160,7 +161,10 @@ class Series:
         def apply(old: bytes | None) -> tuple[bytes, float | None, T]:
             calls = _decode(old)
             value = function(calls)
-            seconds = None if calls.latest else self._wait + _KEPT_ONCE_ENDED
+            seconds = self._wait + _KEPT_ONCE_ENDED
+            if calls.latest:
+                until_due = max(call.due for call in calls.waiting) - self._store.now()
+                seconds = max(until_due, 0) + _KEPT_WHILE_WAITING
             return msgspec.json.encode(calls), seconds, value
 
         return self._store.change(self.key, apply)
