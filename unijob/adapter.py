@@ -1,6 +1,12 @@
 """The seam between the core and a backend: every name that an adapter needs, and none that it doesn't."""
 
-from unijob._adapter.attached import AttachedAdapter, callers_name_for, dead_letters, surviving_sigterm
+from unijob._adapter.attached import (
+    AttachedAdapter,
+    callers_name_for,
+    dead_letters,
+    surviving_sigterm,
+    with_message_headers,
+)
 from unijob._adapter.base import Adapter
 from unijob._adapter.capabilities import Capabilities, TimeoutLevel
 from unijob._adapter.peeking import envelope_in
@@ -10,8 +16,10 @@ from unijob._adapter.url import BackendURL
 from unijob._adapter.versions import require_version
 from unijob._adapter.waiting import Choose, Move, Native, Waiting
 from unijob._attached.background import start_background
+from unijob._attached.crashes import CrashCounter
 from unijob._attached.holding import Holding
 from unijob._attached.store_backed import StoreBackedAdapter
+from unijob._config.for_adapters import queue_prefix, sealed
 from unijob._config.registry import is_known as is_known_queue
 from unijob._config.registry import job_names, known_queues
 from unijob._enqueue.routing import send_again
@@ -44,6 +52,7 @@ __all__ = [
     "Choose",
     "Consuming",
     "Counts",
+    "CrashCounter",
     "Envelope",
     "FailedSet",
     "Failure",
@@ -77,10 +86,13 @@ __all__ = [
     "load_application",
     "log_failure",
     "offset",
+    "queue_prefix",
     "report_death",
     "reporting",
     "require_version",
+    "sealed",
     "send_again",
     "start_background",
     "surviving_sigterm",
+    "with_message_headers",
 ]
