@@ -1,11 +1,12 @@
 """Attaching to a host's Celery app."""
 
 import mmap
+import sys
 import threading
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
-from importlib import import_module
-from typing import Any
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, TypeVar
 
 from celery import Celery, bootsteps, signals
 
@@ -26,8 +27,9 @@ from unijob_celery.host import hosts_queues, our_name, queue_name
 from unijob_celery.publishing import Publisher
 from unijob_celery.spawning import include_the_apps_modules, running_app
 from unijob_celery.task import Tasks
+from unijob_celery.transports import adapter_for
 
-_HOSTS = {"redis": ("host_on_redis", "HostOnRedis"), "amqp": ("host_on_rabbitmq", "HostOnRabbitMQ")}
+T = TypeVar("T")
 
 
 class CeleryAdapter(AttachedAdapter):
@@ -46,6 +48,10 @@ class CeleryAdapter(AttachedAdapter):
         self.name = f"the Celery app {app.main or '__main__'!r}"
         self._eager = InlineAdapter(self.name, "It runs tasks in the caller; turn task_always_eager off.")
         self._in_worker = False
+        if "tenant_schemas_celery.task" in sys.modules:
+            from unijob.contrib.django import tenants
+
+            tenants.install()  # its header alone would not make two tenants' calls different work
         adapter = self
         stopping = mmap.mmap(-1, 1)  # the pool's forked children share it
         tasks = Tasks(app, self, lambda: bool(stopping[0]))
@@ -53,8 +59,9 @@ class CeleryAdapter(AttachedAdapter):
         @signals.worker_shutting_down.connect(weak=False)  # type: ignore[untyped-decorator]
         def on_stop(**details: object) -> None:
             stopping[0] = 1
-            if show_stopping := getattr(self.behind, "show_stopping", None):
-                threading.Thread(target=show_stopping, daemon=True).start()  # since this is a signal handler
+            with suppress(ConfigurationError):  # its transport is refused, and it has run only the host's tasks
+                if show_stopping := getattr(self.behind, "show_stopping", None):
+                    threading.Thread(target=show_stopping, daemon=True).start()  # since this is a signal handler
 
         def note_worker(sender: Any, signal: object, **details: object) -> None:
             if running_app(app) is not app or getattr(sender, "app", None) is app:
@@ -89,28 +96,29 @@ class CeleryAdapter(AttachedAdapter):
 
     @cached_property
     def _on_broker(self) -> Adapter:
-        """Each imports only its own broker's client."""
-        connection = self.app.connection_for_write()
-        module, name = _HOSTS.get(connection.transport.driver_type, ("host_on_any", "HostOnAnyBroker"))
-        adapter: Adapter = getattr(import_module(f"unijob_celery.{module}"), name)(self.app, connection)
-        return adapter
+        return adapter_for(self.app)
 
     @cached_property
     def _publisher(self) -> Publisher:
         return Publisher(self.app)
 
+    def around_call(self, envelope: Envelope, accept: Callable[[Envelope], T]) -> T:
+        behind = self.behind
+        if behind.in_caller:
+            return accept(envelope)
+        return self._publisher.around_call(envelope, lambda with_headers: behind.around_call(with_headers, accept))
+
     def send(self, envelopes: Sequence[Envelope]) -> None:
         behind = self.behind
-        behind.send(envelopes) if behind.in_caller else self._publish(envelopes, behind.send)
+        behind.send(envelopes)
+        if not behind.in_caller:
+            self._publisher.tell_monitors(envelopes)
 
     def resend(self, envelopes: Sequence[Envelope], *, front: bool = False) -> None:
-        self._publish(envelopes, partial(self.behind.resend, front=front))
-
-    def _publish(self, envelopes: Sequence[Envelope], write: Callable[[Sequence[Envelope]], None]) -> None:
-        if self._in_worker and self.app.conf.task_always_eager:  # `apply_async` would run them
-            write(envelopes)
-        else:
-            self._publisher.send(envelopes, write)
+        behind = self.behind
+        behind.resend(envelopes, front=front)
+        if not behind.in_caller:
+            self._publisher.tell_monitors(envelopes)
 
     def native_tasks(self) -> list[NativeTask]:
         return translating.tasks(self.app)

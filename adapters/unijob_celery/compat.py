@@ -28,6 +28,14 @@ class RequestWithoutHostsLimits(request.Request):
             result._timeout, result._soft_timeout = hard or self.task.time_limit, soft or self.task.soft_time_limit
 
 
+def sqs_name(queue: str) -> str:
+    """The name that kombu gives a queue on SQS. Its own method for this needs a connection."""
+    from kombu.transport.SQS import CHARS_REPLACE_TABLE
+
+    stem = queue.removesuffix(".fifo")
+    return stem.translate(CHARS_REPLACE_TABLE) + queue[len(stem) :]
+
+
 def trace_anew(app: Celery, name: str) -> None:
     """A worker runs a task by the tracer that it built at its start."""
     app.tasks[name].__trace__ = build_tracer(name, app.tasks[name], app.loader, app=app)

@@ -24,13 +24,23 @@ from unijob_engine.rabbitmq.topology import HostTopology, show_holding, sizes
 from unijob_engine.timeouts import url_of
 
 
+def _address(node: dict[str, Any]) -> Address:
+    return Address(
+        host=node["hostname"],
+        port=node["port"],
+        user=node["userid"],
+        password=node["password"],
+        vhost=node["virtual_host"],
+        heartbeat=0,
+        tls=node["ssl"],
+        login_method=node["login_method"],
+    )
+
+
 class HostOnRabbitMQ(RabbitMQQueues):
     def __init__(self, app: Celery, connection: Any) -> None:
         self._app = app
-        addresses = [
-            Address(at["hostname"], at["port"], at["userid"], at["password"], at["virtual_host"], 0, at["ssl"])
-            for at in (each.info() for each in nodes(app, connection))
-        ]
+        addresses = [_address(node.info()) for node in nodes(app, connection)]
         address = addresses[0]
         url = url_of("celery+amqp", address.host, address.port, address.password, address.vhost)
         super().__init__(url, addresses, HostTopology(namespace(app), lambda q: queue_name(app, q), self._declare))

@@ -25,6 +25,7 @@ from unijob.adapter import (
 )
 from unijob_celery import message, native
 from unijob_celery.host import capabilities_of, hosts_queues, namespace, nodes, our_name, queue_name, render_for
+from unijob_celery.key_prefix import StorePlace
 from unijob_engine.cursors import due_later
 from unijob_engine.redis.client import borrow
 from unijob_engine.redis.cursor import Entry
@@ -50,10 +51,25 @@ class HostOnRedis(RedisQueues):
         self.namespace = self._prefix + namespace(app)
         default = app.conf.task_default_queue
         self.store_scope = f"celery {self._prefix} {default}" if self._prefix or default != "celery" else ""
+        self._store_place = StorePlace(self.namespace, self.store_scope)
 
     @cached_property
     def client(self) -> redis.Redis:  # type: ignore[override]
-        """By way of kombu, which knows the host's TLS and Sentinel settings."""
+        client = self._connect()
+        if self._prefix:
+            # This has to be decided before the first job is sent. If it cannot be, the job matters more.
+            with suppress(redis.RedisError):
+                self._store_place.is_inside(client)
+        return client
+
+    def store_key_prefix(self) -> str:
+        if not self._prefix:
+            return ""
+        with self.url.translating(redis.RedisError, OSError):
+            return self._prefix if self._store_place.is_inside(self.client) else ""
+
+    def _connect(self) -> redis.Redis:
+        """Connect by way of kombu, which knows the host's TLS and Sentinel settings."""
         patience = {"socket_timeout": ANSWER_TIMEOUT, "socket_connect_timeout": CONNECT_TIMEOUT}
         options = patience | {"max_connections": 2**31, "retry_on_timeout": False, "max_retries": 0}
         *first, last = nodes(self._app, self._app.connection_for_write(), transport_options=options)

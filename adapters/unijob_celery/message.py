@@ -9,6 +9,7 @@ from celery import signals
 from kombu import serialization
 
 from unijob.adapter import Envelope
+from unijob_celery.headers import PROPERTIES
 
 TASK = "unijob.run"
 
@@ -21,9 +22,9 @@ def describe(envelope: Envelope) -> Described:
 
     They are Celery's own, less the empty headers: `as_task_v2` alone takes longer than a whole send.
     """
-    envelope, added = envelope.split_headers()
+    added = envelope.host_headers()
     body: Any = (envelope.dumps(),), {}, {"callbacks": None, "errbacks": None, "chain": None, "chord": None}
-    properties = {"correlation_id": envelope.id}
+    properties = {**added.pop(PROPERTIES, {}), "correlation_id": envelope.id}
     headers: dict[str, Any] = {
         "lang": "py",
         "task": TASK,

@@ -13,7 +13,8 @@ import msgspec
 from celery import Celery
 from kombu import compression, serialization
 
-from unijob.adapter import Native, envelope_in
+from unijob.adapter import Native, envelope_in, with_message_headers
+from unijob_celery.headers import of_message
 from unijob_celery.message import TASK
 
 Content = str | bytes | Callable[[], Native | str]
@@ -36,8 +37,12 @@ def content_of(app: Celery, body: bytes, headers: Mapping[str, Any], kind: str, 
     if headers.get("task") != TASK:
         return read
     if kind in ("application/json", "application/x-python-serialize"):
-        return envelope_in(body) or body
-    return str(read())
+        payload = envelope_in(body)
+    else:
+        payload = str(read())
+    if payload is None:
+        return body
+    return with_message_headers(payload, of_message(headers, {}))
 
 
 def content_on_redis(app: Celery, stored: bytes) -> Content:
@@ -75,4 +80,5 @@ def _read(app: Celery, body: bytes, headers: Mapping[str, Any], kind: str, encod
         due=due(app, fields),
         expires=due(app, fields, "expires"),
         ties=ties(fields),
+        headers=of_message(headers, {}),
     )

@@ -1,6 +1,7 @@
 """The tasks by which a host's Celery runs jobs: unijob's own, and those that jobs adopt."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,14 +12,16 @@ from kombu import serialization
 from unijob.adapter import (
     DEFAULT_QUEUE,
     Adapter,
+    CrashCounter,
     Native,
     convert,
     deliver,
     deliver_native,
     job_names,
     surviving_sigterm,
+    with_message_headers,
 )
-from unijob_celery import native
+from unijob_celery import headers, native
 from unijob_celery.answer import answering
 from unijob_celery.compat import trace_anew
 from unijob_celery.message import TASK
@@ -45,10 +48,16 @@ _NO_RESULTS = {"ignore_result": True, "store_errors_even_if_ignored": False}
 class Tasks:
     def __init__(self, app: Celery, adapter: Adapter, stopping: Callable[[], bool]) -> None:
         self._app, self.adapter, self._stopping = app, adapter, stopping
+        self._crashes = CrashCounter(adapter)
 
         def run(task: Any, payload: str) -> None:
-            with answering():
-                self._deliver(partial(deliver, adapter, payload, DEFAULT_QUEUE))
+            request = vars(task.request)
+            payload = with_message_headers(payload, headers.of_request(request))
+            redelivered = _is_redelivered(request)
+            with answering(), self._counting_crashes(payload, redelivered=redelivered) as crashes:
+                self._deliver(
+                    partial(deliver, adapter, payload, DEFAULT_QUEUE, crashes=crashes, redelivered=redelivered)
+                )
 
         self._register(TASK, run, _FLAGS | _NO_RESULTS)
 
@@ -58,10 +67,13 @@ class Tasks:
         def run(task: Any, /, *args: Any, **kwargs: Any) -> object:
             call = _native(task.name, task.request.id, args, kwargs, vars(task.request))
             message = partial(self._as_bytes, (task.name, args, kwargs))
+            delivery = partial(deliver_native, self.adapter, call, message)
             if call.ties:
-                return self._deliver(partial(deliver_native, self.adapter, call, message))
-            with answering(retries_fail=True):  # a caller may be waiting for this run's result
-                return self._deliver(partial(deliver_native, self.adapter, call, message))
+                return self._deliver(delivery)
+            redelivered = _is_redelivered(vars(task.request))
+            counting = self._counting_crashes(call.id, redelivered=redelivered)
+            with answering(retries_fail=True), counting as crashes:  # a caller may be waiting for this run's result
+                return self._deliver(partial(delivery, crashes=crashes, redelivered=redelivered))
 
         app = running_app(self._app)
         for name in job_names():
@@ -73,11 +85,15 @@ class Tasks:
     def payload(self, request: Any) -> str | None:
         """The envelope behind a worker's request. None for one that stays the backend's own."""
         if request.type == TASK:
-            return str(request.args[0])
+            return with_message_headers(str(request.args[0]), headers.of_request(request.request_dict))
         body = request.message.payload
         fields = body if isinstance(body, dict) else body[2] or {}
-        call = _native(request.type, request.id, request.args, request.kwargs, fields)
+        call = _native(request.type, request.id, request.args, request.kwargs, request.request_dict | fields)
         return None if call.ties else convert(call).dumps()
+
+    def _counting_crashes(self, message: str, *, redelivered: bool) -> AbstractContextManager[int]:
+        """A prefork pool reports a dead child. When the whole worker dies, its messages merely come back."""
+        return self._crashes.counting(message, redelivered=True) if redelivered else nullcontext(0)
 
     def _deliver(self, call: Callable[..., object]) -> object:
         in_a_child = current_process().name != "MainProcess"
@@ -101,6 +117,16 @@ class Tasks:
         self._app.task(name=name, base=Base, bind=True, shared=False, typing=False)(function)
 
 
+def _is_redelivered(request: dict[str, Any]) -> bool:
+    if (request.get("delivery_info") or {}).get("redelivered"):
+        return True
+    try:
+        attributes = request["properties"]["delivery_info"]["sqs_message"]["Attributes"]
+        return int(attributes["ApproximateReceiveCount"]) > 1
+    except (LookupError, TypeError):  # it is not from SQS
+        return False
+
+
 def _native(name: str, id: str | None, args: Any, kwargs: Any, fields: dict[str, Any]) -> Native:
     ties = native.ties(fields) if id else "is called directly"
-    return Native(name=name, id=id or "direct", args=args, kwargs=kwargs, ties=ties)
+    return Native(name=name, id=id or "direct", args=args, kwargs=kwargs, ties=ties, headers=headers.of_request(fields))

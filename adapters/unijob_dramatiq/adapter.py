@@ -1,8 +1,7 @@
 """Attaching to a host's Dramatiq broker."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import dramatiq
 
@@ -15,12 +14,15 @@ from unijob.adapter import (
     NativeTask,
     callers_name_for,
     require_version,
+    sealed,
 )
 from unijob.errors import ConfigurationError
 from unijob_dramatiq import translating
 from unijob_dramatiq.host import HostOnAnyBroker
 from unijob_dramatiq.middleware import OPTIONS, Middleware
-from unijob_dramatiq.native import ACTOR, ENVELOPE, message_for
+from unijob_dramatiq.native import ACTOR, hosts_options, message_for
+
+T = TypeVar("T")
 
 
 class DramatiqAdapter(AttachedAdapter):
@@ -40,7 +42,7 @@ class DramatiqAdapter(AttachedAdapter):
         self._variable = callers_name_for(broker)
         if ACTOR in broker.actors:
             raise ConfigurationError("This broker has a DramatiqAdapter already; use that one.")
-        middleware = Middleware(self, adopt)
+        middleware = Middleware(self, broker, adopt)
         dramatiq.Actor(
             middleware.run, broker=broker, actor_name=ACTOR, queue_name=DEFAULT_QUEUE, priority=0, options=OPTIONS
         )
@@ -51,23 +53,13 @@ class DramatiqAdapter(AttachedAdapter):
     def behind(self) -> Adapter:
         return self._behind
 
-    def send(self, envelopes: Sequence[Envelope]) -> None:
-        self._past_the_middleware(envelopes, self._behind.send)
-
-    def resend(self, envelopes: Sequence[Envelope], *, front: bool = False) -> None:
-        self._past_the_middleware(envelopes, partial(self._behind.resend, front=front))
-
-    def _past_the_middleware(self, envelopes: Sequence[Envelope], write: Callable[[Sequence[Envelope]], None]) -> None:
-        if isinstance(self._behind, HostOnAnyBroker):  # its own `enqueue` calls them
-            return write(envelopes)
-        messages, traced = [message_for(envelope, {}) for envelope in envelopes], []
-        for envelope, message in zip(envelopes, messages, strict=True):
-            self.app.emit_before("enqueue", message, None)  # tracing middleware adds its options here
-            traced.append(envelope.with_headers({key: v for key, v in message.options.items() if key != ENVELOPE}))
-        write(traced)
-        for message in messages:
-            self.app.emit_after("enqueue", message, None)
-        return None
+    def around_call(self, envelope: Envelope, accept: Callable[[Envelope], T]) -> T:
+        """The host's middleware sees a message like the one that is written, and adds its options to that."""
+        message = message_for(sealed(envelope), {})
+        self.app.emit_before("enqueue", message, None)
+        result = accept(envelope.with_headers(hosts_options(message.options)))
+        self.app.emit_after("enqueue", message, None)
+        return result
 
     def native_tasks(self) -> list[NativeTask]:
         return translating.tasks(self.app)

@@ -21,10 +21,7 @@ from unijob_dramatiq.native import message_for
 
 _RESERVED = (".DQ", ".XQ", ".msgs")
 DEAD = "Dramatiq's .XQ queues"
-ENDLESS = (
-    "Dramatiq counts no deliveries, so a job that kills its process stops the worker and comes back without end. "
-    "No setting mends this; a dramatiq+redis:// or dramatiq+amqp:// URL does."
-)
+ENDLESS = "Dramatiq counts no deliveries, so a job that kills its process stops the worker and comes back without end."
 
 
 def capabilities_of(queue: str, *, priority: bool, fix: str) -> Capabilities:
@@ -41,7 +38,9 @@ class HostOnAnyBroker(StoreBackedAdapter):
     """The broker's own `enqueue` publishes, and the store keeps what has to wait."""
 
     def __init__(self, broker: Any) -> None:
-        self._broker, self.name = broker, type(broker).__name__
+        self._broker = broker
+        self._unheard = _without_hooks(broker)
+        self.name = type(broker).__name__
         self.host = f"dramatiq {getattr(broker, 'namespace', '')}"
 
     def capabilities(self, queue: str) -> Capabilities:
@@ -51,9 +50,29 @@ class HostOnAnyBroker(StoreBackedAdapter):
         return {queue: replace(self.holding.counts(queue), ready=None, running=None) for queue in queues}
 
     def risks(self, queues: Sequence[str]) -> list[str]:
-        return [*self.holding.store.risks(), ENDLESS]
+        return [*self.holding.store.risks(), f"{ENDLESS} On Redis and RabbitMQ, unijob counts them."]
 
     def publish(self, envelope: Envelope) -> None:
         with BackendURL(f"dramatiq:///{self.name}").translating(Exception):  # each broker has errors of its own
             self._broker.declare_queue(envelope.queue)
-            self._broker.enqueue(message_for(envelope, {}))
+            self._unheard.enqueue(message_for(envelope, {}))
+
+
+def _without_hooks(broker: Any) -> Any:
+    """The same broker, with the same state, but its middleware does not hear of what is enqueued on it.
+
+    The middleware has seen each job at its call. Now it would add the tenant of whoever is sending the job on.
+    """
+
+    class Unheard(type(broker)):  # type: ignore[misc]
+        def emit_before(self, signal: str, *args: Any, **kwargs: Any) -> None:
+            if signal != "enqueue":
+                broker.emit_before(signal, *args, **kwargs)
+
+        def emit_after(self, signal: str, *args: Any, **kwargs: Any) -> None:
+            if signal != "enqueue":
+                broker.emit_after(signal, *args, **kwargs)
+
+    unheard = object.__new__(Unheard)
+    unheard.__dict__ = broker.__dict__
+    return unheard

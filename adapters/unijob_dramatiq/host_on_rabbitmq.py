@@ -5,10 +5,12 @@ from typing import Any
 
 from dramatiq.brokers.rabbitmq import RabbitmqBroker
 from dramatiq.common import dq_name, xq_name
+from pika.credentials import ExternalCredentials
 
 from unijob.adapter import (
     PRIORITIES,
     Capabilities,
+    CrashCounter,
     Envelope,
     Native,
     Verdict,
@@ -27,6 +29,8 @@ from unijob_engine.timeouts import url_of
 def _address(at: Any) -> Address:
     secure = at.ssl_options
     tls = {"context": secure.context, "server_hostname": secure.server_hostname or at.host} if secure else False
+    if isinstance(at.credentials, ExternalCredentials):  # the certificate names the user
+        return Address(at.host, at.port, "", "", at.virtual_host, 0, tls, login_method="EXTERNAL")
     return Address(at.host, at.port, at.credentials.username, at.credentials.password, at.virtual_host, 0, tls)
 
 
@@ -64,7 +68,9 @@ class HostOnRabbitMQ(RabbitMQQueues):
         return dead_letters(dead, DEAD) or super().verdict(queues)
 
     def risks(self, queues: Sequence[str]) -> list[str]:
-        return [ENDLESS, CONSUMER_TIMEOUT_RISK]
+        if CrashCounter(self).store:
+            return [CONSUMER_TIMEOUT_RISK]
+        return [f"{ENDLESS} Give configure(store=URL), where unijob counts them.", CONSUMER_TIMEOUT_RISK]
 
     def _declare(self, connection: Connection, queue: str) -> None:
         arguments = queue_arguments(self._broker, queue)

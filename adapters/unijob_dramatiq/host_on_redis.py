@@ -18,7 +18,7 @@ from unijob.adapter import (
     Waiting,
     dead_letters,
 )
-from unijob_dramatiq.host import DEAD, ENDLESS, capabilities_of
+from unijob_dramatiq.host import DEAD, capabilities_of
 from unijob_dramatiq.message import BODY_SIZE, bodies, pushes
 from unijob_dramatiq.native import content_of, encode
 from unijob_engine.redis.client import borrow
@@ -105,4 +105,4 @@ class HostOnRedis(RedisQueues):
             "A killed worker's jobs come back only when another worker happens to do maintenance, which can take many "
             "minutes. Raise RedisBroker(maintenance_chance=...), which is out of a million."
         )
-        return [*super().risks(queues), ENDLESS, *([slow] if self._broker.maintenance_chance < 100_000 else [])]
+        return [*super().risks(queues), *([slow] if self._broker.maintenance_chance < 100_000 else [])]

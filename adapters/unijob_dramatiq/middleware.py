@@ -1,6 +1,8 @@
 """The actor and the middleware by which a host's Dramatiq runs jobs."""
 
 import threading
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import dramatiq
@@ -18,7 +20,8 @@ from unijob.adapter import (
     log_failure,
     start_background,
 )
-from unijob_dramatiq.native import ENVELOPE, call_in
+from unijob_dramatiq.native import call_in, payload_of
+from unijob_dramatiq.redelivery import Redeliveries, is_redelivered
 
 # None of the host's middleware may limit or retry a job, and none logs a failure that the core has dealt with.
 OPTIONS = {
@@ -32,7 +35,8 @@ _RETRY_OPTIONS = ("max_retries", "min_backoff", "max_backoff", "retry_when", "th
 
 
 class Middleware(dramatiq.Middleware):
-    def __init__(self, adapter: Adapter, adopt: bool) -> None:
+    def __init__(self, adapter: Adapter, broker: dramatiq.Broker, adopt: bool) -> None:
+        self._redeliveries = Redeliveries(adapter, broker)
         self._adapter = adapter
         self._adopts = adopt
         self._in_thread = threading.local()
@@ -41,15 +45,13 @@ class Middleware(dramatiq.Middleware):
 
     def run(self, name: str) -> None:
         """The actor. Its one argument is the job's name, for Dramatiq's logs."""
-        payload = str(self._in_thread.message.options.get(ENVELOPE))
-        deliver(self._adapter, payload, DEFAULT_QUEUE, hold=True, stopping=self._stopping.is_set)
+        message = self._in_thread.message
+        self._deliver(message, partial(deliver, self._adapter, payload_of(message), DEFAULT_QUEUE))
 
     def run_adopted(self, /, *args: Any, **kwargs: Any) -> object:
         message = self._in_thread.message
         message.options["max_retries"] = 0  # the job has rules of its own
-        return deliver_native(
-            self._adapter, call_in(message), message.encode, hold=True, stopping=self._stopping.is_set
-        )
+        return self._deliver(message, partial(deliver_native, self._adapter, call_in(message), message.encode))
 
     def before_worker_boot(self, broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
         for name in job_names() if self._adopts else ():
@@ -75,6 +77,11 @@ class Middleware(dramatiq.Middleware):
         if isinstance(exception, JobFailed):
             log_failure(exception)
             message.failed = False  # or a copy would lie among the dead letters for a week
+
+    def _deliver(self, message: Any, delivery: Callable[..., object]) -> object:
+        redelivered = is_redelivered(message)
+        with self._redeliveries.counting(message) as crashes:
+            return delivery(crashes=crashes, redelivered=redelivered, hold=True, stopping=self._stopping.is_set)
 
     def _adopt(self, broker: dramatiq.Broker, name: str) -> None:
         old = broker.actors.pop(name, None)

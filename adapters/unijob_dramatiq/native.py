@@ -1,14 +1,15 @@
 """A host's Dramatiq messages: those that carry a job, and its actors' own."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
+import msgspec
 from dramatiq import Broker, Message
 
-from unijob.adapter import Envelope, Native, envelope_in
+from unijob.adapter import Envelope, Native, envelope_in, with_message_headers
 
 ACTOR = "unijob.run"
 ENVELOPE = "unijob"
@@ -16,11 +17,46 @@ ENVELOPE = "unijob"
 
 _LINKS = ("pipe_target", "group_completion_uuid", "on_success", "on_failure", "on_retry_exhausted")
 
+# These steer Dramatiq's own middleware and brokers, and say nothing of the caller.
+_DRAMATIQS_OPTIONS = frozenset(
+    {
+        ENVELOPE,
+        *_LINKS,
+        "broker_priority",
+        "eta",
+        "group_completion_callbacks",
+        "max_age",
+        "max_backoff",
+        "max_retries",
+        "min_backoff",
+        "notify_shutdown",
+        "pipe_ignore",
+        "redis_message_id",
+        "requeue_timestamp",
+        "result_ttl",
+        "retries",
+        "retry_when",
+        "store_results",
+        "throws",
+        "time_limit",
+        "traceback",
+    }
+)
+
+
+def hosts_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that the host's own code has added to a message, such as a tenant."""
+    return {name: options[name] for name in options.keys() - _DRAMATIQS_OPTIONS}
+
+
+def payload_of(message: Any) -> str:
+    """The envelope in a message for unijob's actor."""
+    return with_message_headers(str(message.options.get(ENVELOPE)), hosts_options(message.options))
+
 
 def message_for(envelope: Envelope, options: dict[str, Any]) -> Any:
     # An id for each send: a worker that holds two messages with one id miscounts them.
-    envelope, added = envelope.split_headers()
-    options = added | options | {ENVELOPE: envelope.dumps()}
+    options = envelope.host_headers() | options | {ENVELOPE: envelope.dumps()}
     return Message(envelope.queue, ACTOR, (envelope.job,), {}, options, os.urandom(16).hex())
 
 
@@ -29,7 +65,14 @@ def encode(envelope: Envelope, options: dict[str, Any]) -> bytes:
 
 
 def content_of(broker: Broker, body: bytes) -> str | Callable[[], Native | str]:
-    return envelope_in(body, ACTOR) or partial(_read, broker, body)
+    payload = envelope_in(body, ACTOR)
+    if payload is None:
+        return partial(_read, broker, body)
+    try:
+        options = msgspec.json.decode(body)["options"]
+    except (ValueError, LookupError, TypeError):  # a pickle is not loaded merely to look at a job
+        return payload
+    return with_message_headers(payload, hosts_options(options))
 
 
 def call_in(message: Any, *, max_age: int | None = None) -> Native:
@@ -42,12 +85,13 @@ def call_in(message: Any, *, max_age: int | None = None) -> Native:
         due=datetime.fromtimestamp(eta / 1000, UTC) if eta else None,
         expires=datetime.fromtimestamp((message.message_timestamp + max_age) / 1000, UTC) if max_age else None,
         ties="is in a pipeline or group, or has a callback" if any(map(message.options.get, _LINKS)) else None,
+        headers=hosts_options(message.options),
     )
 
 
 def _read(broker: Broker, body: bytes) -> Native | str:
     message = Message.decode(body)
     if message.actor_name == ACTOR:
-        return str(message.options[ENVELOPE])
+        return payload_of(message)
     actor = broker.actors.get(message.actor_name)
     return call_in(message, max_age=message.options.get("max_age") or (actor.options.get("max_age") if actor else None))
