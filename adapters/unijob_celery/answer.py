@@ -6,13 +6,11 @@ from contextlib import contextmanager
 
 from celery.exceptions import Reject, Retry
 
-from unijob.adapter import JobFailed, NotSettled, log_failure
-
-log = logging.getLogger("unijob")
+from unijob.adapter import JobFailed, log_failure
 
 
 @contextmanager
-def answering(*, retries_fail: bool = False, celery_logs: bool = True) -> Iterator[None]:
+def answering(*, retries_fail: bool = False) -> Iterator[None]:
     """Celery acknowledges a task that fails, so one whose outcome is not stored has to be rejected."""
     try:
         yield
@@ -20,10 +18,8 @@ def answering(*, retries_fail: bool = False, celery_logs: bool = True) -> Iterat
         if not (failed.parked or retries_fail):
             log_failure(failed)
             raise Retry(exc=failed) from None  # that only tells monitors, and sends nothing
-        if not celery_logs or logging.getLogger("celery.app.trace").disabled:  # by dictConfig
+        if logging.getLogger("celery.app.trace").disabled:  # by dictConfig
             log_failure(failed)
         raise
     except Exception as error:
-        if not celery_logs:
-            log.warning("%s", error, exc_info=not isinstance(error, NotSettled))
         raise Reject(error, requeue=True) from error

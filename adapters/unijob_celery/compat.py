@@ -41,13 +41,6 @@ def trace_anew(app: Celery, name: str) -> None:
     app.tasks[name].__trace__ = build_tracer(name, app.tasks[name], app.loader, app=app)
 
 
-def drop_unsent_events(dispatcher: Any) -> bool:
-    """Celery would keep them without limit. Returns whether there were any."""
-    unsent = bool(dispatcher._outbound_buffer)
-    dispatcher._outbound_buffer.clear()
-    return unsent
-
-
 def redis_transport_like(pool: Any) -> type:
     """kombu's transport, with the settings of that redis-py pool. Its own pool is apart, since it disconnects it."""
     from kombu.transport.redis import Channel, Transport

@@ -5,7 +5,6 @@ from base64 import b64decode
 from typing import Any
 
 import msgspec
-from celery import signals
 from kombu import serialization
 
 from unijob.adapter import Envelope
@@ -38,26 +37,6 @@ def describe(envelope: Envelope) -> Described:
     return body, added | headers if added else headers, properties
 
 
-def announced(described: Described, queue: str) -> Described:
-    """From a URL no Celery call is made, so its signals are sent here."""
-    if not (signals.before_task_publish.receivers or signals.after_task_publish.receivers):
-        return described
-    body, headers, properties = described
-    # Tracing libraries add their headers here.
-    signals.before_task_publish.send(
-        sender=TASK,
-        body=body,
-        exchange="",
-        routing_key=queue,
-        declare=[],
-        headers=headers,
-        properties=properties,
-        retry_policy=None,
-    )
-    signals.after_task_publish.send(sender=TASK, body=body, headers=headers, exchange="", routing_key=queue)
-    return described
-
-
 def render(described: Described, serializer: str = "json") -> Rendered:
     body, headers, properties = described
     if serializer == "json":
@@ -87,24 +66,3 @@ def body_on_redis(stored: bytes) -> bytes:
         return b64decode(msgspec.json.decode(stored)["body"])
     except (ValueError, LookupError, TypeError):
         return b""
-
-
-class _Canvas(msgspec.Struct):
-    """A message that asks Celery to start further tasks is not ours."""
-
-    callbacks: None = None
-    errbacks: None = None
-    chain: None = None
-    chord: None = None
-
-
-_decode = msgspec.json.Decoder(tuple[tuple[str], dict[str, None], _Canvas]).decode
-
-
-def require_ours(message: Any) -> None:
-    """Raise for a kombu message that holds no envelope, which Celery would log whole, and drop."""
-    _, kwargs, _ = _decode(message.body)
-    headers = message.headers
-    plain = not (kwargs or headers.get("eta") or headers.get("expires"))
-    if not (plain and headers["task"] == TASK and headers["id"] and message.content_type == "application/json"):
-        raise ValueError("not a unijob task")
