@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class AttachedAdapter(Adapter):
-    """Passes each call to the adapter that fits the host's settings. Those may change after it is attached."""
+    """It passes each call to the adapter that fits the host's settings, which may change after it is attached."""
 
     app: Any
     """The host's own object."""
@@ -97,17 +97,23 @@ def with_message_headers(payload: str, headers: dict[str, Any]) -> str:
 
 def dead_letters(count: int, where: str) -> Verdict | None:
     """A host's own failed tasks are in no count, since `unijob failed` and `migrate` cannot reach them."""
+    if not count:
+        return None
     note = f"{count:,} of the host's own tasks have failed, and lie in {where}. Send them again, or delete them."
-    return Verdict(False, note) if count else None
+    return Verdict(False, note)
 
 
 @contextmanager
 def surviving_sigterm(*, in_a_child: bool) -> Iterator[Callable[[], bool]]:
-    """Let a job in a pool's child finish when every process gets SIGTERM. Gives a test for whether one came."""
-    came: list[int] = []
+    """Let a job in a pool's child finish when every process gets SIGTERM.
+
+    It gives a function that tells whether that signal has come.
+    """
+    # Only the main thread may set a handler, and a worker's main process needs its own.
     if not in_a_child or threading.current_thread() is not threading.main_thread():
         yield lambda: False
         return
+    came: list[int] = []
     previous = signal.signal(signal.SIGTERM, lambda number, frame: came.append(number))
     try:
         yield lambda: bool(came)
@@ -116,7 +122,7 @@ def surviving_sigterm(*, in_a_child: bool) -> Iterator[Callable[[], bool]]:
 
 
 def callers_name_for(app: object) -> str | None:
-    """The variable that holds the host's app, in the module that is attaching to it."""
+    """Find the variable that holds the host's app, in the module that is attaching to it."""
     frame = inspect.currentframe()
     while frame:
         if frame.f_code.co_name == "<module>":

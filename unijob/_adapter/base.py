@@ -12,14 +12,14 @@ T = TypeVar("T")
 
 
 class Adapter(ABC):
-    """Moves envelopes for one backend, and decides nothing.
+    """An adapter moves envelopes for one backend, and decides nothing.
 
     Three methods make one. The others here are hints with a default, and `protocols.py` has what else it may do.
     An adapter that is chosen by URL is built as `cls(url, prefix)`, and must not touch the network there.
     """
 
     name: str
-    """Shown in messages, so it holds no password."""
+    """It is shown in messages, so it holds no password."""
 
     in_caller = False
     """Whether `send` runs the job."""
@@ -41,13 +41,14 @@ class Adapter(ABC):
 
     @abstractmethod
     def capabilities(self, queue: str) -> Capabilities:
-        """What is honoured on that queue."""
+        """Say which options are honoured on that queue."""
 
     @abstractmethod
     def send(self, envelopes: Sequence[Envelope]) -> None:
-        """Hand them to the broker, in order, and return once it has confirmed them all.
+        """Hand the jobs to the broker, in order, and return once it has confirmed them all.
 
-        Called from any thread, and after a fork. Raises `BrokerError` within 10 s when the broker doesn't answer.
+        It is called from any thread, and after a fork. It raises `BrokerError` within 10 s when the broker doesn't
+        answer, and `SendRefused` when the broker says no.
         """
 
     @abstractmethod
@@ -64,34 +65,34 @@ class Adapter(ABC):
         return accept(envelope)
 
     def resend(self, envelopes: Sequence[Envelope], *, front: bool = False) -> None:
-        """`send`, for jobs that were accepted earlier, such as retries. With `front`, they have had their turn.
+        """Send jobs that were accepted earlier, such as retries. With `front`, they go ahead of their queue.
 
         A full broker should still take these, and one that is slow to confirm should be waited for.
         """
         self.send(envelopes)
 
     def worker_command(self, queues: Sequence[str]) -> str | None:
-        """The stock command that serves these queues, for an adapter whose jobs don't run by `unijob worker`."""
+        """Give the stock command that serves these queues, for an adapter whose jobs don't run by `unijob worker`."""
         return None
 
     def risks(self, queues: Sequence[str]) -> list[str]:
-        """Each way in which this set-up can lose a job, with the setting that mends it. It may ask the broker."""
+        """List each way in which this set-up can lose a job, with the setting that mends it. It may ask the broker."""
         return []
 
     def store(self) -> str | Callable[[], object] | None:
-        """Where the store is unless one is configured: a SQLAlchemy URL, or a function that gives a Redis client."""
+        """Say where the store is by default, as a SQLAlchemy URL or a function that gives a Redis client."""
         return None
 
     def store_key_prefix(self) -> str:
-        """What the keys of a store on that Redis client start with. It may ask the broker."""
+        """Give what the keys of a store on that Redis client start with. It may ask the broker."""
         return ""
 
     def full_name(self) -> str:
-        """`name`, with whatever that leaves out of the broker's address. It does not touch the network."""
+        """Give `name` with whatever that leaves out of the broker's address. It does not touch the network."""
         return self.name
 
     def place(self) -> Hashable:
-        """Equal for two adapters that hold the same jobs. It may look a host's name up."""
+        """Give a value that is equal for two adapters that hold the same jobs. It may look a host's name up."""
         return self.name
 
     def has(self, method: str) -> bool:

@@ -24,10 +24,10 @@ class Capabilities:
     delay: bool = True
     retry: bool = True
     timeout: TimeoutLevel = TimeoutLevel.KILLS
-    """The least that any of its workers does."""
+    """This is the least that any of its workers does."""
     queue_order: Literal["fair", "strict"] | None = None
     """Whether a worker's queues take turns or run in the order given, where the adapter can promise either."""
     fixes: Mapping[str, str] = field(default_factory=dict)
-    """For an option that it lacks, a sentence on the setting that would give it."""
+    """For an option that it lacks, this holds a sentence on the setting that would give it."""
     supplied: frozenset[str] = frozenset({"timeout", "retry"})
-    """The options that come from unijob, and not from the backend itself."""
+    """These options come from unijob, and not from the backend itself."""

@@ -82,7 +82,9 @@ def _past_the_hooks(prepared: Prepared) -> Routed | None:
     if prepared.takes_previous and "flow" not in prepared.fields:
         raise InvalidArguments(f"{prepared.job.name}: unijob.PREVIOUS has a value only inside unijob.chain(...).")
     envelope = prepared.envelope()
-    job = _check(prepared, monitors.with_trace(envelope) if "sentry_sdk" in sys.modules else envelope)
+    if "sentry_sdk" in sys.modules:
+        envelope = monitors.with_trace(envelope)
+    job = _check(prepared, envelope)
     try:
         for hook in hooks_for("before_enqueue", prepared.job.name):
             changed = hook(job.envelope)
@@ -101,10 +103,13 @@ def _past_the_hooks(prepared: Prepared) -> Routed | None:
 
 def _check(prepared: Prepared, envelope: Envelope) -> Routed:
     """Refuse an unknown queue, an envelope that is too large, and an option that its backend lacks."""
-    job, options, max_size = prepared.job, prepared.job.options, settings().max_size
+    job = prepared.job
+    options = job.options
+    max_size = settings().max_size
     if not registry.is_known(envelope.queue):
         computed = callable(prepared.using.get("queue", options.queue))
         raise InvalidOption(f"{job.name}: {registry.unknown_queue(envelope.queue, computed=computed)}")
+    # Encoding the whole envelope only to measure it would slow every call.
     near_the_limit = len(envelope.arguments) + len(envelope.context) > max_size - _ROOM_FOR_FIELDS
     if near_the_limit and len(envelope.dumps().encode()) > max_size:
         raise too_large(job.name, max_size)
@@ -116,6 +121,7 @@ def _check(prepared: Prepared, envelope: Envelope) -> Routed:
 
 
 def _read_again(changed: Envelope) -> Envelope:
+    """Check what a hook has made of an envelope, as a worker will. `replace` checks nothing."""
     try:
         return Envelope.loads(changed.dumps())
     except UnreadableMessage as error:
@@ -123,21 +129,19 @@ def _read_again(changed: Envelope) -> Envelope:
 
 
 def send(adapter: Adapter, envelopes: Sequence[Envelope]) -> Sequence[Envelope]:
-    """`try_to_send`, for jobs that have no second chance."""
+    """Do what `try_to_send` does, for jobs that have no second chance, and so tell listeners of a failure."""
     try:
         return try_to_send(adapter, envelopes)
     except EnqueueError as error:
-        for envelope in error.uncertain if not adapter.in_caller else ():  # inline, it is the job's own error
-            emit("enqueue_failed", envelope, Failure.of(error))
+        if not adapter.in_caller:  # inline, it is the job's own error
+            for envelope in error.uncertain:
+                emit("enqueue_failed", envelope, Failure.of(error))
         raise
 
 
 def try_to_send(adapter: Adapter, envelopes: Sequence[Envelope]) -> Sequence[Envelope]:
     """Pass admitted jobs through their middleware to the adapter. Returns those that were not dropped."""
-    features: frozenset[str] = frozenset()
-    for envelope in envelopes if len(envelopes) == 1 else {each.job: each for each in envelopes}.values():
-        is_control = envelope.flow and handler_for(envelope)
-        features |= {envelope.job} if is_control else registry.options_of(envelope.job).features
+    features = _features_of(envelopes)
     if not features:
         _hand_over(adapter, envelopes)
         return envelopes
@@ -150,7 +154,20 @@ def try_to_send(adapter: Adapter, envelopes: Sequence[Envelope]) -> Sequence[Env
     return batch.envelopes
 
 
+def _features_of(envelopes: Sequence[Envelope]) -> set[str]:
+    """Name what calls for a middleware: the jobs' options, and the control message that starts a flow."""
+    features: set[str] = set()
+    one_of_each_job = {envelope.job: envelope for envelope in envelopes}
+    for name, envelope in one_of_each_job.items():
+        if envelope.flow and handler_for(envelope):
+            features.add(name)
+        else:
+            features.update(registry.options_of(name).features)
+    return features
+
+
 def _hand_over_the_rest(batch: Batch) -> None:
+    """Send the jobs that no middleware has dropped."""
     if batch.envelopes:
         _hand_over(batch.adapter, batch.envelopes)
 
@@ -170,7 +187,7 @@ def _hand_over(adapter: Adapter, envelopes: Sequence[Envelope]) -> None:
 
 
 def _not_confirmed(envelopes: Sequence[Envelope], error: BrokerError) -> EnqueueError:
-    """The caller's error, which keeps what the adapter knows of each job."""
+    """Make the caller's error, which keeps what the adapter knows of each job."""
     uncertain = tuple(each for each in envelopes if each.id not in error.confirmed)
     first = uncertain[0] if uncertain else envelopes[0]
     failure = EnqueueError(f"{first.job} was not confirmed. {error}")
@@ -182,8 +199,11 @@ def _not_confirmed(envelopes: Sequence[Envelope], error: BrokerError) -> Enqueue
 
 
 def _announce(envelopes: Sequence[Envelope]) -> None:
-    for envelope in envelopes if anyone_listens() or any_hooks() else ():
-        if handler_for(envelope):
+    """Tell listeners and hooks of jobs that are sent."""
+    if not (anyone_listens() or any_hooks()):
+        return
+    for envelope in envelopes:
+        if handler_for(envelope):  # a control message is no job
             continue
         emit("enqueued", envelope)
         for hook in hooks_for("after_enqueue", envelope.job):

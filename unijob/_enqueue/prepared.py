@@ -24,7 +24,7 @@ class Prepared(Struct, frozen=True, eq=False):
     job: Declaration
     using: Mapping[str, Any]
     call: tuple[Sequence[Any], dict[str, Any]]
-    """The arguments as they were passed."""
+    """These are the arguments as they were passed."""
     arguments: Raw
     context: Raw
     after_commit: bool
@@ -36,9 +36,9 @@ class Prepared(Struct, frozen=True, eq=False):
     expires: timedelta | datetime | None
     takes_previous: bool
     fields: dict[str, Any]
-    """What middleware adds to its envelope."""
+    """Middleware adds these to its envelope."""
     missing: str | None
-    """A carried value that is required, and was not set. Only a schedule, which has no caller, can do without."""
+    """This names a required carried value that was not set. Only a schedule, which has no caller, can do without."""
     id: str | None = None
 
     def __repr__(self) -> str:
@@ -51,6 +51,7 @@ class Prepared(Struct, frozen=True, eq=False):
         return structs.replace(self, **changes)
 
     def envelope(self) -> Envelope:
+        """Make the envelope of one call, which is now."""
         now = _clock.now()
         envelope = Envelope(
             v=VERSION,
@@ -66,12 +67,16 @@ class Prepared(Struct, frozen=True, eq=False):
         )
         if not (self.fields or self.expires):
             return envelope
-        return envelope.replace(**self.fields, expires_at=self._expiry(now, envelope.run_at or now)).versioned()
+        expires_at = self._expiry(now, due=envelope.run_at or now)
+        return envelope.replace(**self.fields, expires_at=expires_at).versioned()
 
     def _expiry(self, now: datetime, due: datetime) -> datetime | None:
+        """A duration counts from when the job may first start, which is after its delay and its debounce."""
         if isinstance(self.expires, timedelta):
             debounce = self.job.options.debounce
-            return max(due, now + (debounce.wait if debounce else timedelta())) + self.expires
+            if debounce:
+                due = max(due, now + debounce.wait)
+            return max(due, now) + self.expires
         if self.expires and (self.wait or self.wait_until) and self.expires <= due:
             raise InvalidOption(f"{self.job.name}: it would expire before it is due; give a later expires.")
         return self.expires
@@ -80,22 +85,27 @@ class Prepared(Struct, frozen=True, eq=False):
 def prepare(
     job: Declaration, using: Mapping[str, Any], args: Sequence[Any], kwargs: dict[str, Any], carried: Raw | None = None
 ) -> Prepared:
-    """`carried` stands in for the caller's context."""
+    """Check and encode a call. If `carried` is given, it stands in for the caller's context."""
     registry.require_current(job)
     arguments = job.codec.encode(args, kwargs, settings().max_size)
-    options, incomplete = job.options, takes_previous(arguments)
-    queue, priority = using.get("queue", options.queue), using.get("priority", options.priority)
+    options = job.options
+    incomplete = takes_previous(arguments)
+    queue = using.get("queue", options.queue)
+    priority = using.get("priority", options.priority)
     try:
         if callable(queue):
             queue = _computed("queue", registry.compute(queue, job, args, kwargs), checks.queue)
         if callable(priority):
             priority = _computed("priority", registry.compute(priority, job, args, kwargs), checks.priority)
         fields: dict[str, Any] = {}
-        for middleware in () if incomplete else middleware_for(options):  # a worker computes what is missing
-            fields |= middleware.fields(job, args, kwargs)
+        if not incomplete:  # otherwise a worker computes them, once it has all the arguments
+            for middleware in middleware_for(options):
+                fields |= middleware.fields(job, args, kwargs)
     except InvalidOption as error:
         raise InvalidOption(f"{job.name}: {error}") from None
-    carried, missing = context.capture(job.name) if carried is None else (carried, None)
+    missing = None
+    if carried is None:
+        carried, missing = context.capture(job.name)
     return Prepared(
         job=job,
         using=using,
@@ -116,7 +126,7 @@ def prepare(
 
 
 def _computed(option: str, value: object, check: Callable[[object], object]) -> object:
-    """An error does not show the value, since it comes from the arguments."""
+    """Check what an option's function has returned. An error does not show it, since it comes from the arguments."""
     try:
         return check(value)
     except InvalidOption as error:

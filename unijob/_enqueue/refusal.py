@@ -14,32 +14,34 @@ _ALL_UNSET = tuple(_UNSET.values())
 
 
 def check_capabilities(envelope: Envelope, options: Options, adapter: Adapter) -> Envelope:
-    """The envelope without the wishes that the backend lacks. Raises for anything else that it lacks."""
-    if (envelope.queue, envelope.priority, envelope.timeout) != _ALL_UNSET:
+    """Return the envelope without the optional settings that the backend lacks, and raise for any other."""
+    job = envelope.job
+    if (envelope.queue, envelope.priority, envelope.timeout) != _ALL_UNSET:  # the usual job asks for nothing
         for option, unset in _UNSET.items():
-            if getattr(envelope, option) != unset and not supports(
-                option, envelope.job, envelope.queue, options, adapter
-            ):
+            is_set = getattr(envelope, option) != unset
+            if is_set and not supports(option, job, envelope.queue, options, adapter):
                 envelope = envelope.replace(**{option: unset})
     if envelope.run_at and envelope.run_at > envelope.enqueued_at:
-        supports("delay", envelope.job, envelope.queue, options, adapter)
-    for option, queue in needs_of_rules(options, envelope.queue) if options.retry else ():
-        supports(option, envelope.job, queue, options, adapter)
+        supports("delay", job, envelope.queue, options, adapter)
+    if options.retry:
+        for option, queue in needs_of_rules(options, envelope.queue):
+            supports(option, job, queue, options, adapter)
     return envelope
 
 
 def needs_of_rules(options: Options, queue: str) -> Iterator[tuple[str, str]]:
-    """Each option that a job's retries need, and the queue that they need it on."""
+    """Give each option that a job's retries need, with the queue that they need it on."""
     for rule in options.retry:
         yield "retry", queue
+        retry_queue = rule.queue or queue
         if rule.queue not in (None, DEFAULT_QUEUE):
-            yield "queue", rule.queue or queue
+            yield "queue", retry_queue
         if rule.priority not in (None, DEFAULT_PRIORITY):
-            yield "priority", rule.queue or queue
+            yield "priority", retry_queue
 
 
 def supports(option: str, job: str, queue: str, options: Options, adapter: Adapter) -> bool:
-    """Whether the backend has the option on that queue. Raises if it doesn't, unless the option is a wish."""
+    """Return whether the backend has the option on that queue. If it doesn't, raise, unless that is optional."""
     can = adapter.capabilities(queue)
     if getattr(can, option):
         return True
@@ -49,26 +51,35 @@ def supports(option: str, job: str, queue: str, options: Options, adapter: Adapt
 
 
 def refusal(option: str, job: str, adapter: Adapter, fix: str | None) -> UnsupportedOption:
-    what = "a delay (wait, wait_until or Later)" if option == "delay" else f"the option {option}"
-    wish = "" if option == "delay" else f" Or let the job run without it: optional=[{option!r}]."
-    return UnsupportedOption(f"{job}: {adapter.name} cannot honour {what}. {fix or 'Use a backend that has it.'}{wish}")
+    """Make the error for an option that a backend lacks. `fix` is the adapter's own sentence on the way out."""
+    way_out = fix or "Use a backend that has it."
+    if option == "delay":
+        what = "a delay (wait, wait_until or Later)"
+    else:
+        what = f"the option {option}"
+        way_out += f" Or let the job run without it: optional=[{option!r}]."
+    return UnsupportedOption(f"{job}: {adapter.name} cannot honour {what}. {way_out}")
 
 
 def needs(options: Options, adapter: Adapter) -> list[tuple[str, str]]:
-    """Each option that a job is declared with, and the queue that it needs it on."""
+    """List each option that a job is declared with, and the queue that it needs it on."""
     # A computed queue could be any, so it is held against one that the host has not heard of.
     named = "a-computed-queue" if callable(options.queue) else options.queue
-    queue = DEFAULT_QUEUE if "queue" in options.optional and not adapter.capabilities(named).queue else named
-    asked = {
-        ("queue", named): named != DEFAULT_QUEUE,
-        ("priority", queue): options.priority != DEFAULT_PRIORITY,
-        ("timeout", queue): options.timeout,
-    }
-    return list(dict.fromkeys([*(need for need, given in asked.items() if given), *needs_of_rules(options, queue)]))
+    falls_back = "queue" in options.optional and not adapter.capabilities(named).queue
+    queue = DEFAULT_QUEUE if falls_back else named
+    found = []
+    if named != DEFAULT_QUEUE:
+        found.append(("queue", named))
+    if options.priority != DEFAULT_PRIORITY:
+        found.append(("priority", queue))
+    if options.timeout:
+        found.append(("timeout", queue))
+    found.extend(needs_of_rules(options, queue))
+    return list(dict.fromkeys(found))
 
 
 def refusals(job: Declaration, adapter: Adapter) -> Iterator[str]:
-    """What would be refused of a job's own options."""
+    """Give a sentence for each of a job's own options that this backend would refuse."""
     for option, queue in needs(job.options, adapter):
         try:
             supports(option, job.name, queue, job.options, adapter)

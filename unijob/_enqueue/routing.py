@@ -1,4 +1,4 @@
-"""Which backend a job goes to. That is asked anew at every send, so an old backend drains."""
+"""Finding the backend that a job goes to. That is asked anew at every send, so an old backend drains."""
 
 import logging
 from collections import defaultdict
@@ -23,14 +23,16 @@ log = logging.getLogger("unijob")
 
 
 class Routed(Struct):
+    """A job with the backend that it goes to."""
+
     adapter: Adapter
     envelope: Envelope
     backend: str
-    """The adapter's name in `configure`."""
+    """This is the adapter's name in `configure`."""
 
 
 def route(envelope: Envelope, options: Options) -> Routed:
-    """The job's backend, and the envelope as that can honour it."""
+    """Find the job's backend, and fit the envelope to what that can honour."""
     name = in_callers_context(envelope, options.backend) if callable(options.backend) else options.backend
     try:
         adapter = settings().named(str(name))
@@ -47,12 +49,12 @@ def by_backend(jobs: Iterable[Routed]) -> dict[Adapter, list[Envelope]]:
 
 
 def backends_of(options: Options) -> list[str]:
-    """The names of all that a job may go to."""
+    """Name all the backends that a job may go to."""
     return settings().names if callable(options.backend) else [options.backend]
 
 
 def route_again(here: Adapter, envelope: Envelope) -> tuple[Adapter, Envelope]:
-    """Where a job that was accepted earlier goes now. It stays `here` if its route fails or cannot take it."""
+    """Find where a job that was accepted earlier goes now. It stays `here` if its route fails or cannot take it."""
     if not settings().backends or handler_for(envelope):
         return here, envelope
     try:
@@ -68,6 +70,7 @@ def route_again(here: Adapter, envelope: Envelope) -> tuple[Adapter, Envelope]:
 def send_again(here: Adapter, envelope: Envelope, *, front: bool = False) -> None:
     """Send on a job that was accepted earlier. If the backend on its route does not take it, it stays `here`."""
     keys = settings().keys
+    # Its latency counts from now, unless it has a time of its own, or keeps its place after a pause.
     if not (envelope.run_at or envelope.returned):
         envelope = envelope.replace(resent_at=_clock.now())
     there, fitted = route_again(here, envelope)
@@ -85,7 +88,7 @@ def _log_staying(here: Adapter, envelope: Envelope, error: Exception) -> None:
 
 
 def refused_on_its_routes(job: Declaration) -> Iterator[str]:
-    """What would be refused of a job's own options, on any backend that it may go to."""
+    """Give a sentence for each of a job's own options that any backend on its routes would refuse."""
     for name in backends_of(job.options):
         try:
             yield from refusals(job, settings().named(name))
