@@ -7,7 +7,7 @@ from celery.app.trace import build_tracer
 from celery.worker import request
 
 DELAY_QUEUES = [f"celery_delayed_{level}" for level in range(28)]
-"""Where kombu, from 5.5 on, can keep a host's own delayed tasks on RabbitMQ."""
+"""From 5.5 on, kombu can keep a host's own delayed tasks in these queues on RabbitMQ."""
 
 
 class RequestWithoutHostsLimits(request.Request):
@@ -25,11 +25,12 @@ class RequestWithoutHostsLimits(request.Request):
         result: Any = reference() if reference else None
         if hasattr(result, "_soft_timeout"):
             hard, soft = self.time_limits  # an adopted task keeps its own
-            result._timeout, result._soft_timeout = hard or self.task.time_limit, soft or self.task.soft_time_limit
+            result._timeout = hard or self.task.time_limit
+            result._soft_timeout = soft or self.task.soft_time_limit
 
 
 def sqs_name(queue: str) -> str:
-    """The name that kombu gives a queue on SQS. Its own method for this needs a connection."""
+    """Give the name that kombu gives a queue on SQS. Its own method for this needs a connection."""
     from kombu.transport.SQS import CHARS_REPLACE_TABLE
 
     stem = queue.removesuffix(".fifo")
@@ -42,7 +43,7 @@ def trace_anew(app: Celery, name: str) -> None:
 
 
 def redis_transport_like(pool: Any) -> type:
-    """kombu's transport, with the settings of that redis-py pool. Its own pool is apart, since it disconnects it."""
+    """Make a kombu transport with that redis-py pool's settings. It gets a pool of its own, which it disconnects."""
     from kombu.transport.redis import Channel, Transport
 
     class OnOurServer(Channel):

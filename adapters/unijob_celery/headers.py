@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 PROPERTIES = "unijob_properties"
-"""Among a job's headers, the entry for what the host gave as properties of the message. It is never sent as one."""
+"""Among a job's headers, this entry holds what the host gave as properties of the message. It is sent as those."""
 
 # A MessageDeduplicationId is not among them: SQS would drop the job's retry as a duplicate.
 _KEPT_PROPERTIES = ("MessageGroupId", "message_attributes")
@@ -67,12 +67,12 @@ _BROKERS_HEADERS = ("unijob-", "x-death", "x-first-death", "x-last-death", "x-de
 
 
 def of_message(headers: Mapping[str, Any], properties: Mapping[str, Any]) -> dict[str, Any]:
-    """The host's part of a message that is being sent, or that waits on the broker."""
+    """Give the host's part of a message that is being sent, or that waits on the broker."""
     return _hosts_part(headers, properties, _CELERYS_HEADERS)
 
 
 def of_request(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """The host's part of a message that a worker has taken, from the fields of its request."""
+    """Give the host's part of a message that a worker has taken, from the fields of its request."""
     properties = fields.get("properties") or {}
     # In a task, Celery lists the host's headers in this field, unless the message has a header of that very name.
     listed = fields.get("headers", {})

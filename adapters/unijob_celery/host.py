@@ -1,4 +1,4 @@
-"""A host's Celery settings, as both brokers need them.
+"""A host's Celery settings, as all its brokers need them.
 
 Messages go straight to the named queue, so `task_routes` does not apply. Delayed ones are held by unijob: Celery's
 wait in a worker, where a visibility timeout duplicates them and a consumer timeout stops the worker.
@@ -20,25 +20,37 @@ from unijob_celery import message
 _SUPPLIED = frozenset({"delay", "timeout", "retry"})
 
 
-# For a host's queue that is named "default", and is not its default queue.
+# This is our name for a host's queue that is named "default", and is not its default queue.
 _OTHER_DEFAULT = "celery:default"
 
 
 def queue_name(app: Celery, queue: str) -> str:
-    return str({DEFAULT_QUEUE: app.conf.task_default_queue, _OTHER_DEFAULT: DEFAULT_QUEUE}.get(queue, queue))
-
-
-def hosts_queues(app: Celery) -> list[str]:
-    """Celery's names for those that its settings and its loaded tasks name."""
-    routes = app.conf.task_routes
-    targets = routes.values() if isinstance(routes, Mapping) else ()  # a router function cannot be asked for all
-    named = [each.get("queue") if isinstance(each, Mapping) else each for each in targets]
-    named += [getattr(task, "queue", None) for task in app.tasks.values()]
-    return [*app.amqp.queues, *(each for each in named if isinstance(each, str))]
+    """Turn our name for a queue into Celery's."""
+    if queue == DEFAULT_QUEUE:
+        return str(app.conf.task_default_queue)
+    if queue == _OTHER_DEFAULT:
+        return DEFAULT_QUEUE
+    return queue
 
 
 def our_name(app: Celery, name: str) -> str:
-    return {DEFAULT_QUEUE: _OTHER_DEFAULT, app.conf.task_default_queue: DEFAULT_QUEUE}.get(name, name)
+    """Turn Celery's name for a queue into ours."""
+    if name == app.conf.task_default_queue:
+        return DEFAULT_QUEUE
+    if name == DEFAULT_QUEUE:
+        return _OTHER_DEFAULT
+    return name
+
+
+def hosts_queues(app: Celery) -> list[str]:
+    """List Celery's names for the queues that its settings and its loaded tasks name."""
+    named = []
+    routes = app.conf.task_routes
+    if isinstance(routes, Mapping):  # a router function cannot be asked for all its queues
+        for route in routes.values():
+            named.append(route.get("queue") if isinstance(route, Mapping) else route)
+    named += [getattr(task, "queue", None) for task in app.tasks.values()]
+    return [*app.amqp.queues, *(each for each in named if isinstance(each, str))]
 
 
 def namespace(app: Celery) -> str:
@@ -46,12 +58,14 @@ def namespace(app: Celery) -> str:
 
 
 def nodes(app: Celery, connection: Any, **options: Any) -> list[Any]:
-    """A connection for each of the host's failover URLs. Sentinel's are one broker."""
-    urls = [None] if connection.transport_cls == "sentinel" else connection.alt or [None]
-    return [app.connection_for_write(url, **options) for url in urls]
+    """Make a connection for each of the host's failover URLs. Sentinel's URLs are all of one broker."""
+    if connection.transport_cls == "sentinel" or not connection.alt:
+        return [app.connection_for_write(**options)]
+    return [app.connection_for_write(url, **options) for url in connection.alt]
 
 
 def capabilities_of(app: Celery, queue: str, *, priority: bool, fix: str) -> Capabilities:
+    """`fix` says how the host could get priorities."""
     return Capabilities(
         queue=app.conf.task_create_missing_queues or queue_name(app, queue) in app.amqp.queues,
         priority=priority,

@@ -84,7 +84,7 @@ class HostOnAnyBroker(StoreBackedAdapter):
         return known[name] if name in known else known.new_missing(name)
 
     def _own_options(self) -> dict[str, Any]:
-        """The transport options in which our connections differ from the host's, so that they give up in time."""
+        """Give the transport options in which our connections differ from the host's, so that they give up in time."""
         return {"max_retries": 0}
 
     def _translating(self) -> AbstractContextManager[None]:

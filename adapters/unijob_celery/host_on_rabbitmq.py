@@ -23,6 +23,10 @@ from unijob_engine.rabbitmq.queues import CONSUMER_TIMEOUT_RISK, RabbitMQQueues
 from unijob_engine.rabbitmq.topology import HostTopology, show_holding, sizes
 from unijob_engine.timeouts import url_of
 
+# By these a queue drops messages. A host can give each as an option of kombu's, or as RabbitMQ's own argument.
+_DROPPING_OPTIONS = ("expires", "message_ttl", "max_length", "max_length_bytes")
+_DROPPING_ARGUMENTS = ("x-expires", "x-message-ttl", "x-max-length", "x-max-length-bytes")
+
 
 def _address(node: dict[str, Any]) -> Address:
     return Address(
@@ -43,20 +47,19 @@ class HostOnRabbitMQ(RabbitMQQueues):
         addresses = [_address(node.info()) for node in nodes(app, connection)]
         address = addresses[0]
         url = url_of("celery+amqp", address.host, address.port, address.password, address.vhost)
-        super().__init__(url, addresses, HostTopology(namespace(app), lambda q: queue_name(app, q), self._declare))
+        topology = HostTopology(namespace(app), lambda queue: queue_name(app, queue), self._declare)
+        super().__init__(url, addresses, topology)
         self.name = str(url)
-        self._for_good = ExitStack()
+        self._until_exit = ExitStack()
 
     def capabilities(self, queue: str) -> Capabilities:
-        declared = self._queue(queue)
-        arguments = (declared and declared.queue_arguments) or {}
-        levels = arguments.get("x-max-priority") or (declared and declared.max_priority) or 0
         fix = (
             "Set task_queue_max_priority=9, or give this classic queue x-max-priority=9. "
             "RabbitMQ cannot add that to a queue that exists: drain and delete it, or use a new name."
         )
-        has_ten = levels >= max(PRIORITIES) and arguments.get("x-queue-type") != "quorum"
-        return capabilities_of(self._app, queue, priority=has_ten, fix=fix)
+        declared = self._queue(queue)
+        priority = declared is not None and _has_ten_priorities(declared)
+        return capabilities_of(self._app, queue, priority=priority, fix=fix)
 
     def render(self, envelope: Envelope) -> message.Rendered:
         return render_for(self._app, envelope)
@@ -64,10 +67,12 @@ class HostOnRabbitMQ(RabbitMQQueues):
     def show_stopping(self) -> None:
         """A stopping worker cancels its consumers before its jobs end, and `status` would no longer see it."""
         with suppress(BrokerError):
-            show_holding(self._for_good.enter_context(self.pool.acquire()).channel, self.topology)
+            connection = self._until_exit.enter_context(self.pool.acquire())
+            show_holding(connection.channel, self.topology)
 
     def content(self, message: Any) -> native.Content:
-        kind, encoding = (message.properties.get(name) for name in ("content_type", "content_encoding"))
+        kind = message.properties.get("content_type")
+        encoding = message.properties.get("content_encoding")
         return native.content_of(self._app, body_of(message), message.headers or {}, kind, encoding)
 
     def queues(self) -> list[str]:
@@ -80,34 +85,47 @@ class HostOnRabbitMQ(RabbitMQQueues):
         return super().verdict(queues)
 
     def risks(self, queues: Sequence[str]) -> list[str]:
-        declared = [each for each in map(self._queue, queues) if each is not None]
-        return [CONSUMER_TIMEOUT_RISK, *(risk for each in declared for risk in _queue_risks(each))]
+        risks = [CONSUMER_TIMEOUT_RISK]
+        for queue in queues:
+            declared = self._queue(queue)
+            if declared is not None:
+                risks += _queue_risks(declared)
+        return risks
 
     def _queue(self, queue: str) -> Any:
-        """The host's description of it. Looking a missing one up would add it to those that the worker consumes."""
-        queues, name = self._app.amqp.queues, queue_name(self._app, queue)
+        """Give the host's description of a queue, or None if the host would not create it."""
+        queues = self._app.amqp.queues
+        name = queue_name(self._app, queue)
         if name in queues:
             return queues[name]
-        return self._app.amqp.Queues([queues.new_missing(name)])[name] if queues.create_missing else None
+        if not queues.create_missing:
+            return None
+        # Looking it up in the host's own list would add it to the queues that the worker consumes.
+        return self._app.amqp.Queues([queues.new_missing(name)])[name]
 
     def _declare(self, connection: Connection, queue: str) -> None:
+        """Declare it exactly as the host does, or the worker's own declaration would fail."""
         declared = self._queue(queue)
-        if declared is not None and not declared.no_declare:
-            arguments = to_rabbitmq_queue_arguments(
-                declared.queue_arguments or {},
-                **{name: getattr(declared, name) for name in _QUEUE_OPTIONS},
-            )
-            connection.channel.queue_declare(
-                declared.name, durable=declared.durable, auto_delete=declared.auto_delete, arguments=arguments
-            )
+        if declared is None or declared.no_declare:
+            return
+        options = {name: getattr(declared, name) for name in (*_DROPPING_OPTIONS, "max_priority")}
+        arguments = to_rabbitmq_queue_arguments(declared.queue_arguments or {}, **options)
+        connection.channel.queue_declare(
+            declared.name, durable=declared.durable, auto_delete=declared.auto_delete, arguments=arguments
+        )
 
 
-_QUEUE_OPTIONS = ("expires", "message_ttl", "max_length", "max_length_bytes", "max_priority")
+def _has_ten_priorities(queue: Any) -> bool:
+    arguments = queue.queue_arguments or {}
+    if arguments.get("x-queue-type") == "quorum":
+        return False
+    highest = arguments.get("x-max-priority") or queue.max_priority or 0
+    return bool(highest >= max(PRIORITIES))
 
 
 def _queue_risks(queue: Any) -> list[str]:
-    limits = {"x-expires", "x-message-ttl", "x-max-length", "x-max-length-bytes"} & set(queue.queue_arguments or ())
-    limits |= {name for name in _QUEUE_OPTIONS[:-1] if getattr(queue, name)}
+    limits = [name for name in _DROPPING_ARGUMENTS if name in (queue.queue_arguments or {})]
+    limits += [name for name in _DROPPING_OPTIONS if getattr(queue, name)]
     risks = [f"The queue {queue.name} drops messages by its {name}. Remove that." for name in sorted(limits)]
     if not queue.durable or queue.auto_delete:
         risks.append(f"The queue {queue.name} goes with a restart or its last worker. Make it durable.")

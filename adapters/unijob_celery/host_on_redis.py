@@ -44,13 +44,16 @@ class HostOnRedis(RedisQueues):
         self._steps = list(options.get("priority_steps", Channel.priority_steps))
         self._unacked = self._prefix + options.get("unacked_key", Channel.unacked_key)
         self._visibility = options.get("visibility_timeout", Channel.visibility_timeout)
-        host = "" if "://" in (connection.hostname or "") else connection.hostname or "localhost"  # or a unix socket
+        host = connection.hostname or "localhost"
+        if "://" in host:  # it is a unix socket
+            host = ""
         self.url = url_of("celery+redis", host, connection.port, connection.password, "")
         self.name = str(self.url)
         self._database = str(connection.virtual_host or "").strip("/") or "0"
         self.namespace = self._prefix + namespace(app)
         default = app.conf.task_default_queue
-        self.store_scope = f"celery {self._prefix} {default}" if self._prefix or default != "celery" else ""
+        if self._prefix or default != "celery":  # with stock settings, no two applications can share a database
+            self.store_scope = f"celery {self._prefix} {default}"
         self._store_place = StorePlace(self.namespace, self.store_scope)
 
     @cached_property
@@ -73,7 +76,7 @@ class HostOnRedis(RedisQueues):
         patience = {"socket_timeout": ANSWER_TIMEOUT, "socket_connect_timeout": CONNECT_TIMEOUT}
         options = patience | {"max_connections": 2**31, "retry_on_timeout": False, "max_retries": 0}
         *first, last = nodes(self._app, self._app.connection_for_write(), transport_options=options)
-        for node in first:
+        for node in first:  # only the last one's error is raised
             with suppress(*node.connection_errors):
                 return _client_of(node)
         with self.url.translating(*last.connection_errors):
@@ -88,13 +91,16 @@ class HostOnRedis(RedisQueues):
         return capabilities_of(self._app, queue, priority=set(PRIORITIES) <= set(self._steps), fix=fix)
 
     def ready_key(self, queue: str, priority: int) -> str:
+        """kombu has a list for each of its priority steps, and the first has the queue's bare name."""
         step = self._steps[bisect(self._steps, priority) - 1]
-        return self._prefix + queue_name(self._app, queue) + (f"{self._separator}{step}" if step else "")
+        key = self._prefix + queue_name(self._app, queue)
+        return f"{key}{self._separator}{step}" if step else key
 
     def push(self, pipe: Pipeline, envelope: Envelope) -> None:
-        # Without priorities, jobs queue up among the host's tasks, and not behind them all.
-        honoured = self.capabilities(envelope.queue).priority
-        priority = envelope.priority if honoured else self._app.conf.task_default_priority or 0
+        if self.capabilities(envelope.queue).priority:
+            priority = envelope.priority
+        else:  # jobs then queue up among the host's tasks, and not behind them all
+            priority = self._app.conf.task_default_priority or 0
         stored = message.for_redis(render_for(self._app, envelope), queue_name(self._app, envelope.queue), priority)
         pipe.lpush(self.ready_key(envelope.queue, priority), stored)
 
@@ -105,25 +111,48 @@ class HostOnRedis(RedisQueues):
         ]
 
     def queues(self) -> list[str]:
+        theirs = [*hosts_queues(self._app), *self._bound_queues()]
+        return [*super().queues(), *(our_name(self._app, name) for name in theirs)]
+
+    def _bound_queues(self) -> list[str]:
+        """List the queues that anyone has declared, but for those of remote control and of events."""
+        names = []
         with self.talking() as client:
-            bindings = client.scan_iter(self._prefix + Channel.keyprefix_queue % "*", count=10_000)
-            bound = [each.decode().rpartition(self._separator)[2] for key in bindings for each in client.smembers(key)]
-        theirs = [name for name in bound if name and not name.endswith(".pidbox") and not name.startswith("celeryev.")]
-        return [*super().queues(), *(our_name(self._app, name) for name in (*hosts_queues(self._app), *theirs))]
+            for key in client.scan_iter(self._prefix + Channel.keyprefix_queue % "*", count=10_000):
+                for binding in client.smembers(key):
+                    _, _, name = binding.decode().rpartition(self._separator)
+                    if name and not name.endswith(".pidbox") and not name.startswith("celeryev."):
+                        names.append(name)
+        return names
 
     def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
-        """With what workers hold: tasks with an ETA, those that they fetched ahead, and running jobs."""
-        counts, known, held = super().counts(queues), {*queues, *self.queues()}, Counter[tuple[str, bool]]()
+        """Count also what workers hold: tasks with an ETA, those that they fetched ahead, and running jobs."""
+        counts = super().counts(queues)
+        held_for_later, running = self._held_by_workers(known={*queues, *self.queues()})
+        with self.talking():
+            for queue, each in counts.items():
+                # A host's task with an ETA stands in the ready list until a worker takes it.
+                listed_for_later = due_later(self.cursors(queue)) if each.ready else 0
+                ready = max((each.ready or 0) - listed_for_later, 0)
+                delayed = (each.delayed or 0) + listed_for_later + held_for_later[queue]
+                counts[queue] = Counts(ready, delayed, running[queue], each.failed)
+        return counts
+
+    def _held_by_workers(self, known: set[str]) -> tuple[Counter[str], Counter[str]]:
+        """Count each queue's unacknowledged messages: those that are due later, and the others."""
+        for_later, running = Counter[str](), Counter[str]()
         with self.talking() as client:
             for _, entry in client.hscan_iter(self._unacked, count=1000):
-                stored, _, key = msgspec.json.decode(entry)
-                queue, due = our_name(self._app, key), native.due(self._app, stored["headers"])
-                held[queue if queue in known else DEFAULT_QUEUE, bool(due and due.timestamp() > time.time())] += 1
-            for queue, each in counts.items():
-                later = due_later(self.cursors(queue)) if each.ready else 0
-                ready, delayed = max((each.ready or 0) - later, 0), (each.delayed or 0) + later + held[queue, True]
-                counts[queue] = Counts(ready, delayed, held[queue, False], each.failed)
-        return counts
+                stored, _, routing_key = msgspec.json.decode(entry)
+                queue = our_name(self._app, routing_key)
+                if queue not in known:  # a routing key need not be a queue's name
+                    queue = DEFAULT_QUEUE
+                due = native.due(self._app, stored["headers"])
+                if due and due.timestamp() > time.time():
+                    for_later[queue] += 1
+                else:
+                    running[queue] += 1
+        return for_later, running
 
     def verdict(self, queues: Sequence[str]) -> Verdict:
         """A task that is acknowledged as it starts is known only to its worker."""
@@ -132,8 +161,11 @@ class HostOnRedis(RedisQueues):
                 None, "Workers tell what they run only by remote control. Stop them, and rely on the counts."
             )
         with self.url.translating(Exception):
-            running = sum(map(len, (self._app.control.inspect().active() or {}).values()))
-        return Verdict(False, f"Its workers are running {running} of the host's tasks.") if running else Verdict(True)
+            by_worker = self._app.control.inspect().active() or {}
+        running = sum(len(tasks) for tasks in by_worker.values())
+        if running:
+            return Verdict(False, f"Its workers are running {running} of the host's tasks.")
+        return Verdict(True)
 
     def risks(self, queues: Sequence[str]) -> list[str]:
         return [
@@ -146,6 +178,6 @@ class HostOnRedis(RedisQueues):
 
 
 def _client_of(connection: Any) -> redis.Redis:
-    return borrow(
-        "celery", redis.Redis(connection_pool=connection.transport.create_channel(connection.transport).pool)
-    )[1]
+    channel = connection.transport.create_channel(connection.transport)
+    _, client = borrow("celery", redis.Redis(connection_pool=channel.pool))
+    return client

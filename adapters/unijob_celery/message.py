@@ -13,13 +13,15 @@ from unijob_celery.headers import PROPERTIES
 TASK = "unijob.run"
 
 Described = tuple[Any, dict[str, Any], dict[str, Any]]
+"""A message's body, headers and properties, before the body is serialized."""
 Rendered = tuple[bytes, dict[str, Any], dict[str, Any]]
+"""The same three parts, as a broker takes them."""
 
 
 def describe(envelope: Envelope) -> Described:
-    """The body, headers and properties. Celery's logs and events show the job's name, and no arguments.
+    """Describe a job's message. Celery's logs and events show the job's name, and no arguments.
 
-    They are Celery's own, less the empty headers: `as_task_v2` alone takes longer than a whole send.
+    Its parts are Celery's own, less the empty headers: `as_task_v2` alone takes longer than a whole send.
     """
     added = envelope.host_headers()
     body: Any = (envelope.dumps(),), {}, {"callbacks": None, "errbacks": None, "chain": None, "chord": None}
@@ -34,21 +36,25 @@ def describe(envelope: Envelope) -> Described:
         "kwargsrepr": "{}",
         "ignore_result": True,
     }
-    return body, added | headers if added else headers, properties
+    return body, added | headers, properties
 
 
 def render(described: Described, serializer: str = "json") -> Rendered:
     body, headers, properties = described
-    if serializer == "json":
+    data: str | bytes
+    if serializer == "json":  # this is several times as fast as kombu's encoder
         kind, encoding, data = "application/json", "utf-8", msgspec.json.encode(body)
     else:
         kind, encoding, data = serialization.dumps(body, serializer)
-    properties["content_type"], properties["content_encoding"] = kind, encoding
-    return data.encode(encoding) if isinstance(data, str) else data, headers, properties
+    if isinstance(data, str):
+        data = data.encode(encoding)
+    properties["content_type"] = kind
+    properties["content_encoding"] = encoding
+    return data, headers, properties
 
 
 def for_redis(rendered: Rendered, queue: str, priority: int) -> bytes:
-    """The message as kombu stores it in a list."""
+    """Write the message as kombu stores it in a list."""
     body, headers, properties = rendered
     stored = {"content-type": properties.pop("content_type"), "content-encoding": properties.pop("content_encoding")}
     properties |= {
@@ -62,6 +68,7 @@ def for_redis(rendered: Rendered, queue: str, priority: int) -> bytes:
 
 
 def body_on_redis(stored: bytes) -> bytes:
+    """Give a stored message's body, which is empty for a message that is not kombu's."""
     try:
         return b64decode(msgspec.json.decode(stored)["body"])
     except (ValueError, LookupError, TypeError):

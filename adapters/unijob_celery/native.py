@@ -4,7 +4,6 @@ import re
 import time
 from base64 import b64decode
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -21,18 +20,26 @@ Content = str | bytes | Callable[[], Native | str]
 
 _HAS_ETA = re.compile(rb'"eta": ?"')
 _CANVAS = ("callbacks", "errbacks", "chain", "chord")
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 
 
 def ties(fields: Mapping[str, Any]) -> str | None:
-    return "is in a chain or chord, or has a callback" if any(map(fields.get, _CANVAS)) else None
+    """Say what ties a task to Celery, if anything does."""
+    if any(fields.get(name) for name in _CANVAS):
+        return "is in a chain or chord, or has a callback"
+    return None
 
 
 def due(app: Celery, fields: Mapping[str, Any], field: str = "eta") -> datetime | None:
-    eta = fields.get(field) and datetime.fromisoformat(fields[field])
-    return (eta if eta.tzinfo else eta.replace(tzinfo=app.timezone)) if eta else None
+    """Read one of a message's times. One without a zone is in the app's."""
+    if not fields.get(field):
+        return None
+    moment = datetime.fromisoformat(fields[field])
+    return moment if moment.tzinfo else moment.replace(tzinfo=app.timezone)
 
 
 def content_of(app: Celery, body: bytes, headers: Mapping[str, Any], kind: str, encoding: str) -> Content:
+    """Give a job's envelope. For a host's own task, give a function that reads it, since that may unpickle."""
     read = partial(_read, app, body, headers, kind, encoding)
     if headers.get("task") != TASK:
         return read
@@ -47,18 +54,22 @@ def content_of(app: Celery, body: bytes, headers: Mapping[str, Any], kind: str, 
 
 def content_on_redis(app: Celery, stored: bytes) -> Content:
     try:
-        at = msgspec.json.decode(stored)
-        return content_of(app, b64decode(at["body"]), at["headers"], at["content-type"], at["content-encoding"])
-    except (ValueError, LookupError, TypeError, AttributeError):
+        fields = msgspec.json.decode(stored)
+        body = b64decode(fields["body"])
+        return content_of(app, body, fields["headers"], fields["content-type"], fields["content-encoding"])
+    except _MALFORMED:
         return stored
 
 
 def is_due_later(app: Celery, stored: bytes) -> bool:
-    """For a message on Redis."""
-    with suppress(ValueError, LookupError, TypeError, AttributeError):
-        eta = _HAS_ETA.search(stored) and due(app, msgspec.json.decode(stored)["headers"])
-        return bool(eta and eta.timestamp() > time.time())
-    return False
+    """Tell whether a message on Redis has an ETA that has not come."""
+    if not _HAS_ETA.search(stored):  # this spares decoding most of them
+        return False
+    try:
+        eta = due(app, msgspec.json.decode(stored)["headers"])
+    except _MALFORMED:
+        return False
+    return eta is not None and eta.timestamp() > time.time()
 
 
 def _read(app: Celery, body: bytes, headers: Mapping[str, Any], kind: str, encoding: str) -> Native | str:
@@ -69,7 +80,8 @@ def _read(app: Celery, body: bytes, headers: Mapping[str, Any], kind: str, encod
     if isinstance(decoded, dict):  # protocol 1
         fields = decoded
     else:
-        fields = {**headers, "args": decoded[0], "kwargs": decoded[1], **(decoded[2] or {})}
+        args, kwargs, canvas = decoded
+        fields = {**headers, "args": args, "kwargs": kwargs, **(canvas or {})}
     if fields["task"] == TASK:
         return str(fields["args"][0])
     return Native(

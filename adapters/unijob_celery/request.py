@@ -18,24 +18,28 @@ from unijob_celery.compat import RequestWithoutHostsLimits
 from unijob_celery.watchdog import has_killed
 
 
-class Request(RequestWithoutHostsLimits):
+class JobRequest(RequestWithoutHostsLimits):
     def on_failure(self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False) -> None:
-        error = getattr(exc_info.exception, "exc", exc_info.exception)
-        if isinstance(error, TimeLimitExceeded) and self.worker_pid not in (None, os.getpid()):
+        error = getattr(exc_info.exception, "exc", exc_info.exception)  # billiard may have wrapped it
+        hit_hard_limit = isinstance(error, TimeLimitExceeded)
+        if hit_hard_limit and self.worker_pid not in (None, os.getpid()):
             with contextlib.suppress(ProcessLookupError):  # Celery would do it only after the retry is sent
                 os.kill(self.worker_pid, signal.SIGKILL)
-        if isinstance(error, TimeLimitExceeded | WorkerLostError | NotRegistered) and not self.acknowledged:
-            self._settle(timed_out=isinstance(error, TimeLimitExceeded) or has_killed(self.worker_pid))
+        child_gave_no_outcome = isinstance(error, TimeLimitExceeded | WorkerLostError | NotRegistered)
+        if child_gave_no_outcome and not self.acknowledged:
+            self._settle(timed_out=hit_hard_limit or has_killed(self.worker_pid))
         super().on_failure(exc_info, send_failed_event, return_ok)
 
     def _settle(self, *, timed_out: bool) -> None:
+        """Store the job's retry or its record, and then acknowledge. If that fails, give the message back."""
         tasks = self.task.unijob_tasks
         try:
-            if (payload := tasks.payload(self)) is None:
+            payload = tasks.payload(self)
+            if payload is None:
                 return
             report_death(tasks.adapter, payload, DEFAULT_QUEUE, timed_out=timed_out)
         except JobFailed as failed:
             log_failure(failed)
         except UnijobError:
             self.reject(requeue=True)
-        self.acknowledge()
+        self.acknowledge()  # after a rejection, this does nothing

@@ -11,12 +11,16 @@ from celery import Celery, current_app
 
 
 def include_the_apps_modules(app: Celery) -> None:
-    """Call it in the worker, before its pool starts. The last module to finish loading is the one to begin with."""
-    loaded = [(name, list(getattr(module, "__dict__", {}).values())) for name, module in list(sys.modules.items())]
-    holders = [name for name, values in loaded if not name.startswith("__") and any(each is app for each in values)]
+    """Have each child import the modules that hold the app. Call it in the worker, before its pool starts."""
+    holders = []
+    for name, module in list(sys.modules.items()):
+        values = list(getattr(module, "__dict__", {}).values())
+        if not name.startswith("__") and any(value is app for value in values):
+            holders.append(name)
+    # The last module to finish loading is the one to begin with.
     app.conf.include = tuple(dict.fromkeys([*reversed(holders), *app.conf.include]))
 
 
 def running_app(app: Celery) -> Celery:
-    """The one whose tasks this process runs. In a child, Celery passes it every task that is declared."""
+    """Give the app whose tasks this process runs. In a spawned child, Celery passes that every declared task."""
     return current_app if os.environ.get("FORKED_BY_MULTIPROCESSING") else app

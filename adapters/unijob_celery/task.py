@@ -38,7 +38,7 @@ _FLAGS = {
     "rate_limit": None,
     "time_limit": None,
     "soft_time_limit": None,
-    "Request": "unijob_celery.request:Request",
+    "Request": "unijob_celery.request:JobRequest",
 }
 # While an adopted task is declared, these go on applying to its own messages.
 _KEPT = ("rate_limit", "time_limit", "soft_time_limit", "ignore_result", "track_started")
@@ -47,7 +47,9 @@ _NO_RESULTS = {"ignore_result": True, "store_errors_even_if_ignored": False}
 
 class Tasks:
     def __init__(self, app: Celery, adapter: Adapter, stopping: Callable[[], bool]) -> None:
-        self._app, self.adapter, self._stopping = app, adapter, stopping
+        self._app = app
+        self.adapter = adapter
+        self._stopping = stopping
         self._crashes = CrashCounter(adapter)
 
         def run(task: Any, payload: str) -> None:
@@ -55,9 +57,8 @@ class Tasks:
             payload = with_message_headers(payload, headers.of_request(request))
             redelivered = _is_redelivered(request)
             with answering(), self._counting_crashes(payload, redelivered=redelivered) as crashes:
-                self._deliver(
-                    partial(deliver, adapter, payload, DEFAULT_QUEUE, crashes=crashes, redelivered=redelivered)
-                )
+                delivery = partial(deliver, adapter, payload, DEFAULT_QUEUE, crashes=crashes, redelivered=redelivered)
+                self._deliver(delivery)
 
         self._register(TASK, run, _FLAGS | _NO_RESULTS)
 
@@ -77,17 +78,20 @@ class Tasks:
 
         app = running_app(self._app)
         for name in job_names():
-            if not hasattr(app.tasks.get(name), "unijob_tasks"):
-                old = app.tasks.pop(name, None)
-                self._register(name, run, _FLAGS | {option: getattr(old, option) for option in _KEPT if old})
-                trace_anew(app, name)
+            if hasattr(app.tasks.get(name), "unijob_tasks"):  # a forked child inherits what its parent has adopted
+                continue
+            old = app.tasks.pop(name, None)
+            kept = {option: getattr(old, option) for option in _KEPT} if old else {}
+            self._register(name, run, _FLAGS | kept)
+            trace_anew(app, name)
 
     def payload(self, request: Any) -> str | None:
-        """The envelope behind a worker's request. None for one that stays the backend's own."""
+        """Give the envelope behind a worker's request, or None for a task that stays Celery's own."""
         if request.type == TASK:
             return with_message_headers(str(request.args[0]), headers.of_request(request.request_dict))
         body = request.message.payload
-        fields = body if isinstance(body, dict) else body[2] or {}
+        # In protocol 1 the body holds all fields. In protocol 2, its third part holds the chain and the callbacks.
+        fields = body if isinstance(body, dict) else (body[2] or {})
         call = _native(request.type, request.id, request.args, request.kwargs, request.request_dict | fields)
         return None if call.ties else convert(call).dumps()
 
@@ -97,11 +101,13 @@ class Tasks:
 
     def _deliver(self, call: Callable[..., object]) -> object:
         in_a_child = current_process().name != "MainProcess"
+        own_watchdog = watchdog if in_a_child else None  # in the main process, it would kill the whole worker
         with surviving_sigterm(in_a_child=in_a_child) as signalled:
-            return call(stopping=lambda: self._stopping() or signalled(), watchdog=watchdog if in_a_child else None)
+            return call(stopping=lambda: self._stopping() or signalled(), watchdog=own_watchdog)
 
     def _as_bytes(self, call: object) -> bytes:
-        data = serialization.dumps(call, self._app.conf.task_serializer)[2]
+        """Encode a call that cannot become a job, for the failed set."""
+        _, _, data = serialization.dumps(call, self._app.conf.task_serializer)
         return data.encode() if isinstance(data, str) else bytes(data)
 
     def _register(self, name: str, function: Callable[..., object], flags: dict[str, Any]) -> None:
@@ -128,5 +134,6 @@ def _is_redelivered(request: dict[str, Any]) -> bool:
 
 
 def _native(name: str, id: str | None, args: Any, kwargs: Any, fields: dict[str, Any]) -> Native:
+    """A task that is called as a function has no id, and its caller waits for its value."""
     ties = native.ties(fields) if id else "is called directly"
     return Native(name=name, id=id or "direct", args=args, kwargs=kwargs, ties=ties, headers=headers.of_request(fields))

@@ -15,6 +15,7 @@ from pathlib import Path
 
 @contextmanager
 def watchdog(seconds: float) -> Iterator[None]:
+    """Kill this process if the block lasts longer than so many seconds."""
     report = _report_of(os.getpid())
     report.unlink(missing_ok=True)
     with report.open("xb") as file:
@@ -27,6 +28,7 @@ def watchdog(seconds: float) -> Iterator[None]:
 
 
 def has_killed(pid: int) -> bool:
+    """Tell whether the watchdog killed that child, and remove its report."""
     report = _report_of(pid)
     killed = report.exists() and report.stat().st_size > 0
     report.unlink(missing_ok=True)

@@ -19,7 +19,7 @@ from unijob.adapter import (
 from unijob.errors import ConfigurationError
 from unijob_dramatiq import translating
 from unijob_dramatiq.host import HostOnAnyBroker
-from unijob_dramatiq.middleware import OPTIONS, Middleware
+from unijob_dramatiq.middleware import OPTIONS, JobsMiddleware
 from unijob_dramatiq.native import ACTOR, hosts_options, message_for
 
 T = TypeVar("T")
@@ -37,17 +37,20 @@ class DramatiqAdapter(AttachedAdapter):
         if not isinstance(broker, dramatiq.Broker):
             raise ConfigurationError(f"DramatiqAdapter takes a broker, and was given a {type(broker).__name__}.")
         require_version("DramatiqAdapter", dramatiq="1.17")
-        self.app, self.adopts, self._behind = broker, adopt, _host(broker)
+        self.app = broker
+        self.adopts = adopt
+        self._behind = _host(broker)
         self.name = f"the Dramatiq broker {self._behind.name}"
         self._variable = callers_name_for(broker)
         if ACTOR in broker.actors:
             raise ConfigurationError("This broker has a DramatiqAdapter already; use that one.")
-        middleware = Middleware(self, broker, adopt)
+        middleware = JobsMiddleware(self, broker, adopt)
         dramatiq.Actor(
             middleware.run, broker=broker, actor_name=ACTOR, queue_name=DEFAULT_QUEUE, priority=0, options=OPTIONS
         )
-        # First in the list, so that it has the last word after a message.
-        broker.add_middleware(middleware, before=type(broker.middleware[0]) if broker.middleware else None)
+        # It goes first in the list, so that it has the last word after a message.
+        first = type(broker.middleware[0]) if broker.middleware else None
+        broker.add_middleware(middleware, before=first)
 
     @property
     def behind(self) -> Adapter:
@@ -72,7 +75,7 @@ class DramatiqAdapter(AttachedAdapter):
 
 
 def _host(broker: Any) -> Adapter:
-    """Each imports only its own broker's client."""
+    """Make the adapter for this kind of broker. Kinds go by name, so that no other broker's client is imported."""
     kinds = {cls.__name__ for cls in type(broker).__mro__ if cls.__module__.startswith("dramatiq.brokers")}
     if "RedisBroker" in kinds:
         from unijob_dramatiq.host_on_redis import HostOnRedis

@@ -4,5 +4,5 @@ from typing import Any
 
 
 def queue_arguments(broker: Any, queue: str) -> dict[str, Any]:
-    """Those that a RabbitmqBroker declares it with. With any others, the worker's own declaration would fail."""
+    """Give the arguments that a RabbitmqBroker declares a queue with. With others, its own declaration would fail."""
     return dict(broker._build_queue_arguments(queue))

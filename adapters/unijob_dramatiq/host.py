@@ -20,7 +20,7 @@ from unijob.adapter import (
 from unijob_dramatiq.native import message_for
 
 _RESERVED = (".DQ", ".XQ", ".msgs")
-DEAD = "Dramatiq's .XQ queues"
+DEAD_LETTER_QUEUES = "Dramatiq's .XQ queues"
 ENDLESS = "Dramatiq counts no deliveries, so a job that kills its process stops the worker and comes back without end."
 
 
@@ -59,7 +59,7 @@ class HostOnAnyBroker(StoreBackedAdapter):
 
 
 def _without_hooks(broker: Any) -> Any:
-    """The same broker, with the same state, but its middleware does not hear of what is enqueued on it.
+    """Give a twin of the broker, with the same state, whose middleware does not hear of what is enqueued on it.
 
     The middleware has seen each job at its call. Now it would add the tenant of whoever is sending the job on.
     """

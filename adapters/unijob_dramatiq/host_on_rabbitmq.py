@@ -1,6 +1,7 @@
 """A host's Dramatiq on RabbitMQ: its queues as it declares them, and their risks."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from dramatiq.brokers.rabbitmq import RabbitmqBroker
@@ -17,7 +18,7 @@ from unijob.adapter import (
     dead_letters,
 )
 from unijob_dramatiq.compat import queue_arguments
-from unijob_dramatiq.host import DEAD, ENDLESS, capabilities_of
+from unijob_dramatiq.host import DEAD_LETTER_QUEUES, ENDLESS, capabilities_of
 from unijob_dramatiq.native import content_of, encode
 from unijob_engine.rabbitmq.address import Address
 from unijob_engine.rabbitmq.connection import Connection, body_of
@@ -26,12 +27,15 @@ from unijob_engine.rabbitmq.topology import HostTopology, sizes
 from unijob_engine.timeouts import url_of
 
 
-def _address(at: Any) -> Address:
-    secure = at.ssl_options
-    tls = {"context": secure.context, "server_hostname": secure.server_hostname or at.host} if secure else False
-    if isinstance(at.credentials, ExternalCredentials):  # the certificate names the user
-        return Address(at.host, at.port, "", "", at.virtual_host, 0, tls, login_method="EXTERNAL")
-    return Address(at.host, at.port, at.credentials.username, at.credentials.password, at.virtual_host, 0, tls)
+def _address(node: Any) -> Address:
+    """Turn pika's parameters for one node into ours."""
+    tls: dict[str, Any] | bool = False
+    if node.ssl_options:
+        tls = {"context": node.ssl_options.context, "server_hostname": node.ssl_options.server_hostname or node.host}
+    address = partial(Address, host=node.host, port=node.port, vhost=node.virtual_host, heartbeat=0, tls=tls)
+    if isinstance(node.credentials, ExternalCredentials):  # the certificate names the user
+        return address(user="", password="", login_method="EXTERNAL")
+    return address(user=node.credentials.username, password=node.credentials.password)
 
 
 class HostOnRabbitMQ(RabbitMQQueues):
@@ -39,7 +43,8 @@ class HostOnRabbitMQ(RabbitMQQueues):
         self._broker = broker
         nodes = broker.parameters if isinstance(broker.parameters, list) else [broker.parameters]
         addresses = [_address(node) for node in nodes]
-        url = url_of("dramatiq+amqp", addresses[0].host, addresses[0].port, addresses[0].password, addresses[0].vhost)
+        first = addresses[0]
+        url = url_of("dramatiq+amqp", first.host, first.port, first.password, first.vhost)
         super().__init__(url, addresses, HostTopology("unijob-attached.dramatiq", str, self._declare))
         self.name = str(url)
 
@@ -64,8 +69,9 @@ class HostOnRabbitMQ(RabbitMQQueues):
 
     def verdict(self, queues: Sequence[str]) -> Verdict:
         with self.pool.acquire() as connection:
-            dead = sum(filter(None, sizes(connection, map(xq_name, queues)).values()))
-        return dead_letters(dead, DEAD) or super().verdict(queues)
+            by_queue = sizes(connection, [xq_name(queue) for queue in queues])
+        dead = sum(size or 0 for size in by_queue.values())  # a queue that does not exist has no size
+        return dead_letters(dead, DEAD_LETTER_QUEUES) or super().verdict(queues)
 
     def risks(self, queues: Sequence[str]) -> list[str]:
         if CrashCounter(self).store:

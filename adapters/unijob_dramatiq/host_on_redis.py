@@ -18,7 +18,7 @@ from unijob.adapter import (
     Waiting,
     dead_letters,
 )
-from unijob_dramatiq.host import DEAD, capabilities_of
+from unijob_dramatiq.host import DEAD_LETTER_QUEUES, capabilities_of
 from unijob_dramatiq.message import BODY_SIZE, bodies, pushes
 from unijob_dramatiq.native import content_of, encode
 from unijob_engine.redis.client import borrow
@@ -35,20 +35,24 @@ class HostOnRedis(RedisQueues):
         self.url, self.client = borrow("dramatiq", broker.client)
         self.name = str(self.url)
         self.namespace = f"unijob-attached.dramatiq.{broker.namespace}"
-        self.store_scope = "" if broker.namespace == "dramatiq" else f"dramatiq {broker.namespace}"
+        if broker.namespace != "dramatiq":  # with the stock one, no two applications can share a database
+            self.store_scope = f"dramatiq {broker.namespace}"
         self._raw = RawPipeline(self.client)
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
+        """Jobs without a delay go past redis-py's pipeline, which takes longer than the rest of a send."""
         if any(envelope.run_at for envelope in envelopes):
-            return super().send(envelopes)
-        commands = [[b"MULTI"], [b"SADD", self._queues_key.encode(), *{each.queue.encode() for each in envelopes}]]
+            super().send(envelopes)
+            return
+        queues = {envelope.queue.encode() for envelope in envelopes}
+        commands = [[b"MULTI"], [b"SADD", self._queues_key.encode(), *queues]]
         for queue, alike in groupby(envelopes, lambda envelope: envelope.queue):
             commands += pushes(self.ready_key(queue, 0), list(alike), encode)
+        commands.append([b"EXEC"])
         with self.talking():
-            for reply in self._raw.run([*map(pack, commands), pack([b"EXEC"])]):
+            for reply in self._raw.run([pack(command) for command in commands]):
                 if isinstance(reply, Exception):
                     raise reply
-        return None
 
     def capabilities(self, queue: str) -> Capabilities:
         fix = "Dramatiq has none on Redis; use RabbitmqBroker(max_priority=9), or a dramatiq+redis:// URL."
@@ -65,7 +69,8 @@ class HostOnRedis(RedisQueues):
     def read(self, queue: str, key: str, entries: list[Entry]) -> list[Waiting | None]:
         with self.talking() as client:
             found = bodies(client, key, [id for id, _ in entries])
-        return [body and Waiting(queue, content_of(self._broker, body), key == self._delays(queue)) for body in found]
+        delayed = key == self._delays(queue)
+        return [Waiting(queue, content_of(self._broker, body), delayed) if body else None for body in found]
 
     def forget(self, key: str, pipe: Pipeline, item: bytes) -> None:
         pipe.execute_command("HDEL", f"{key}.msgs", item)
@@ -76,7 +81,8 @@ class HostOnRedis(RedisQueues):
     def queues(self) -> list[str]:
         start = f"{self._broker.namespace}:"
         with self.talking() as client:
-            keys = client.scan_iter(re.sub(r"(\W)", r"\\\1", start) + "*.msgs", count=10_000)
+            escaped = re.sub(r"(\W)", r"\\\1", start)  # the namespace may hold characters of a glob
+            keys = client.scan_iter(f"{escaped}*.msgs", count=10_000)
             theirs = [q_name(key.decode().removeprefix(start).removesuffix(".msgs")) for key in keys]
         return [*super().queues(), *theirs]
 
@@ -85,8 +91,12 @@ class HostOnRedis(RedisQueues):
         counts = super().counts(queues)
         with self.talking() as client:
             for queue, each in counts.items():
-                key, pipe = self.ready_key(queue, 0), client.pipeline()
-                pipe.hlen(f"{key}.msgs").llen(key).zcard(self.key(queue, "moving")).hlen(f"{self._delays(queue)}.msgs")
+                key = self.ready_key(queue, 0)
+                pipe = client.pipeline()
+                pipe.hlen(f"{key}.msgs")
+                pipe.llen(key)
+                pipe.zcard(self.key(queue, "moving"))
+                pipe.hlen(f"{self._delays(queue)}.msgs")
                 stored, listed, moving, delayed = pipe.execute()
                 running = max(stored - listed - moving, 0)
                 counts[queue] = replace(each, delayed=each.delayed + delayed, running=running)
@@ -95,14 +105,17 @@ class HostOnRedis(RedisQueues):
     def verdict(self, queues: Sequence[str]) -> Verdict:
         with self.talking() as client:
             dead = sum(client.zcard(self.ready_key(xq_name(queue), 0)) for queue in queues)
-        return dead_letters(dead, DEAD) or Verdict(True)
-
-    def _delays(self, queue: str) -> str:
-        return self.ready_key(dq_name(queue), 0)
+        return dead_letters(dead, DEAD_LETTER_QUEUES) or Verdict(True)
 
     def risks(self, queues: Sequence[str]) -> list[str]:
-        slow = (
-            "A killed worker's jobs come back only when another worker happens to do maintenance, which can take many "
-            "minutes. Raise RedisBroker(maintenance_chance=...), which is out of a million."
-        )
-        return [*super().risks(queues), *([slow] if self._broker.maintenance_chance < 100_000 else [])]
+        risks = super().risks(queues)
+        if self._broker.maintenance_chance < 100_000:
+            risks.append(
+                "A killed worker's jobs come back only when another worker happens to do maintenance, which can take "
+                "many minutes. Raise RedisBroker(maintenance_chance=...), which is out of a million."
+            )
+        return risks
+
+    def _delays(self, queue: str) -> str:
+        """Give the key of Dramatiq's own delay queue, in which only the host's messages wait."""
+        return self.ready_key(dq_name(queue), 0)

@@ -12,14 +12,14 @@ from unijob.adapter import Envelope
 BODY_SIZE = "redis.call('HSTRLEN', key .. '.msgs', item)"
 
 
-class _Sent(msgspec.Struct):
+class _JobMessage(msgspec.Struct):
     actor_name: str
     message_id: str
     message_timestamp: int
     args: tuple[str]
 
 
-read = msgspec.json.Decoder(_Sent).decode
+read = msgspec.json.Decoder(_JobMessage).decode
 
 
 def render(envelope: Envelope, queue_name: str, options: dict[str, Any]) -> bytes:
@@ -38,8 +38,12 @@ def render(envelope: Envelope, queue_name: str, options: dict[str, Any]) -> byte
 def pushes(
     key: str, envelopes: Sequence[Envelope], encode: Callable[[Envelope, dict[str, Any]], bytes]
 ) -> list[list[bytes]]:
-    """Dramatiq keeps ids in the list, and bodies in a hash beside it. `encode` gets the message's options."""
-    store, push = [b"HSET", f"{key}.msgs".encode()], [b"RPUSH", key.encode()]
+    """Give the commands that put jobs on a queue. `encode` gets each job with its message's options.
+
+    Dramatiq keeps ids in the list, and bodies in a hash beside it.
+    """
+    store = [b"HSET", f"{key}.msgs".encode()]
+    push = [b"RPUSH", key.encode()]
     for envelope in envelopes:
         id = os.urandom(16).hex()
         store += id.encode(), encode(envelope, {"redis_message_id": id})
@@ -48,5 +52,5 @@ def pushes(
 
 
 def bodies(client: Any, key: str, ids: list[bytes]) -> list[Any]:
-    """None for one that a worker has finished."""
+    """Give the messages that have these ids, with None for one that a worker has finished."""
     return list(client.hmget(f"{key}.msgs", ids)) if ids else []

@@ -13,7 +13,7 @@ from unijob.adapter import Envelope, Native, envelope_in, with_message_headers
 
 ACTOR = "unijob.run"
 ENVELOPE = "unijob"
-"""The message's option that holds it, since Dramatiq logs arguments."""
+"""This option of the message holds the envelope. It is no argument, since Dramatiq logs those."""
 
 _LINKS = ("pipe_target", "group_completion_uuid", "on_success", "on_failure", "on_retry_exhausted")
 
@@ -45,17 +45,17 @@ _DRAMATIQS_OPTIONS = frozenset(
 
 
 def hosts_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that the host's own code has added to a message, such as a tenant."""
+    """Give the options that the host's own code has added to a message, such as a tenant."""
     return {name: options[name] for name in options.keys() - _DRAMATIQS_OPTIONS}
 
 
 def payload_of(message: Any) -> str:
-    """The envelope in a message for unijob's actor."""
+    """Give the envelope in a message for unijob's actor."""
     return with_message_headers(str(message.options.get(ENVELOPE)), hosts_options(message.options))
 
 
 def message_for(envelope: Envelope, options: dict[str, Any]) -> Any:
-    # An id for each send: a worker that holds two messages with one id miscounts them.
+    """Each message gets a new id, since a worker that holds two with one id miscounts them."""
     options = envelope.host_headers() | options | {ENVELOPE: envelope.dumps()}
     return Message(envelope.queue, ACTOR, (envelope.job,), {}, options, os.urandom(16).hex())
 
@@ -65,6 +65,7 @@ def encode(envelope: Envelope, options: dict[str, Any]) -> bytes:
 
 
 def content_of(broker: Broker, body: bytes) -> str | Callable[[], Native | str]:
+    """Give a job's envelope. For a host's own message, give a function that reads it, since that may unpickle."""
     payload = envelope_in(body, ACTOR)
     if payload is None:
         return partial(_read, broker, body)
@@ -76,7 +77,9 @@ def content_of(broker: Broker, body: bytes) -> str | Callable[[], Native | str]:
 
 
 def call_in(message: Any, *, max_age: int | None = None) -> Native:
+    """Describe a message for one of the host's own actors. Dramatiq's times are in milliseconds."""
     eta = message.options.get("eta")
+    is_linked = any(message.options.get(name) for name in _LINKS)
     return Native(
         name=message.actor_name,
         id=str(message.message_id),
@@ -84,7 +87,7 @@ def call_in(message: Any, *, max_age: int | None = None) -> Native:
         kwargs=message.kwargs,
         due=datetime.fromtimestamp(eta / 1000, UTC) if eta else None,
         expires=datetime.fromtimestamp((message.message_timestamp + max_age) / 1000, UTC) if max_age else None,
-        ties="is in a pipeline or group, or has a callback" if any(map(message.options.get, _LINKS)) else None,
+        ties="is in a pipeline or group, or has a callback" if is_linked else None,
         headers=hosts_options(message.options),
     )
 
@@ -93,5 +96,8 @@ def _read(broker: Broker, body: bytes) -> Native | str:
     message = Message.decode(body)
     if message.actor_name == ACTOR:
         return payload_of(message)
+    max_age = message.options.get("max_age")
     actor = broker.actors.get(message.actor_name)
-    return call_in(message, max_age=message.options.get("max_age") or (actor.options.get("max_age") if actor else None))
+    if actor and not max_age:
+        max_age = actor.options.get("max_age")
+    return call_in(message, max_age=max_age)
