@@ -39,7 +39,7 @@ def limited(mark):
     note(mark)
     time.sleep(0.2)
 
-@unijob.job(debounce=0.2)
+@unijob.job(debounce=unijob.Debounce(0.2))
 def reindex(number):
     note("reindex")
 """
