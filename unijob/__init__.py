@@ -23,6 +23,7 @@ from unijob._features.results.middleware import Results
 from unijob._features.results.reading import AsyncResult, Result, aresult, result
 from unijob._features.schedules.declaring import schedule
 from unijob._features.schedules.scheduler import Schedules
+from unijob._features.sweeps import Sweeps
 from unijob._hooks.context import carry
 from unijob._hooks.events import Event, subscribe, unsubscribe
 from unijob._hooks.hooks import after_enqueue, around_perform, before_enqueue, on_failure
@@ -55,7 +56,7 @@ from unijob.errors import (
 
 # Around a run, a job takes its limit's slot before its rate's start, so that it wastes no start while it is blocked.
 installed().extend([Heartbeat(), Pause(), Flows(), Cancel(), Expiry(), Debounces(), Limits(), Rates(), Results()])
-installed().extend([Schedules(), Relay(), Ping()])
+installed().extend([Schedules(), Sweeps(), Relay(), Ping()])
 
 __all__ = [
     "PREVIOUS",

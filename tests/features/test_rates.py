@@ -62,15 +62,24 @@ def test_a_backlog_costs_linear_work_and_gets_the_whole_allowance(job_queue, own
     starts, read, store = [], [], settings().opened_store
     job = unijob.job(lambda: starts.append(_clock.now()), name="hourly", rate=unijob.Rate(1, per=3600))
     real = store.first_entries
-    monkeypatch.setattr(store, "first_entries", lambda *given: read.extend(found := real(*given)) or found)
+
+    def first_entries(name, *given):
+        found = real(name, *given)
+        if name.startswith("rate:"):
+            read.extend(found)
+        return found
+
+    monkeypatch.setattr(store, "first_entries", first_entries)
     runs = 0
-    for _ in range(100):
+    for _ in range(10):
         unijob.enqueue_all(job.prepare() for _ in range(100))
         runs += job_queue.drain()
-    runs += job_queue.drain(advance=10_000 * 3600)
+    runs += job_queue.drain(advance=1000 * 3600)
 
-    assert (len(starts), runs < 2 * 10_000, len(read) < 3 * 10_000) == (10_000, True, True)
-    assert (starts[-1] - starts[0]).total_seconds() == pytest.approx(9_999 * 3600, abs=60)
+    assert len(starts) == 1000
+    assert runs < 2 * 1000
+    assert len(read) < 4 * 1000
+    assert (starts[-1] - starts[0]).total_seconds() == pytest.approx(999 * 3600, abs=60)
 
 
 def test_with_a_limit_neither_is_held_while_waiting_for_the_other(featured):

@@ -19,9 +19,9 @@ from unijob._enqueue.bulk import batches
 from unijob._enqueue.refusal import check_capabilities
 from unijob._execute.native import convert
 from unijob._features.cancel.requests import Requests
-from unijob._features.limits.waitlist import WAKE
-from unijob._features.rates.pacer import PACE
+from unijob._features.gates.agenda import SWEEP
 from unijob._features.results.records import RECORD
+from unijob._features.sweeps import PACE, WAKE
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Failure, Parked
 from unijob.errors import ConfigurationError, UnijobError, UnreadableMessage, suggestion
@@ -154,7 +154,7 @@ class Migration:
             envelope = Envelope.loads(found)
         except UnreadableMessage as error:
             raise _Stays(_UNNAMED, str(error), selected=self.pattern is None) from None
-        if envelope.job in (WAKE, PACE, RECORD) and settings().store is None:
+        if envelope.job in (SWEEP, WAKE, PACE, RECORD) and settings().store is None:
             self._has_own_store = True
             raise _Stays(envelope.job, "it belongs to this backend's own store", selected=envelope.job == RECORD)
         self._select(envelope.job)
@@ -169,8 +169,7 @@ class Migration:
         """The target's workers would not hear of those."""
         if settings().store or not (store := factory.implied_by(self.source, settings().queue_prefix)):
             return None
-        (requests := Requests(store)).look()
-        return requests
+        return Requests(store).fresh()
 
     def _decode(self, read: Callable[[], Native | str]) -> Native | str:
         if not self.native:

@@ -7,9 +7,11 @@ from unijob._config.settings import settings
 from unijob._features.base import best_effort
 from unijob._features.pause import aside
 from unijob._features.pause.pauses import Pauses, State
+from unijob._features.sweeps import look_after_resumed
 from unijob.errors import ConfigurationError, InvalidArguments
 
 _QUEUE_OR_GLOB = re.compile(r"[A-Za-z0-9_.:*?!\[\]-]{1,100}")
+_SEND_FOR = 2.0  # seconds
 
 
 def pause(*queues: str) -> None:
@@ -24,12 +26,20 @@ def pause(*queues: str) -> None:
 
 def resume(*queues: str) -> None:
     """Let the jobs of these queues start again, in their order. Each is a name or a glob."""
-    pauses = _change(queues, pauses=False)
+    view, before = _change(queues, pauses=False)
+    after = view.state
+
+    def is_resumed(queue: str) -> bool:
+        return before.is_paused(queue) and not after.is_paused(queue)
+
     with best_effort("sent back after a pause"):  # workers send the rest
-        aside.send_back(pauses, 2)
+        aside.send_all_back(view, _SEND_FOR)
+        for name in settings().names:
+            look_after_resumed(view.store, settings().named(name), is_resumed, _SEND_FOR)
 
 
-def _change(queues: Sequence[str], *, pauses: bool) -> Pauses:
+def _change(queues: Sequence[str], *, pauses: bool) -> tuple[Pauses, State]:
+    """Returns the view, and the state from before the change."""
     if not queues or not all(isinstance(each, str) and _QUEUE_OR_GLOB.fullmatch(each) for each in queues):
         raise InvalidArguments('Name one or more queues, or globs for them, as in pause("mail", "tenant-*").')
     if settings().adapter.in_caller and not settings().backends:
@@ -40,5 +50,6 @@ def _change(queues: Sequence[str], *, pauses: bool) -> Pauses:
             state.add_rule(queue, pauses=pauses)
 
     view = Pauses.of(settings().require_store("Pausing"))
+    before = view.read()
     view.change(add_rules)
-    return view
+    return view, before

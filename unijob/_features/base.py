@@ -100,13 +100,6 @@ def later(envelope: Envelope, seconds: float) -> Envelope:
     return envelope.replace(run_at=_clock.now() + timedelta(seconds=seconds))
 
 
-def join_waitlist(store: Store, waitlist: str, envelope: Envelope) -> str:
-    """It waits by priority and then age. Its entry is new each time, so that a late removal misses it."""
-    entry = f"{envelope.priority}{int(envelope.enqueued_at.timestamp() * 1e6):017d}{os.urandom(6).hex()}"
-    store.add_entry(waitlist, entry, settings().keys.seal(envelope).dumps().encode())
-    return entry
-
-
 ROUTED = "routed"
 
 

@@ -57,7 +57,7 @@ class RedisStore(Store):
         """`key_prefix` gives what a host puts before all its keys. Like `connect`, it may touch the network."""
         self.name = name
         self._own_namespace = namespace
-        self._key_prefix = cache(key_prefix)
+        self._key_prefix = key_prefix
         self._connect = cache(connect)
         self._translating = url.translating(redis.RedisError, OSError, BrokerError, into=StoreError)
         self._raw: RawPipeline | None = None

@@ -6,22 +6,21 @@ that were sent back has reached a worker.
 """
 
 import time
-from contextlib import suppress
+from functools import partial
 
 from unijob._adapter.base import Adapter
 from unijob._config.settings import settings
-from unijob._enqueue.routing import send_again
-from unijob._features.base import backend_name, digest, join_waitlist
+from unijob._features.base import backend_name, digest
 from unijob._features.pause.pauses import Aside, Pauses, State
+from unijob._features.waitlist import Waitlist, send_back
 from unijob._job.options import DEFAULT_BACKEND
 from unijob._serialization.envelope import Envelope
-from unijob._serialization.parked import Parked
-from unijob.errors import StoreError, UnreadableMessage
 from unijob.store.base import HELD
 from unijob.store.lock import Lock
 
-_AT_ONCE = 100
-_FORGOTTEN = 3600.0
+_AT_ONCE = 20
+# A worker may add to a waitlist for a while after it has emptied, so it is remembered for so long.
+_REMEMBERED = 3600.0
 
 
 def waitlist_of(pauses: Pauses, adapter: Adapter, queue: str) -> str:
@@ -34,37 +33,54 @@ def set_aside(pauses: Pauses, adapter: Adapter, envelope: Envelope) -> None:
     known = pauses.state.aside.get(name)
     if not known or (known.caught_up_at and pauses.state.is_paused(queue)):
         pauses.change(lambda state: state.aside.update({name: Aside(backend_name(adapter), queue)}))
-    join_waitlist(pauses.store, name, envelope.replace(returned=False))
+    Waitlist(pauses.store, name).join(envelope.replace(returned=False))
 
 
 def note_return(pauses: Pauses, name: str) -> None:
-    def catch_up(state: State) -> None:
-        if (aside := state.aside.get(name)) and not state.is_paused(aside.queue):
-            aside.caught_up_at = aside.caught_up_at or time.time()
+    """Note that a job which was sent back has reached a worker."""
 
-    if not pauses.store.first_entries(name, 1):
+    def catch_up(state: State) -> None:
+        aside = state.aside.get(name)
+        if aside and not aside.caught_up_at and not state.is_paused(aside.queue):
+            aside.caught_up_at = time.time()
+
+    if not Waitlist(pauses.store, name).heads(1):
         pauses.change(catch_up)
 
 
-def send_back(pauses: Pauses, seconds: float) -> None:
-    """Send the jobs of the queues that are resumed, for about so long. One process at a time does."""
-    give_up, store = time.monotonic() + seconds, pauses.store
-    for name, aside in list(pauses.state.aside.items()):
-        if pauses.state.is_paused(aside.queue):
-            continue
-        if not store.first_entries(name, 1):
-            if aside.caught_up_at and time.time() > aside.caught_up_at + _FORGOTTEN:
-                pauses.change(lambda state, name=name, aside=aside: _forget(state, name, aside))  # type: ignore[misc]
-        elif (lock := Lock(store, name)).renew():
-            try:
-                while time.monotonic() < give_up and (waiting := store.first_entries(name, _AT_ONCE)):
-                    for entry, payload in waiting:
-                        lock.check()
-                        _send(aside, payload)
-                        store.remove_entry(name, entry)
-            finally:
-                with suppress(StoreError):
-                    lock.release()
+def send_all_back(pauses: Pauses, seconds: float) -> None:
+    """Send back the jobs of every queue that is resumed, for about so long."""
+    give_up = time.monotonic() + seconds
+    for name in list(pauses.state.aside):
+        if time.monotonic() < give_up:
+            send_one_back(pauses, name, give_up - time.monotonic())
+
+
+def send_one_back(pauses: Pauses, name: str, seconds: float) -> bool:
+    """Send back a waitlist's jobs for about so long, unless its queue is paused or another process is at it.
+
+    Returns whether it was found empty.
+    """
+    aside, waitlist = pauses.state.aside.get(name), Waitlist(pauses.store, name)
+    if not aside or pauses.state.is_paused(aside.queue):
+        return False
+    if waitlist.is_empty():
+        if aside.caught_up_at and time.time() > aside.caught_up_at + _REMEMBERED:
+            pauses.change(partial(_forget, name, aside))
+        return True
+    give_up, adapter = time.monotonic() + seconds, settings().named(backend_of(aside))
+    with Lock(pauses.store, name).if_free() as lock:
+        if not lock:
+            return False
+        waitlist.restore()
+        while time.monotonic() < give_up and (waiters := waitlist.heads(_AT_ONCE)):
+            for waiter in waiters:
+                if waiter.envelope:
+                    waiter.envelope = waiter.envelope.replace(returned=True)
+            _, outage = send_back(adapter, aside.queue, waiters, may_park=True, before_each=lock.check)
+            if outage:
+                raise outage
+    return False
 
 
 def backend_of(aside: Aside) -> str:
@@ -72,14 +88,6 @@ def backend_of(aside: Aside) -> str:
     return aside.backend if aside.backend in settings().names else DEFAULT_BACKEND
 
 
-def _send(aside: Aside, payload: bytes) -> None:
-    adapter = settings().named(backend_of(aside))
-    try:
-        send_again(adapter, Envelope.loads(payload).replace(returned=True))
-    except UnreadableMessage as error:
-        adapter.park(Parked.unreadable(payload, aside.queue, str(error)))
-
-
-def _forget(state: State, name: str, aside: Aside) -> None:
+def _forget(name: str, aside: Aside, state: State) -> None:
     if state.aside.get(name) == aside:
         del state.aside[name]

@@ -1,69 +1,111 @@
 """Keeping the jobs of a paused queue from starting."""
 
+import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from functools import partial
+from contextvars import ContextVar
 
 from unijob._adapter.base import Adapter
 from unijob._features.base import best_effort, waiting_for_the_store
 from unijob._features.pause import aside, control
 from unijob._features.pause.pauses import Pauses
+from unijob._features.view import ViewMiddleware
 from unijob._job.outcome import Outcome
-from unijob._middleware import Execution, Middleware, Role
+from unijob._middleware import Execution, Role
 from unijob._threads import Periodic
 from unijob._timings import timings
-from unijob.errors import StoreError
+from unijob.errors import BrokerError, StoreError
 
 _SEND_FOR = 0.5  # seconds that a job's worker spends on those behind it
 
+_let_through: ContextVar[Execution | None] = ContextVar("unijob.unpaused", default=None)
 
-class Pause(Middleware):
-    envelope_field = "id"  # any queue can be paused
 
-    def around_run(self, execution: Execution, proceed: Callable[[], Outcome]) -> Outcome:
+class Pause(ViewMiddleware[Pauses]):
+    view = Pauses
+
+    def run(self, view: Pauses, execution: Execution, proceed: Callable[[], Outcome]) -> Outcome:
         envelope, adapter = execution.envelope, execution.adapter
         if envelope.returned:
             execution.envelope = envelope.replace(returned=False)
-        if adapter.skips_paused_queues or adapter.in_caller or not (pauses := Pauses.current()):
+        if adapter.in_caller or not (view.state.rules or view.state.aside):
             return proceed()
-        pauses.look()
-        if not (pauses.state.rules or pauses.state.aside):
+        if adapter.skips_paused_queues:
+            if view.state.is_paused(envelope.queue):  # since its message was taken
+                return Outcome.given_back(envelope, f"The queue {envelope.queue} has been paused.")
             return proceed()
-        name, was_paused = aside.waitlist_of(pauses, adapter, envelope.queue), pauses.state.is_paused(envelope.queue)
+        # A job that is checked again after a wait has had its turn, and must not be held up any more.
+        if _let_through.get() is execution and not view.state.is_paused(envelope.queue):
+            return proceed()
+        if outcome := _keep_in_order(view, execution):
+            return outcome
+        token = _let_through.set(execution)
         try:
-            state = pauses.read() if was_paused else pauses.state
-            earlier = state.aside.get(name)
-            behind = earlier and not envelope.returned and earlier.precedes(envelope.due_at.timestamp())
-            if waits := bool(state.is_paused(envelope.queue) or behind):
-                aside.set_aside(pauses, adapter, envelope)
-        except StoreError as error:
-            return waiting_for_the_store(execution, error) if was_paused else proceed()
-        if earlier and (waits or not earlier.caught_up_at):
-            with best_effort("sent back after a pause"):
-                aside.send_back(pauses, _SEND_FOR)
-                if not waits:
-                    aside.note_return(pauses, name)
-        return Outcome("blocked", envelope) if waits else proceed()
+            return proceed()
+        finally:
+            _let_through.reset(token)
 
     def unpaused(self, queues: Sequence[str]) -> Sequence[str]:
-        if not (pauses := Pauses.current()):
-            return queues
-        pauses.look()
-        return pauses.unpaused(queues)
+        queues = super().unpaused(queues)
+        pauses = Pauses.current()
+        return pauses.unpaused(queues) if pauses else queues
 
     def in_worker(self, role: Role) -> AbstractContextManager[object]:
         running = ExitStack()
-        if role.adapter and (pauses := Pauses.current()):
-            if role.stock:
-                running.callback(pauses.keep_looking().stop, 1)
-            sending = Periodic("Sending back paused jobs", partial(_send_back, pauses, role.adapter), timings.reconnect)
+        running.enter_context(super().in_worker(role))
+        pauses = Pauses.current()
+        if role.adapter and pauses:
+            sending = Periodic("Sending back paused jobs", _Sender(pauses, role.adapter).send, timings.reconnect)
             running.callback(sending.start(at_once=True).stop, 1)
         return running
 
 
-def _send_back(pauses: Pauses, adapter: Adapter) -> None:
-    if pauses.state.rules and adapter.skips_paused_queues:
-        control.handle_copies(pauses, adapter)
-    if pauses.state.aside:  # by the last look, so that an idle worker does not ask
-        pauses.look()
-        aside.send_back(pauses, timings.lease)
+def _keep_in_order(pauses: Pauses, execution: Execution) -> Outcome | None:
+    """Set a job aside if its queue is paused, or if older jobs of that queue have yet to come back."""
+    envelope, adapter = execution.envelope, execution.adapter
+    name = aside.waitlist_of(pauses, adapter, envelope.queue)
+    was_paused = pauses.state.is_paused(envelope.queue)
+    try:
+        state = pauses.read() if was_paused else pauses.state
+        earlier = state.aside.get(name)
+        is_behind = earlier and not execution.delivered.returned and earlier.precedes(envelope.due_at.timestamp())
+        waits = state.is_paused(envelope.queue) or is_behind
+        if waits:
+            aside.set_aside(pauses, adapter, envelope)
+    except StoreError as error:
+        return waiting_for_the_store(execution, error) if was_paused else None
+    if earlier and (waits or not earlier.caught_up_at):
+        with best_effort("sent back after a pause"):
+            aside.send_one_back(pauses, name, _SEND_FOR)
+            if not waits:
+                aside.note_return(pauses, name)
+    return Outcome("blocked", envelope) if waits else None
+
+
+class _Sender:
+    """What a worker does in the background. It goes by the last reading, so that an idle worker asks nothing."""
+
+    def __init__(self, pauses: Pauses, adapter: Adapter) -> None:
+        self._pauses, self._adapter = pauses, adapter
+        self._rests_until: dict[str, float] = {}
+        """By waitlist. One that was found empty is seldom looked at, however many queues were once paused."""
+
+    def send(self) -> None:
+        state = self._pauses.state
+        if state.rules and self._adapter.skips_paused_queues:
+            control.handle_copies(self._pauses, self._adapter)
+        now = time.monotonic()
+        self._rests_until = {
+            name: until
+            for name, until in self._rests_until.items()
+            if until > now and name in state.aside and not state.is_paused(state.aside[name].queue)
+        }
+        outage = None
+        for name in state.aside.keys() - self._rests_until.keys():
+            try:
+                if aside.send_one_back(self._pauses, name, timings.renew):
+                    self._rests_until[name] = now + timings.lease
+            except BrokerError as error:  # other queues may be on another backend
+                outage = error
+        if outage:
+            raise outage

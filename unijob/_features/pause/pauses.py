@@ -87,6 +87,8 @@ def _covers(new: str, old: str) -> bool:
 
 
 class Pauses(View):
+    subject = "pauses"
+
     def __init__(self, store: Store) -> None:
         super().__init__(store)
         self._key = f"pauses:{digest(store.scoped(''))[:8]}"
