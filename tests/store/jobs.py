@@ -46,6 +46,11 @@ def lonely(mark):
     _work(mark, None)
 
 
+@unijob.job(rate=unijob.Rate(2))
+def paced(mark):
+    journal.write(mark)
+
+
 @unijob.job(limit=Limit())
 def again(times):
     if times:

@@ -1,5 +1,6 @@
 """Moving waiting and parked jobs from one backend to another."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -20,12 +21,17 @@ from unijob._enqueue.refusal import check_capabilities
 from unijob._execute.native import convert
 from unijob._features.cancel.requests import Requests
 from unijob._features.gates.agenda import SWEEP
+from unijob._features.pause.aside import backend_of
+from unijob._features.pause.pauses import Pauses
 from unijob._features.results.records import RECORD
 from unijob._features.sweeps import PACE, WAKE
+from unijob._features.waitlist import Waitlist
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Failure, Parked
 from unijob.errors import ConfigurationError, UnijobError, UnreadableMessage, suggestion
 from unijob.store import factory
+from unijob.store.base import Store
+from unijob.store.lock import Lock
 
 _UNNAMED = "?"
 _IN_WORKERS = (
@@ -63,7 +69,6 @@ class Migration:
     moved: Counter[Row] = field(default_factory=Counter)
     left: Counter[Row] = field(default_factory=Counter)
     _delayed_seen: Counter[str] = field(default_factory=Counter)
-    _has_own_store: bool = False
     _came_from: dict[str, str] = field(default_factory=dict)
 
     @staticmethod
@@ -78,7 +83,7 @@ class Migration:
             raise ConfigurationError(f"--from and --to are the same backend, {source.name}; name two different ones.")
         if native:
             registry.require_jobs()
-        known = every_queue(source)
+        known = sorted({*every_queue(source), *(queue for queue, _ in _set_aside_by(source))})
         for queue in queues:
             if queue not in known and not registry.is_known(queue):
                 raise ConfigurationError(
@@ -94,6 +99,9 @@ class Migration:
     def run(self, before: dict[str, Counts]) -> dict[str, Counts]:
         """Takes the source's counts, and returns them as they are afterwards."""
         with exclusively(self.source) as self._check_lock:
+            for queue, waitlist in _set_aside_by(self.source):  # first, since they are older than those on the broker
+                if queue in self.queues:
+                    self._move_set_aside(queue, waitlist)
             require(self.source, Migrating).sweep_waiting(self.queues, self._choose, self._move)
             require(self.source, FailedSet).sweep_parked(self._move_parked)
         after = require(self.source, Inspecting).counts(self.queues)
@@ -102,7 +110,7 @@ class Migration:
             unseen = min((before[queue].delayed or 0) - self._delayed_seen[queue], (after[queue].delayed or 0) - stayed)
             if unseen > 0:  # Celery's and Dramatiq's own delayed tasks wait inside a worker
                 self.left[Row(queue, _UNNAMED, "delayed", _IN_WORKERS, self.native)] = unseen
-        store = self._has_own_store and factory.implied_by(self.source, settings().queue_prefix)
+        store = _own_store(self.source)
         if store and (blocked := store.count_entries()):
             reason = "they are blocked in this backend's own store; name that in store=, or let a worker run them"
             self.left[Row(_UNNAMED, _UNNAMED, "blocked", reason)] = blocked
@@ -128,6 +136,20 @@ class Migration:
             self.target.send(batch)
         for envelope in envelopes:
             self._count(envelope)
+
+    def _move_set_aside(self, queue: str, waitlist: Waitlist) -> None:
+        """Move the jobs that a stock worker took from a paused queue. The lock keeps a resume from sending them too."""
+        lock = Lock(waitlist.store, waitlist.name)
+        while not lock.renew():
+            time.sleep(0.05)
+        try:
+            for entry, payload in waitlist.store.entries(waitlist.name, page=50):
+                lock.check()
+                if envelope := self._choose(Waiting(queue, payload)):
+                    self._move([envelope])
+                    waitlist.store.remove_entry(waitlist.name, entry)
+        finally:
+            lock.release()
 
     def _move_parked(self, parked: Parked) -> bool:
         if parked.queue not in self.queues:
@@ -155,7 +177,6 @@ class Migration:
         except UnreadableMessage as error:
             raise _Stays(_UNNAMED, str(error), selected=self.pattern is None) from None
         if envelope.job in (SWEEP, WAKE, PACE, RECORD) and settings().store is None:
-            self._has_own_store = True
             raise _Stays(envelope.job, "it belongs to this backend's own store", selected=envelope.job == RECORD)
         self._select(envelope.job)
         if envelope.flow and settings().store is None:
@@ -167,9 +188,8 @@ class Migration:
     @cached_property
     def _own_cancels(self) -> Requests | None:
         """The target's workers would not hear of those."""
-        if settings().store or not (store := factory.implied_by(self.source, settings().queue_prefix)):
-            return None
-        return Requests(store).fresh()
+        store = _own_store(self.source)
+        return Requests(store).fresh() if store else None
 
     def _decode(self, read: Callable[[], Native | str]) -> Native | str:
         if not self.native:
@@ -209,3 +229,22 @@ class Migration:
         if line not in self.left and len(self.left) >= _MOST_REASONS:
             line = line._replace(job=_UNNAMED, reason="other reasons")
         self.left[line] += 1
+
+
+def _own_store(source: Adapter) -> Store | None:
+    """Return the store on the source's own server, unless `store=` names one that both backends share."""
+    store = None if settings().store else factory.implied_by(source, settings().queue_prefix)
+    return store if store and store.exists() else None
+
+
+def _set_aside_by(source: Adapter) -> list[tuple[str, Waitlist]]:
+    """Return the queues from which the source's stock workers have set paused jobs aside, with their waitlists."""
+    shared = settings().opened_store if settings().store else None
+    store = shared or _own_store(source)
+    if not store:
+        return []
+    return [
+        (aside.queue, Waitlist(store, name))
+        for name, aside in Pauses(store).read().aside.items()
+        if not shared or settings().named(backend_of(aside)).place() == source.place()
+    ]

@@ -29,17 +29,23 @@ WAKE = "unijob.wake"
 PACE = "unijob.pace"
 
 _SWEEP_FOR = 0.5  # seconds, after which a sweep lets the queue's jobs have its worker
+_WHILE_PAUSED = 60.0  # there is nothing to do, and the resume sends a sweep of its own
 
 
 def sweep(message: Envelope, adapter: Adapter) -> None:
     try:
-        agenda = Agenda(_store(), adapter, message.queue)
+        [owner], _ = msgspec.json.decode(message.arguments, type=tuple[tuple[str], dict[str, str]])
+    except msgspec.DecodeError:
+        return
+    try:
+        agenda = Agenda(_store(), adapter, message.queue, owner)
+        wait: float | None = None
         if Pauses.of(agenda.store).read().is_paused(message.queue):
-            agenda.suspend()  # until the resume
-            return
-        finished = _keep_due_appointments(agenda)
+            wait = _WHILE_PAUSED
+        elif not _keep_appointments(agenda):
+            wait = 0
         if agenda.expects(message.id):
-            agenda.send_next_sweep(at_once=not finished)
+            agenda.send_next_sweep(wait=wait)
     except (StoreError, ConfigurationError) as error:
         _try_later(message, adapter, error)
 
@@ -57,10 +63,14 @@ def look_after_resumed(store: Store, adapter: Adapter, is_resumed: Callable[[str
         agenda.keep_swept()
 
 
-def _keep_due_appointments(agenda: Agenda) -> bool:
-    """Return whether there was time for them all."""
+def _keep_appointments(agenda: Agenda) -> bool:
+    """Keep those that are due, and return whether there was time for them all.
+
+    After a move or a change of settings, the backend has a new agenda. A look at each waitlist books it into that.
+    """
     give_up = time.monotonic() + _SWEEP_FOR
-    for entry, appointment in agenda.appointments(only_due=True):
+    is_current = agenda.name == Agenda(agenda.store, agenda.adapter, agenda.queue).name
+    for entry, appointment in agenda.appointments(only_due=is_current):
         if time.monotonic() > give_up:
             return False
         _gate_at(agenda, appointment).look_after(in_sweep=True)

@@ -44,17 +44,19 @@ class ExpectedSweep(msgspec.Struct):
 class Agenda:
     """The appointments of one queue on one backend."""
 
-    def __init__(self, store: Store, adapter: Adapter, queue: str) -> None:
+    def __init__(self, store: Store, adapter: Adapter, queue: str, owner: str = "") -> None:
+        """`owner` stands for the backend. It is given for an agenda that was made under other settings."""
         self.store, self.adapter, self.queue = store, adapter, queue
-        self._index = _index_name(store, adapter)
-        self._key = f"sweep:{digest(f'{self._index} {queue}')}"
+        self.owner = owner or _owner(store, adapter)
+        self._index = f"{HELD}sweeps:{self.owner}"
+        self._key = f"sweep:{digest(f'{self.owner} {queue}')}"
         self.name = f"{HELD}{self._key}"
 
     @staticmethod
     def all(store: Store, adapter: Adapter, *, only_missed: bool = False) -> Iterator["Agenda"]:
         """Yield the agendas that have a sweep. They are indexed by when it counts as lost."""
         until = _stamp(store.now()) if only_missed else "~"
-        for entry, queue in list(store.entries(_index_name(store, adapter), until=until)):
+        for entry, queue in list(store.entries(f"{HELD}sweeps:{_owner(store, adapter)}", until=until)):
             agenda = Agenda(store, adapter, queue.decode())
             if entry != agenda._index_entry(agenda._expected()) and entry < _stamp(store.now()):
                 agenda.keep_swept()  # its sender died on the way
@@ -89,17 +91,13 @@ class Agenda:
         expected = self._expected()
         return expected.id in (id, "") or expected.missed_at < self.store.now()
 
-    def send_next_sweep(self, *, at_once: bool) -> None:
+    def send_next_sweep(self, *, wait: float | None = None) -> None:
+        """Without `wait`, it comes for the next appointment."""
         expected, at = self._expected(), self._next_sweep()
         if at is None:
             self._end(expected)
         else:
-            self._send(self.store.now() if at_once else at, expected, 0)
-
-    def suspend(self) -> None:
-        """Expect no sweep until somebody sends one again."""
-        now = self.store.now()
-        self._replace(self._expected(), ExpectedSweep("suspended", now, now - 1))
+            self._send(at if wait is None else self.store.now() + wait, expected, 0)
 
     def _next_sweep(self) -> float | None:
         """Near an appointment it comes at short intervals, so that it is soon gone when the waitlists have emptied."""
@@ -111,14 +109,15 @@ class Agenda:
 
     def _send(self, at: float, old: ExpectedSweep, misses: int) -> None:
         wait = max(at - self.store.now(), 0)
-        message = control_message(SWEEP, self.adapter, self.queue, wait)
+        message = control_message(SWEEP, self.adapter, self.queue, wait, ([self.owner], {}))
         patience = min(timings.wake * 2 ** min(misses + 1, 20), _LONGEST_PATIENCE)
-        # It is noted first, since it may arrive at once. If the send fails, that shows as a lost sweep.
-        self._replace(old, ExpectedSweep(message.id, at, at + patience, misses))
+        expected = ExpectedSweep(message.id, at, at + patience, misses)
+        self._replace(old, expected)  # first, since it may arrive at once
         try:
             self.adapter.resend([message])
         except Exception:
-            self.suspend()
+            # It counts as lost from now on, so that a worker or the next blocked job sends another.
+            self._replace(expected, ExpectedSweep(message.id, at, self.store.now() - 1, misses))
             raise
 
     def _end(self, old: ExpectedSweep) -> None:
@@ -148,5 +147,5 @@ def _stamp(at: float) -> str:
     return f"{int(at * 1000):015d}"
 
 
-def _index_name(store: Store, adapter: Adapter) -> str:
-    return f"{HELD}sweeps:{digest(f'{store.scope} {home(store, adapter)} {backend_name(adapter)}')[:16]}"
+def _owner(store: Store, adapter: Adapter) -> str:
+    return digest(f"{store.scope} {home(store, adapter)} {backend_name(adapter)}")[:16]

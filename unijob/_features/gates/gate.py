@@ -7,11 +7,13 @@ sending one too many is harmless.
 
 import logging
 import os
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import count
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -116,9 +118,11 @@ class Gate(ABC, Generic[R]):
     def look_after(self, *, in_sweep: bool) -> None:
         """Send on what a lost message or a dead worker has held up, and make the next appointment."""
 
+        agenda = Agenda(self.store, self.adapter, self.queue).name
+
         def look(this: Pass[R]) -> None:
             watch = self._watch(this)
-            if watch.appointment and time_of(watch.appointment) <= this.now + 0.001:
+            if watch.agenda != agenda or (watch.appointment and time_of(watch.appointment) <= this.now + 0.001):
                 watch.appointment = ""
             self._choose(this)
             self._forget_if_empty(this, self.waitlist)
@@ -184,8 +188,9 @@ class Gate(ABC, Generic[R]):
 
     def _send(self, this: Pass[R], in_sweep: bool) -> None:
         """Send the chosen jobs, and others in place of any that are refused. The rest is left to the sweep."""
+        give_up = time.monotonic() + timings.renew
         try:
-            for _ in range(_MOST_ROUNDS):
+            for rounds in count(1):
                 for watch in this.emptied:
                     self._cancel_appointment(watch.agenda, watch.appointment)
                 if not this.chosen:
@@ -195,11 +200,14 @@ class Gate(ABC, Generic[R]):
                 unsent, outage = send_back(self.adapter, self.queue, waiters, front=front, may_park=in_sweep)
                 if not unsent:
                     return
+                goes_on = rounds < _MOST_ROUNDS and time.monotonic() < give_up
                 if outage:
-                    log.warning("Jobs of %s wait in the store until its next sweep. %s", self.address.job, outage)
+                    log.warning("A job of %s cannot leave the store yet. %s", self.address.job, outage)
                     if in_sweep:  # the broker has just delivered the sweep, so the fault may be that job's
                         unsent[0].waitlist.back_off(unsent[0])
-                _, this = self._write(partial(self._replace, unsent, chooses=not outage))
+                    else:
+                        goes_on = False
+                _, this = self._write(partial(self._replace, unsent, chooses=goes_on))
         except StoreError as error:
             log.warning("Jobs of %s wait in the store until its next sweep. %s", self.address.job, error)
 

@@ -13,6 +13,7 @@ from unijob._features.base import StoreMiddleware, best_effort, key_of, store_fo
 from unijob._features.gates.keys import limit_keys, rate_keys
 from unijob._features.limits.discarding import StandIns
 from unijob._features.limits.semaphore import Semaphore
+from unijob._features.rates.pacer import Pacer
 from unijob._features.unfinished import unfinished
 from unijob._hooks import context
 from unijob._hooks.events import emit
@@ -94,16 +95,19 @@ class Limits(StoreMiddleware):
         store = store_for(execution.adapter)
         if not store:
             return
+        blocked = outcome.kind == "blocked"
         with best_effort(f"noted as {outcome.kind}"):
             for stand_ins in StandIns.of(store, execution.adapter, execution.job, outcome.envelope):
                 if outcome.runs_again:
                     if not execution.started:
                         stand_ins.note_sending()
-                elif outcome.kind != "blocked":
+                elif not blocked:
                     stand_ins.remove()
             if not execution.started:
+                # A job that has ended may be the one that others were left waiting for, whatever else is coming.
+                pacers = Pacer.all(store, execution.adapter, execution.job, execution.envelope) if blocked else []
                 for semaphore in _semaphores(store, execution):
-                    semaphore.forgo(execution.envelope, blocked=outcome.kind == "blocked")
+                    semaphore.forgo(execution.envelope, lambda: any(pacer.expects_a_job() for pacer in pacers))
 
     def after_store(self, execution: Execution, outcome: Outcome) -> None:
         store = store_for(execution.adapter)

@@ -5,6 +5,7 @@ slot is kept for that job meanwhile.
 """
 
 import time
+from collections.abc import Callable
 from functools import partial
 
 import msgspec
@@ -98,18 +99,22 @@ class Semaphore(Gate[Slots]):
 
         self._change(release)
 
-    def forgo(self, envelope: Envelope, *, blocked: bool) -> None:
-        """Pass on the slot that was kept for a job which has come to a worker, and has not started."""
+    def forgo(self, envelope: Envelope, rate_sends_one: Callable[[], bool]) -> None:
+        """Pass on the slot that was kept for a job which has come to a worker, and has not started.
+
+        Jobs are also left waiting here while their rate would block them, and there while this limit would. So if
+        nothing is under way on either side, one has to be woken.
+        """
 
         def forgo(this: Pass[Slots]) -> None:
             self._redeem(this.record, envelope)
             self._choose(this)
 
         slots = self.read()
-        # The jobs behind it may have been left here while it waited for its rate.
-        held_back = envelope.rate_turn and slots.waitlists and not blocked
-        if envelope.id in slots.woken or envelope.id in slots.admitted or held_back:
+        if envelope.id in slots.woken or envelope.id in slots.admitted:
             self._change(forgo)
+        elif slots.waitlists and not (slots.running or slots.woken or rate_sends_one()):
+            self._change(partial(self._choose, most=1))
 
     def _take(self, holder: str, process: str, envelope: Envelope, rate: str, this: Pass[Slots]) -> bool:
         slots = this.record

@@ -7,6 +7,9 @@ the store, and a worker handles that copy if it finds the queue paused.
 
 import logging
 from contextlib import suppress
+from datetime import timedelta
+
+from msgspec import Raw
 
 from unijob import _clock
 from unijob._adapter.base import Adapter
@@ -22,6 +25,8 @@ from unijob.store.lock import Lock
 log = logging.getLogger("unijob")
 
 _QUEUE = 12  # how many characters of an entry stand for its queue
+_COPY_KEPT = timedelta(days=1)
+_NOTE_KEPT = timedelta(days=180)
 
 
 def keep_copy(adapter: Adapter, message: Envelope) -> None:
@@ -72,6 +77,18 @@ def handle_copies(pauses: Pauses, adapter: Adapter) -> None:
                 after = after[:_QUEUE] + "g"  # which sorts after all the entries of that queue
 
 
+def forget_old_copies(pauses: Pauses, adapter: Adapter) -> None:
+    """Remove what is left where a sender died before its send, or the broker lost the message."""
+    store = pauses.store
+    for name, kept in [(_copies(store, adapter), _COPY_KEPT), (_handled(store, adapter), _NOTE_KEPT)]:
+        for entry, payload in store.entries(name, page=20):
+            with suppress(UnreadableMessage):
+                message = Envelope.loads(payload)
+                # A note that a copy was handled has to outlast the backlog before the broker's own message.
+                if message.due_at < _clock.now() - kept and not pauses.state.is_paused(message.queue):
+                    store.remove_entry(name, entry)
+
+
 def _handle_copy(store: Store, adapter: Adapter, message: Envelope) -> None:
     handler = handler_for(message)
     if not handler or (message.run_at and message.run_at > _clock.now()):
@@ -81,7 +98,10 @@ def _handle_copy(store: Store, adapter: Adapter, message: Envelope) -> None:
     except BrokerError as error:
         log.warning("A control message of the paused queue %s is tried again. %s", message.queue, error)
         return
-    store.add_entries(_handled(store, adapter), {_entry(message): b"handled"})
+    store.add_entries(
+        _handled(store, adapter),
+        {_entry(message): message.replace(arguments=Raw(b"null"), sealed=None).dumps().encode()},
+    )
 
 
 def _copy_was_handled(message: Envelope, adapter: Adapter) -> bool:

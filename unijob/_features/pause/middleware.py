@@ -17,6 +17,7 @@ from unijob._timings import timings
 from unijob.errors import BrokerError, StoreError
 
 _SEND_FOR = 0.5  # seconds that a job's worker spends on those behind it
+_TIDY_EVERY = 3600.0
 
 _let_through: ContextVar[Execution | None] = ContextVar("unijob.unpaused", default=None)
 
@@ -87,14 +88,19 @@ class _Sender:
 
     def __init__(self, pauses: Pauses, adapter: Adapter) -> None:
         self._pauses, self._adapter = pauses, adapter
+        self._tidies_at = 0.0
         self._rests_until: dict[str, float] = {}
         """By waitlist. One that was found empty is seldom looked at, however many queues were once paused."""
 
     def send(self) -> None:
         state = self._pauses.state
-        if state.rules and self._adapter.skips_paused_queues:
-            control.handle_copies(self._pauses, self._adapter)
         now = time.monotonic()
+        if self._adapter.skips_paused_queues and self._pauses.known:
+            if state.rules:
+                control.handle_copies(self._pauses, self._adapter)
+            if now >= self._tidies_at:
+                control.forget_old_copies(self._pauses, self._adapter)
+                self._tidies_at = now + _TIDY_EVERY
         self._rests_until = {
             name: until
             for name, until in self._rests_until.items()

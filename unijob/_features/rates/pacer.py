@@ -62,11 +62,15 @@ class Pacer(Gate[Pace]):
     @staticmethod
     def at(store: Store, adapter: Adapter, queue: str, address: Appointment) -> "Pacer":
         """Return the pacer of an appointment, under today's options."""
-        if job := registry.find(address.job):
-            rate = job.options.rate
-            interval, burst = (rate.interval, rate.burst) if rate else (_ROUNDING, ALL_AT_ONCE)
-            address = msgspec.structs.replace(address, interval=interval, size=burst)
-        return Pacer(store, adapter, queue, address)
+        interval, burst = address.interval, address.size
+        job = registry.find(address.job)
+        if job and job.options.rate:
+            interval, burst = job.options.rate.interval, job.options.rate.burst
+        # The jobs of a waitlist from other settings only have to get to the one that is in use now.
+        is_outdated = address.waitlist.split(":")[2:3] != [home(store, adapter)]
+        if is_outdated or (job and not job.options.rate):
+            interval, burst = _ROUNDING, ALL_AT_ONCE
+        return Pacer(store, adapter, queue, msgspec.structs.replace(address, interval=interval, size=burst))
 
     def reserve(self, envelope: Envelope, limit: str) -> float | None:
         """Return the time of the job's start by the store's clock, or else leave it in the waitlist.
@@ -89,6 +93,9 @@ class Pacer(Gate[Pace]):
 
         self.store.remove_entry(self.waitlist.name, turn)
         self._change(pass_on)
+
+    def expects_a_job(self) -> bool:
+        return bool(self._returning(self.read()).coming)
 
     def holds(self, envelope: Envelope) -> bool:
         """Return whether that job waits for a start, in the waitlist or on its way back."""

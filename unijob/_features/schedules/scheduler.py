@@ -17,7 +17,7 @@ from unijob._hooks.events import printable
 from unijob._middleware import Middleware, Role
 from unijob._serialization.envelope import Envelope
 from unijob.errors import BrokerError, StoreError
-from unijob.store.base import Store
+from unijob.store.base import HELD, Store
 
 log = logging.getLogger("unijob")
 
@@ -28,6 +28,8 @@ _SOON = 1.0
 _AFTER_A_FAILURE = 3.0
 _CLOCKS_DIFFER = 60.0
 _FORGOTTEN = 90 * 24 * 3600.0
+_TIDY_EVERY = 24 * 3600.0
+_INDEX = f"{HELD}schedules"
 
 
 class Ticks(msgspec.Struct):
@@ -38,6 +40,8 @@ class Ticks(msgspec.Struct):
     claimed: float | None = None
     """A tick that somebody is sending. If the claim runs out, another sends it."""
     claimed_until: float = 0
+    kept_until: float = 0
+    """When it is removed, if no scheduler has its schedule any more. With a time to live, it could be evicted."""
 
 
 def last_tick(schedule: Schedule) -> float | None:
@@ -61,6 +65,7 @@ class Scheduler:
         self._sent: dict[str, float] = {}
         self._looked: dict[str, float] = {}
         self._warned = False
+        self._tidies_at = 0.0
 
     def run(self, stop: threading.Event) -> None:
         # Never for long, since the wall clock may jump.
@@ -70,6 +75,10 @@ class Scheduler:
     def look(self) -> float:
         """Send what is due, and return when to look again."""
         now = self._store.now()
+        if now >= self._tidies_at:
+            with suppress(StoreError):  # each schedule logs that below
+                self._tidy()
+                self._tidies_at = now + _TIDY_EVERY
         # A look that was planned before the clock went back would come too late.
         for name in [name for name, at in self._looks.items() if at <= now or self._looked.get(name, 0) > now + 1]:
             try:
@@ -82,6 +91,25 @@ class Scheduler:
             self._warned = True
             log.warning("This machine's clock is %.0f s off the store's, which schedules go by.", -self._store.skew)
         return min(self._looks.values())
+
+    def _tidy(self) -> None:
+        """List the records of our schedules, and remove those of schedules that have long been gone."""
+        store = self._store
+        store.vet()
+        ours = {_key(store, schedule): b"-" for schedule in declared().values()}
+        store.add_entries(_INDEX, ours)
+
+        def remove_if_forgotten(old: bytes | None) -> tuple[bytes, float | None, bool]:
+            if old and msgspec.json.decode(old, type=Ticks).kept_until >= store.now():
+                return old, None, False
+            return b"-", 0, True
+
+        for key, _ in store.entries(_INDEX):
+            stored = None if key in ours else store.read(key)
+            # A record without that time was last written by 0.3.0, and expires by itself.
+            is_old = stored and 0 < msgspec.json.decode(stored, type=Ticks).kept_until < store.now()
+            if is_old and store.change(key, remove_if_forgotten):
+                store.remove_entry(_INDEX, key)
 
     def _advance(self, schedule: Schedule) -> float:
         while True:
@@ -114,11 +142,12 @@ class Scheduler:
         return ticks.claimed, timetable.after(max(ticks.since, at))
 
     def _change(self, schedule: Schedule, function: Callable[[Ticks], T]) -> T:
-        def apply(old: bytes | None) -> tuple[bytes, float, T]:
+        def apply(old: bytes | None) -> tuple[bytes, None, T]:
             old, now = old or _unscoped(self._store, schedule), self._store.now()
             ticks = msgspec.json.decode(old, type=Ticks) if old else Ticks(str(schedule.timetable), now)
             value = function(ticks)
-            return msgspec.json.encode(ticks), schedule.timetable.after(now) - now + _FORGOTTEN, value
+            ticks.kept_until = schedule.timetable.after(now) + _FORGOTTEN
+            return msgspec.json.encode(ticks), None, value
 
         return self._store.change(_key(self._store, schedule), apply)
 
