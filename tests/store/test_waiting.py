@@ -6,6 +6,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +15,7 @@ from store import jobs
 from support.released import released_0_3  # noqa: F401
 from unijob import Limit, Rate, _clock
 from unijob._admin.cancel import cancel_all
+from unijob._admin.status import standing
 from unijob._config import registry
 from unijob._config.settings import settings
 from unijob._execute.deliver import deliver
@@ -441,25 +443,27 @@ def test_blocked_jobs_follow_a_move_that_keeps_the_store(hasty, make_site):
 
 
 def test_what_0_3_0_left_waiting_runs_and_lasts(hasty, make_site, released_0_3):  # noqa: F811
-    site = make_site("attached-huey+redis", app="store.jobs")
-    site.command("pause", "mail", **released_0_3)
+    package, _, others = released_0_3["PYTHONPATH"].partition(":")
+    release = {"PYTHONPATH": f"{package}:{Path(__file__).parents[1]}:{others}"}  # with today's jobs
+    site = make_site("attached-rq+redis", app="store.jobs")
+    site.command("pause", "mail", **release)
     jobs.alone.enqueue("holder", None)
-    old = [site.start(**released_0_3)]
+    old = [site.start(**release)]
     site.wait("holder")
     unijob.enqueue_all(jobs.alone.prepare("limited") for _ in range(3))
-    unijob.enqueue_all(jobs.paced.prepare("paced") for _ in range(6))
     plain.mail.enqueue("paused")
-    plain.note.enqueue("all are taken")
-    old.append(site.start(**released_0_3))
-    site.wait("all are taken")
-    for worker in old:
-        worker.kill()
+    old.append(site.start(**release))
+    site.until(lambda: standing(site.adapter).queues["mail"].ready == 1 and site.counts("mail").ready == 0)
+    unijob.enqueue_all(jobs.paced.prepare(n) for n in range(10))
+    site.until(lambda: settings().opened_store.count_entries() > 5)
+    old[1].stop()
+    old[0].kill()
     assert settings().opened_store.count_entries() > 3
 
     journal.open_gate()
     site.start()
     site.wait("limited done", 3)
-    site.wait("paced", 6)
+    site.until(lambda: set(site.marks()) >= set(range(10)))
     assert not site.entries("paused")
     client = site.server.client()
     [pauses] = client.keys(f"*{site.prefix}:pauses:*")
