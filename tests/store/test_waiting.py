@@ -466,7 +466,7 @@ def test_what_0_3_0_left_waiting_runs_and_lasts(hasty, make_site, released_0_3):
     site.until(lambda: set(site.marks()) >= set(range(10)))
     assert not site.entries("paused")
     client = site.server.client()
-    [pauses] = client.keys(f"*{site.prefix}:pauses:*")
+    [pauses] = client.keys(f"*:{Pauses.current()._key}")
     assert client.ttl(pauses) == -1  # or volatile-lru could evict it
     unijob.resume("mail")
     site.wait("paused")
