@@ -54,7 +54,7 @@ def leaves_a_program():
 def _hold_the_gil(mark):
     journal.write(mark)
     if journal.marks() == [mark]:
-        ctypes.PyDLL(None).usleep(int((timings.lease + timings.grace + 3) * 1e6))
+        ctypes.PyDLL(None).usleep(int((timings.lease + timings.grace + 1.5) * 1e6))
     journal.write(f"{mark} done")
 
 

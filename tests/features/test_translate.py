@@ -155,6 +155,36 @@ def export(task): ...
 @app.task()
 def plain(): ...
 """,
+    "dramatiq": """
+import dramatiq, unijob, unijob_dramatiq
+from dramatiq.brokers.stub import StubBroker
+
+class Audit(dramatiq.Middleware):
+    def after_process_message(self, broker, message, **outcome): ...
+
+dramatiq.set_broker(broker := StubBroker())
+broker.add_middleware(Audit())
+unijob.configure(unijob_dramatiq.DramatiqAdapter(broker, adopt=True), store="sqlite:///store.db")
+
+@dramatiq.actor(retry_when=lambda retries, error: True)
+def picky(): ...
+""",
+    "task_cls": """
+import celery, unijob, unijob_celery
+
+class InATransaction(celery.Task):
+    def __call__(self, *args, **kwargs): ...
+
+app = celery.Celery(broker="memory://", task_cls=InATransaction)
+app.conf.task_annotations = {"shop.annotated": {"on_failure": lambda *arguments: None}}
+unijob.configure(unijob_celery.CeleryAdapter(app, adopt=True), store="sqlite:///store.db")
+
+@celery.shared_task
+def plain(): ...
+
+@celery.shared_task
+def annotated(): ...
+""",
 }
 
 
@@ -216,6 +246,21 @@ def test_hueys_context_and_signals_stand_in_the_way_until_they_are_taken_over(ma
     printed = in_one_line(command("translate", jobs="@unijob.on_failure\ndef alert(run, error): ..."))
     assert re.findall(r"(\w+) = unijob.job", printed) == ["plain"]
     assert "shop.export. A job would differ, since it has context=True" in printed
+
+
+def test_dramatiqs_options_and_own_middleware_stand_in_the_way(make_site):
+    printed = in_one_line(make_shop(make_site, "dramatiq")("translate"))
+    assert "picky. A job would differ, since it has retry_when" in printed
+    assert "picky. A job would differ, since shop.Audit handles its after_process_message" in printed
+    assert printed.count("Not translated") == 2
+
+
+def test_one_hook_for_all_jobs_takes_over_from_task_cls(make_site):
+    command = make_shop(make_site, "task_cls")
+    assert "since it has __call__ from shop.InATransaction" in in_one_line(command("translate"))
+    printed = in_one_line(command("translate", jobs="@unijob.around_perform\ndef atomic(run):\n    yield"))
+    assert re.findall(r"(\w+) = unijob.job", printed) == ["plain"]
+    assert "shop.annotated. A job would differ, since it has on_failure of its own" in printed
 
 
 @pytest.mark.parametrize(("days", "weekdays"), [(range(1, 8), [6]), ([13, 14], [0, 5]), ([2, 20], range(7))])

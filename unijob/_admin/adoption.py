@@ -8,8 +8,8 @@ from unijob._config.registry import Declaration
 from unijob._hooks.hooks import hooks_for
 
 _WAYS_OUT = {
-    "function": "a function of its own, which can use unijob.current()",
-    "retry": "retry=, or raise unijob.Later",
+    "function": "a function of its own (see unijob.current)",
+    "retry": "retry= or unijob.Later",
     "before_enqueue": "a before_enqueue hook",
     "after_enqueue": "an after_enqueue hook",
     "around_perform": "an around_perform hook",
@@ -28,7 +28,7 @@ def explained(behaviours: Iterable[Behaviour]) -> dict[str, str]:
     needs: dict[str, dict[str, None]] = {}
     for behaviour in behaviours:
         needs.setdefault(behaviour.what, {})[_WAYS_OUT[behaviour.instead]] = None
-    return {what: ", and ".join(ways) for what, ways in needs.items()}
+    return {what: " and ".join(ways) for what, ways in needs.items()}
 
 
 def _is_taken_over(behaviour: Behaviour, task: NativeTask, job: Declaration | None) -> bool:
