@@ -13,6 +13,7 @@ from attached import stubborn_jobs
 from unijob._attached.holding import Holding
 from unijob._execute import deliver
 from unijob._timings import timings
+from unijob.adapter import Counts
 from unijob.errors import BrokerError, SendRefused, StoreError
 from unijob.store import factory
 from unijob_contract import jobs
@@ -34,8 +35,8 @@ class Broker:
 
     def hold(self, *ids):
         for id in ids:
-            due = datetime.now(UTC) + timedelta(seconds=0.2)
-            assert self.holding.delay(jobs.note.prepare("held").envelope().replace(id=id, run_at=due))
+            envelope = jobs.note.prepare("held").envelope()
+            assert self.holding.delay(envelope.replace(id=id, run_at=datetime.now(UTC) + timedelta(seconds=0.2)))
         wait_for(lambda: not self.holding.counts("default").delayed, 5)
 
 
@@ -57,6 +58,22 @@ def test_a_refused_job_is_backed_off_or_parked_and_the_others_go_on(broker):
     broker.errors.clear()
     wait_for(lambda: broker.holding.promote_due() or len(broker.taken) == 3, 10)
     assert sorted(broker.taken) == ["bug", "full", "good"]
+
+
+@pytest.mark.newest
+def test_a_delayed_job_that_sqs_refuses_is_parked_and_the_next_one_is_sent(make_site, monkeypatch):
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    site = make_site("attached-celery+sqs")
+    site.tuning = {"conf": {**site.tuning["conf"], "task_default_queue": site.prefix}}
+    site.configure(store=f"sqlite:///{site.folder}/store.db")
+    holding = site.adapter.holding
+    large = jobs.note.prepare("large", "x" * 900_000).envelope()  # an earlier release accepted it
+    for envelope in (large, jobs.note.prepare("small").envelope()):
+        assert holding.delay(envelope.replace(run_at=datetime.now(UTC) + timedelta(seconds=1)))
+
+    wait_for(lambda: holding.promote_due() or holding.counts("default") == Counts(0, 0, 0, 1), 30)
+    assert [each.id for each in site.parked()] == [large.id]
+    assert site.counts().ready == 1
 
 
 def test_an_outage_parks_nothing_and_a_job_that_looks_like_one_blocks_no_other(broker):
