@@ -20,7 +20,6 @@ from unijob._fork import PerProcess, between_forks
 from unijob._job.outcome import Outcome
 from unijob._middleware import Execution, Middleware, Role
 from unijob._runtime import runtime
-from unijob._threads import Periodic
 from unijob.errors import ConfigurationError, StoreError
 from unijob.store.base import Store
 from unijob.store.memory import MemoryStore
@@ -104,9 +103,6 @@ class View(ABC):
                 name = f"unijob: Reading the {self.subject}"
                 reader.thread = threading.Thread(target=self._keep_reading, args=[reader], name=name, daemon=True)
                 reader.thread.start()
-
-    def keep_looking(self) -> Periodic:
-        return Periodic("Reading the store", self.look, _READ_EVERY / 4).start(at_once=True)
 
     def why_unknown(self) -> str | None:
         if self.known:

@@ -16,7 +16,7 @@ from unijob._config import registry
 from unijob._features.base import digest
 from unijob._features.cancel.bloom import BloomFilter
 from unijob._features.view import View
-from unijob._serialization.envelope import Envelope, made_at
+from unijob._serialization.envelope import Envelope
 from unijob.store.base import HELD, Store
 
 _KEPT = 365 * 86_400.0
@@ -81,9 +81,6 @@ class Requests(View):
         if not self._globs:
             return False
         return _any_covers(list(self._globs.values()), envelope.job, envelope.enqueued_at.timestamp() + self.store.skew)
-
-    def cover_id(self, id: str, job: str) -> bool:
-        return is_cancelled(self.store, id, job=job, enqueued_at=made_at(id))
 
     def met(self, id: str) -> None:
         """The job has ended, so its request need not be kept for long."""

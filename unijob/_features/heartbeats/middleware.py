@@ -74,6 +74,7 @@ class _Pulse:
         """Whether its parent reports its counts. They are in shared memory, since RQ forks for each job."""
         self.counts: memoryview = parents.counts if parents else _shared_counts()
         self._reported = [0, 0]
+        self._beating = threading.Lock()
         self._entry: str | None = None
         self._shown: list[Running] = []
         self._next_beat = self._next_count = self._next_tidy = 0.0
@@ -94,6 +95,10 @@ class _Pulse:
                 self._heartbeats.replace(self._entry, None)
 
     def _beat(self) -> None:
+        with self._beating:  # the end of a run beats too, and two at once would each leave an entry
+            self._beat_alone()
+
+    def _beat_alone(self) -> None:
         now, long = time.monotonic(), self._long_runs()
         if self._role and now >= self._next_tidy:
             self._heartbeats.forget_the_dead()
