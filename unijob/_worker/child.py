@@ -20,11 +20,11 @@ from unijob._config import registry
 from unijob._execute import interrupt, rules
 from unijob._execute.deadline import is_green
 from unijob._execute.perform import report_failure, run
+from unijob._hooks.flushing import flush_telemetry
 from unijob._serialization.envelope import Envelope
 from unijob._worker.app import set_up_logging
 from unijob._worker.channel import Channel
 from unijob._worker.control import FLUSH, LOADED, PING_LOOP
-from unijob._worker.flushing import flush_telemetry
 from unijob._worker.messages import TIMED, TIMED_OUT, UNTIMED, Start, encode_outcome
 
 

@@ -15,9 +15,9 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from unijob._hooks.flushing import FLUSH_TIME
 from unijob._worker.channel import Channel
 from unijob._worker.control import FLUSH, LOADED, PING, Control
-from unijob._worker.flushing import FLUSH_TIME
 from unijob._worker.messages import Start
 
 _MARK = "UNIJOB_JOB_PROCESS"  # every program that a job starts inherits it, also one that leaves the process tree

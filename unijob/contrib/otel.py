@@ -11,11 +11,11 @@ from opentelemetry.trace import Span, SpanKind, StatusCode
 from unijob._execute.step_log import Interrupted
 from unijob._hooks import context
 from unijob._hooks.events import Event, subscribe
+from unijob._hooks.flushing import flush_before_a_kill
 from unijob._hooks.hooks import around_perform, before_enqueue
 from unijob._job.run import Later, Run
 from unijob._runtime import runtime
 from unijob._serialization.envelope import Envelope
-from unijob._worker.flushing import flush_before_a_kill
 from unijob.errors import JobCancelled, Skip
 
 _CARRIED_AS = "opentelemetry"
