@@ -465,9 +465,8 @@ def test_what_0_3_0_left_waiting_runs_and_lasts(hasty, make_site, released_0_3):
     site.wait("limited done", 3)
     site.until(lambda: set(site.marks()) >= set(range(10)))
     assert not site.entries("paused")
-    client = site.server.client()
-    [pauses] = client.keys(f"*:{Pauses.current()._key}")
-    assert client.ttl(pauses) == -1  # or volatile-lru could evict it
+    store = settings().opened_store
+    assert store._connect().ttl(f"{store._namespace}:{Pauses.current()._key}") == -1  # or volatile-lru could evict it
     unijob.resume("mail")
     site.wait("paused")
 

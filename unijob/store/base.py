@@ -103,7 +103,12 @@ class Store(ABC):
         """Return a context in which this thread's writes need not outlast a power cut."""
         return nullcontext()
 
+    def missing_rights(self) -> list[str]:
+        """Return a sentence on each right that the server's user needs and lacks."""
+        return []
+
     def risks(self) -> list[str]:
+        """Return a sentence on each way in which the server may lose what is stored, with its remedy."""
         self.vet()
         return []
 

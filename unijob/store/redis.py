@@ -13,6 +13,7 @@ from unijob import _redis
 from unijob._adapter.url import BackendURL
 from unijob._lua import EVEN_WHEN_FULL
 from unijob._raw_pipeline import RawPipeline, pack
+from unijob._redis_rights import missing_rights
 from unijob.errors import BrokerError, StoreError
 from unijob.store.base import HELD, Store, in_batches
 from unijob.store.presence import RedisPresence
@@ -121,6 +122,10 @@ class RedisStore(Store):
         with self._talking() as client:
             for key in client.scan_iter(_starting_with(f"{self._namespace}:"), count=10_000):
                 client.delete(key)
+
+    def missing_rights(self) -> list[str]:
+        with self._translating:
+            return missing_rights(self._connect(), [f"{self._namespace}:format", self._map_key("check")])
 
     def risks(self) -> list[str]:
         self.vet()

@@ -6,7 +6,10 @@ the store, and a worker handles that copy if it finds the queue paused.
 """
 
 import logging
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from datetime import timedelta
 
 from msgspec import Raw
@@ -16,8 +19,11 @@ from unijob._adapter.base import Adapter
 from unijob._config.settings import settings
 from unijob._features.base import backend_name, digest
 from unijob._features.pause.pauses import Pauses
+from unijob._features.unfinished import unfinished
 from unijob._middleware import Handler, handler_for
 from unijob._serialization.envelope import Envelope
+from unijob._threads import Periodic
+from unijob._timings import timings
 from unijob.errors import BrokerError, StoreError, UnreadableMessage
 from unijob.store.base import HELD, Store
 from unijob.store.lock import Lock
@@ -25,6 +31,7 @@ from unijob.store.lock import Lock
 log = logging.getLogger("unijob")
 
 _QUEUE = 12  # how many characters of an entry stand for its queue
+_POLL = 0.25
 _COPY_KEPT = timedelta(days=1)
 _NOTE_KEPT = timedelta(days=180)
 
@@ -40,21 +47,57 @@ def keep_copy(adapter: Adapter, message: Envelope) -> None:
 
 
 def forget_copy(adapter: Adapter, message: Envelope) -> None:
-    """Call this when a control message has not been sent after all."""
+    """Call this when a control message is handled, or has not been sent after all."""
     if store := _store_of_copies(adapter):
-        with suppress(StoreError):
-            store.remove_entry(_copies(store, adapter), _entry(message))
+        name, entry = _copies(store, adapter), _entry(message)
+        unfinished.get().write((store, name, entry), lambda: store.remove_entry(name, entry))
 
 
 def past_pauses(handler: Handler) -> Handler:
     """Wrap the handler of messages that have a copy, so that it gets either the message or its copy."""
+    return _CopiedHandler(handler)
 
-    def handle(message: Envelope, adapter: Adapter) -> None:
-        if not _copy_was_handled(message, adapter):
-            handler(message, adapter)
-        forget_copy(adapter, message)
 
-    return handle
+@dataclass
+class _CopiedHandler:
+    """The queue may be paused while its message is being handled, so a lock keeps the copy from being handled too."""
+
+    handler: Handler
+
+    def __call__(self, message: Envelope, adapter: Adapter) -> None:
+        """Handle the broker's message. With the store down, its copy counts as not handled."""
+        store = _store_of_copies(adapter)
+        with ExitStack() as held:
+            with suppress(StoreError):
+                while store and not held.enter_context(_lock_of(store, message)):
+                    time.sleep(_POLL)
+                if store and store.entry(_handled(store, adapter), _entry(message)):
+                    store.remove_entry(_handled(store, adapter), _entry(message))
+                    forget_copy(adapter, message)
+                    return
+            self.handler(message, adapter)
+            forget_copy(adapter, message)
+
+    def handle_copy(self, store: Store, message: Envelope, adapter: Adapter) -> None:
+        entry = _entry(message)
+        with _lock_of(store, message) as is_ours:
+            if not is_ours or not store.entry(_copies(store, adapter), entry):
+                return
+            if not store.entry(_handled(store, adapter), entry):
+                self.handler(message, adapter)
+                note = message.replace(arguments=Raw(b"null"), sealed=None)
+                store.add_entries(_handled(store, adapter), {entry: note.dumps().encode()})
+            forget_copy(adapter, message)
+
+
+@contextmanager
+def _lock_of(store: Store, message: Envelope) -> Iterator[bool]:
+    with Lock(store, f"control:{_entry(message)}").if_free() as lock:
+        if not lock:
+            yield False
+            return
+        with Periodic("Renewing the lock of a control message", lock.renew, timings.renew):
+            yield True
 
 
 def handle_copies(pauses: Pauses, adapter: Adapter) -> None:
@@ -91,27 +134,12 @@ def forget_old_copies(pauses: Pauses, adapter: Adapter) -> None:
 
 def _handle_copy(store: Store, adapter: Adapter, message: Envelope) -> None:
     handler = handler_for(message)
-    if not handler or (message.run_at and message.run_at > _clock.now()):
+    if not isinstance(handler, _CopiedHandler) or (message.run_at and message.run_at > _clock.now()):
         return
     try:
-        handler(message, adapter)
+        handler.handle_copy(store, message, adapter)
     except BrokerError as error:
         log.warning("A control message of the paused queue %s is tried again. %s", message.queue, error)
-        return
-    store.add_entries(
-        _handled(store, adapter),
-        {_entry(message): message.replace(arguments=Raw(b"null"), sealed=None).dumps().encode()},
-    )
-
-
-def _copy_was_handled(message: Envelope, adapter: Adapter) -> bool:
-    """In doubt it was not, since a handler bears being called twice."""
-    store = _store_of_copies(adapter)
-    with suppress(StoreError):
-        if store and store.entry(_handled(store, adapter), _entry(message)):
-            store.remove_entry(_handled(store, adapter), _entry(message))
-            return True
-    return False
 
 
 def _store_of_copies(adapter: Adapter) -> Store | None:
