@@ -68,6 +68,12 @@ def test_a_host_that_logs_in_by_certificate_sends_jobs(make_site, backend):
     jobs.note.enqueue("by certificate")
     assert site.counts().ready == 1
 
+    if backend == "celery":  # left to itself, py-amqp would choose the certificate here too
+        app.conf.broker_login_method = "PLAIN"
+        unijob.configure(CeleryAdapter(app))
+        with pytest.raises(unijob.EnqueueError, match="ACCESS_REFUSED"):
+            jobs.note.enqueue("by a wrong password")
+
 
 def with_key_prefix(site, prefix):
     site.tuning = {"conf": {"broker_transport_options": {"global_keyprefix": prefix}}}

@@ -1,7 +1,6 @@
 """What attaching adds to the contract: the host's own tasks, its real settings, and `unijob check`."""
 
 import os
-import signal
 import subprocess
 import sys
 
@@ -125,8 +124,7 @@ def test_a_celery_hosts_limits_and_annotations_are_not_ours_but_ours_kill(make_s
     assert (site.marks()[:2], parked.error.type) == (["hogs", "after"], "JobTimeout")
     assert len(site.entries("hogs")) == 1
     assert [run.attempt for run in site.entries("runs on")] == [1, 2]
-    for run in site.entries("runs on"):
-        os.kill(run.helper, signal.SIGKILL)  # Celery kills only the job's own process
+    assert site.entries("runs on")[1].alive == []  # the first run's program was killed with it
 
 
 @pytest.mark.parametrize("name", ["attached-celery+redis", "attached-rq+redis"])
