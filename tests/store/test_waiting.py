@@ -274,7 +274,7 @@ def test_a_limit_with_a_rate_blocks_a_job_only_a_few_times(own_hooks, keys):
 def test_threads_share_their_writes_to_a_limit(make_site, monkeypatch):
     make_site("huey+redis")
     store, writes, all_run = settings().opened_store, [], threading.Barrier(30)
-    swap = store._swap
+    swap = store._exchange
 
     def slow_swap(key, *given):
         if key.startswith("limit:"):
@@ -282,7 +282,7 @@ def test_threads_share_their_writes_to_a_limit(make_site, monkeypatch):
             time.sleep(0.02)
         return swap(key, *given)
 
-    monkeypatch.setattr(store, "_swap", slow_swap)
+    monkeypatch.setattr(store, "_exchange", slow_swap)
     job = unijob.job(lambda: all_run.wait(30) and None, name="wide", limit=Limit(to=30))
     payloads = [job.prepare().envelope().dumps() for _ in range(30)]
     with ThreadPoolExecutor(30) as threads:

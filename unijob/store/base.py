@@ -154,6 +154,14 @@ class Store(ABC):
             if self._swap(key, old, new, seconds):
                 return value
 
+    def change_busy(self, key: str, function: Callable[[bytes | None], tuple[bytes, float | None, T]]) -> T:
+        """This is `change`, for a record that this process changes again and again.
+
+        A store may spare the reading. It then calls `function` with a record that can be out of date, and discards
+        what that returns if it was.
+        """
+        return self.change(key, function)
+
     def vet(self) -> None:
         """Create the store if it is new, and refuse one that a later release has written."""
         until, why = self.outage

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import redis
 
@@ -18,11 +18,16 @@ from unijob.errors import BrokerError, StoreError
 from unijob.store.base import HELD, Store, in_batches
 from unijob.store.presence import RedisPresence
 
+T = TypeVar("T")
+
+_REMEMBERED = 1000  # records
 _PATIENCE = 2.0  # a send that waits for the store and then for its broker still fails within 10 s
 
 # ARGV: the old value, which is never empty, the new one, and its milliseconds to live.
+# It returns 1, or else the value that it has found in place of the old one.
 _SWAP = f"""
-if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
+local found = redis.call('GET', KEYS[1]) or ''
+if found ~= ARGV[1] then return found end
 {EVEN_WHEN_FULL}
 if ARGV[3] == '' then
     redis.call('SET', KEYS[1], ARGV[2])
@@ -63,6 +68,7 @@ class RedisStore(Store):
         self._translating = url.translating(redis.RedisError, OSError, BrokerError, into=StoreError)
         self._raw: RawPipeline | None = None
         self._client: Any = None
+        self._last_written: dict[str, bytes] = {}
         self.presence = RedisPresence(self._connect)
 
     @property
@@ -81,9 +87,30 @@ class RedisStore(Store):
         return value
 
     def _swap(self, key: str, old: bytes | None, new: bytes, seconds: float | None) -> bool:
-        lasts = "" if seconds is None else max(math.ceil(seconds * 1000), 0)
-        with self._talking() as client:
-            return bool(client.eval(_SWAP, 1, f"{self._namespace}:{key}", old or "", new, lasts))
+        return self._exchange(key, old or b"", new, seconds) is None
+
+    def change_busy(self, key: str, function: Callable[[bytes | None], tuple[bytes, float | None, T]]) -> T:
+        """It starts from what this process last wrote. A write that fails tells what is there, so none has to read."""
+        self.vet()
+        self._compare_clocks()
+        old = self._last_written.pop(key, b"")
+        while True:
+            new, seconds, value = function(old or None)
+            found = self._exchange(key, old, new, seconds)
+            if found is None:
+                break
+            old = found
+        if seconds != 0:
+            if len(self._last_written) >= _REMEMBERED:
+                self._last_written.clear()
+            self._last_written[key] = new
+        return value
+
+    def _exchange(self, key: str, old: bytes, new: bytes, seconds: float | None) -> bytes | None:
+        """Return None once it is written, or else what was found. A record that is not there counts as empty."""
+        lasts = b"" if seconds is None else b"%d" % max(math.ceil(seconds * 1000), 0)
+        reply = self._run(b"EVAL", _SWAP.encode(), b"1", f"{self._namespace}:{key}".encode(), old, new, lasts)
+        return None if reply == 1 else bytes(reply)
 
     def add_entry(self, name: str, entry: str, data: bytes) -> None:
         self._run(b"EVAL", _ADD.encode(), b"1", self._map_key(name).encode(), entry.encode(), data)
@@ -155,11 +182,11 @@ class RedisStore(Store):
     def _map_key(self, name: str) -> str:
         return f"{self._namespace}:line:{name}"
 
-    def _run(self, *command: bytes) -> None:
-        """Run a command past redis-py's layers. This is for the two that every job on a stock Huey pays."""
+    def _run(self, *command: bytes) -> Any:
+        """Run a command past redis-py's layers. This is for those that may be paid for every job."""
         with self._translating:
             self._raw = self._raw or RawPipeline(self._connect())
-            self._raw.run([pack(command)])
+            return self._raw.run([pack(command)])
 
     @contextmanager
     def _talking(self) -> Iterator[Any]:

@@ -256,7 +256,7 @@ class Gate(ABC, Generic[R]):
             seconds = None if record.waitlists else self._seconds_to_keep(record, now)
             return msgspec.json.encode(record), seconds, values
 
-        return self.store.change(self._record_key, apply)
+        return self.store.change_busy(self._record_key, apply)
 
     def _decode(self, stored: bytes | None, now: float) -> R:
         record = msgspec.json.decode(stored or b"{}", type=self.record_type)

@@ -12,6 +12,7 @@ from unijob._config.registry import Declaration
 from unijob._features.base import StoreMiddleware, best_effort, key_of, store_for, with_key, worker_name
 from unijob._features.gates.keys import limit_keys, rate_keys
 from unijob._features.limits.discarding import StandIns
+from unijob._features.limits.renewing import renewing
 from unijob._features.limits.semaphore import Semaphore
 from unijob._features.rates.pacer import Pacer
 from unijob._features.unfinished import unfinished
@@ -20,8 +21,6 @@ from unijob._hooks.events import emit
 from unijob._job.outcome import Outcome
 from unijob._middleware import Batch, Execution
 from unijob._serialization.envelope import Envelope
-from unijob._threads import Periodic
-from unijob._timings import timings
 from unijob.errors import EnqueueError, UnsupportedOption
 from unijob.store.base import Store
 
@@ -168,7 +167,7 @@ class _Claim:
         self._has_run = True
         token = _held_by_callers.set((*_held_by_callers.get(), *keys))
         try:
-            with Periodic(f"Renewing a slot of {self._job.name}", self._renew, timings.renew):
+            with renewing(f"Renewing a slot of {self._job.name}", self._renew):
                 yield
         finally:
             _held_by_callers.reset(token)
