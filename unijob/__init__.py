@@ -8,6 +8,7 @@ from unijob._enqueue.bulk import enqueue_all
 from unijob._enqueue.prepared import Prepared
 from unijob._execute.log_fields import LogFields
 from unijob._execute.steps import Step, astep, step
+from unijob._features.bridge.middleware import Bridged
 from unijob._features.cancel.middleware import Cancel
 from unijob._features.debounce.middleware import Debounces
 from unijob._features.expiry import Expiry
@@ -55,6 +56,7 @@ from unijob.errors import (
 )
 
 # Around a run, a job takes its limit's slot before its rate's start, so that it wastes no start while it is blocked.
+installed().append(Bridged())  # a task's host is the last to hear of an outcome, which then stands
 installed().extend([Heartbeat(), Pause(), Flows(), Cancel(), Expiry(), Debounces(), Limits(), Rates(), Results()])
 installed().extend([Schedules(), Sweeps(), Relay(), Ping()])
 

@@ -106,6 +106,10 @@ class Middleware:
     def before_start(self, execution: Execution) -> None:
         """Hears that every middleware has let the job through, and that its run begins now."""
 
+    def around_task(self, envelope: Envelope, adapter: Adapter, proceed: Callable[[], Outcome]) -> Outcome:
+        """Stands around the run of a bridged task, in the job's own process."""
+        return proceed()
+
     def progress_writer(self, job: Declaration, envelope: Envelope) -> Callable[[Report], None] | None:
         """What stores the reports of a run. It is asked for, and called, in the job's own process."""
         return None
@@ -136,6 +140,10 @@ class Middleware:
 
     def in_worker(self, role: Role) -> AbstractContextManager[object]:
         """Stands around the life of a worker."""
+        return nullcontext()
+
+    def in_job_process(self) -> AbstractContextManager[object]:
+        """Stands around the life of a process that runs jobs."""
         return nullcontext()
 
 

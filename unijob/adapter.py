@@ -8,6 +8,7 @@ from unijob._adapter.attached import (
     with_message_headers,
 )
 from unijob._adapter.base import Adapter
+from unijob._adapter.bridge import Bridge, Ending, HostTask, Stop, TaskMessage, TaskResult, TaskRun
 from unijob._adapter.capabilities import Capabilities, TimeoutLevel
 from unijob._adapter.peeking import envelope_in
 from unijob._adapter.protocols import Browsing, Consuming, Counts, FailedSet, Inspecting, Migrating, Verdict, offset
@@ -15,6 +16,7 @@ from unijob._adapter.tasks import Backoff, NativeSchedule, NativeTask
 from unijob._adapter.url import BackendURL
 from unijob._adapter.versions import require_version
 from unijob._adapter.waiting import Choose, Move, Native, Waiting
+from unijob._admin.bridged import Bridging
 from unijob._attached.background import start_background
 from unijob._attached.crashes import CrashCounter
 from unijob._attached.holding import Holding
@@ -47,16 +49,20 @@ __all__ = [
     "AttachedAdapter",
     "BackendURL",
     "Backoff",
+    "Bridge",
+    "Bridging",
     "Browsing",
     "Capabilities",
     "Choose",
     "Consuming",
     "Counts",
     "CrashCounter",
+    "Ending",
     "Envelope",
     "FailedSet",
     "Failure",
     "Holding",
+    "HostTask",
     "InlineAdapter",
     "Inspecting",
     "JobFailed",
@@ -69,7 +75,11 @@ __all__ = [
     "Parked",
     "Reservation",
     "Serving",
+    "Stop",
     "StoreBackedAdapter",
+    "TaskMessage",
+    "TaskResult",
+    "TaskRun",
     "TimeoutLevel",
     "Verdict",
     "Waiting",

@@ -1,9 +1,12 @@
 """Celery's and kombu's private names, and what differs between their versions."""
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from celery import Celery
 from celery.app.trace import build_tracer
+from celery.utils.imports import symbol_by_name
 from celery.worker import request
 
 DELAY_QUEUES = [f"celery_delayed_{level}" for level in range(28)]
@@ -35,6 +38,22 @@ def sqs_name(queue: str) -> str:
 
     stem = queue.removesuffix(".fifo")
     return stem.translate(CHARS_REPLACE_TABLE) + queue[len(stem) :]
+
+
+def wrap_task_sender(app: Celery, wrapper: Callable[..., Any]) -> None:
+    """Have `wrapper(send, producer, name, message, **options)` called in the place of Celery's `send`.
+
+    Celery's own is made only at the first send, since making it reads the settings, which may not be there yet.
+    """
+    amqp = app.amqp
+    make = cache(amqp._create_task_sender)
+    amqp.send_task_message = lambda *args, **options: wrapper(make(), *args, **options)
+
+
+def replace_control(app: Celery, extend: Callable[[type], type]) -> None:
+    """`control_cls` is read once, when `app.control` is first used."""
+    app.control_cls = extend(symbol_by_name(app.control_cls))
+    vars(app).pop("control", None)
 
 
 def trace_anew(app: Celery, name: str) -> None:

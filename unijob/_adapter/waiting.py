@@ -20,6 +20,8 @@ class Native:
     expires: datetime | None = None
     ties: str | None = None
     """What ties it to its backend, such as "is in a chain or chord"."""
+    content: Callable[[], bytes] | None = field(default=None, repr=False)
+    """It gives the whole message, for the backend's bridge to carry."""
     headers: dict[str, Any] = field(default_factory=dict, repr=False)
     """What the host's own code added to its message, such as a tenant."""
 

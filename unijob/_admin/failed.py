@@ -47,6 +47,8 @@ class Removal:
 
     done: list[str] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
+    refused: dict[str, str] = field(default_factory=dict)
+    """The ids of those that cannot be retried, each with the reason."""
     missing: Collection[str] = ()
 
 
@@ -125,6 +127,9 @@ def retry(adapter: Adapter, selection: Selection, removal: Removal) -> None:
             envelope = parked.revived()
         except UnreadableMessage:
             removal.unreadable.append(parked.id)
+            return False
+        if envelope.no_retry:
+            removal.refused[parked.id] = envelope.no_retry
             return False
         for middleware in installed():
             middleware.before_retry(envelope)

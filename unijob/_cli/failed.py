@@ -130,6 +130,10 @@ def _remove(
         click.echo(note, err=True)
     if removal.missing:
         raise failure or _not_found(removal.missing)
+    if removal.refused:
+        raise click.ClickException(
+            "\n".join(f"{id} stays parked: {printable(reason)}." for id, reason in removal.refused.items())
+        )
     if removal.unreadable:
         raise click.ClickException(
             f"These messages cannot be read, and stay parked: {', '.join(removal.unreadable)}. "

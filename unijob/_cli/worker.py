@@ -25,6 +25,9 @@ from unijob.errors import ConfigurationError, needs_extra
 
 log = logging.getLogger("unijob")
 
+_GRACE = 25.0
+_LONGEST_GRACE = 1e6
+
 _UNITS = {"k": 1, "m": 2, "g": 3}
 
 
@@ -45,6 +48,12 @@ def _address(context: click.Context, option: click.Parameter, text: str | None) 
     return host.strip("[]") if colon else "127.0.0.1", int(port)
 
 
+def _default_grace() -> float:
+    """A bridged task gets as long as its host's worker gave it."""
+    graces = [tasks.bridge.grace for tasks in registry.bridges()]
+    return max([_GRACE, *(_LONGEST_GRACE if grace is None else grace for grace in graces)])
+
+
 def _reloading(command: Callable[..., None]) -> Callable[..., None]:
     """The process that watches loads no application, so it outlasts one that is broken."""
 
@@ -53,7 +62,7 @@ def _reloading(command: Callable[..., None]) -> Callable[..., None]:
     def start(reload: bool, **options: Any) -> None:
         if reload and options["burst"]:
             raise click.UsageError("--burst exits, and --reload keeps running. Give one of them.")
-        run_and_watch(options["grace"]) if reload and not is_watched() else command(**options)
+        run_and_watch(options["grace"] or _GRACE) if reload and not is_watched() else command(**options)
 
     return start
 
@@ -66,7 +75,10 @@ def _reloading(command: Callable[..., None]) -> Callable[..., None]:
 )
 @click.option("--burst", is_flag=True, help="Exit when nothing is due or running.")
 @click.option(
-    "--grace", type=click.FloatRange(0, 1e6), default=25, metavar="SECONDS", help="How long a stop waits (25)."
+    "--grace",
+    type=click.FloatRange(0, _LONGEST_GRACE),
+    metavar="SECONDS",
+    help="How long a stop waits (25, or as a bridged host did).",
 )
 @click.option("--max-jobs", type=click.IntRange(min=1), metavar="N", help="Replace a job process after N jobs.")
 @click.option("--max-memory", callback=_size, metavar="SIZE", help="Replace one that has grown past SIZE, as in 500MB.")
@@ -107,6 +119,8 @@ def worker(
         log.warning("%s", idle)
     if adapter.has("counts") or burst:
         busy(adapter, queues)  # a wrong address or password ends here, with one message
+    if retirement["grace"] is None:
+        retirement["grace"] = _default_grace()
     slots, health = concurrency * threads, Health()
     with ExitStack() as running:
         folder = None

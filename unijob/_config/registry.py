@@ -5,20 +5,25 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Protocol
 
+from unijob._adapter.base import Adapter
+from unijob._adapter.bridge import Bridge
 from unijob._config.settings import Settings, is_glob, settings
 from unijob._job import checks
 from unijob._job.identity import Identity
 from unijob._job.options import Options
 from unijob._runtime import runtime
 from unijob._serialization.arguments import ArgumentCodec
-from unijob._serialization.envelope import DEFAULT_QUEUE
+from unijob._serialization.envelope import DEFAULT_QUEUE, Envelope
 from unijob.errors import ConfigurationError, InvalidOption, suggestion
 
 
 class Declaration:
     """A function with its name and options."""
+
+    bridge: Bridge | None = None
+    """For a host's own task, the bridge that carries it."""
 
     def __init__(self, name: str, function: Callable[..., Any], declared: Options, origin: str) -> None:
         self.name = name
@@ -48,11 +53,42 @@ class Declaration:
         aliases = self.options.aliases
         return aliases[0] if aliases else self.name
 
+    def refusals(self, adapter: Adapter) -> Iterable[Exception]:
+        """Why it cannot run on that backend at all, whatever the options of a call."""
+        return ()
+
+    def changes(self) -> Sequence[str]:
+        """A sentence for each way in which a bridged task differs from what its host's worker did."""
+        return ()
+
+
+class HostsTasks(Protocol):
+    """The jobs that stand for the tasks of one bridged host."""
+
+    bridge: Bridge
+
+    def load(self) -> None: ...
+
+    def all(self) -> list[Declaration]: ...
+
+    def find(self, name: str) -> Declaration | None: ...
+
+    def queues(self) -> Iterable[str]: ...
+
+    def adapter_for(self, adapter: Adapter) -> Adapter:
+        """What sends the tasks that are routed to that backend. On the host's own, they become native again."""
+
+    def carry(self, content: bytes, queue: str) -> Envelope:
+        """The job for a message that waits on the host's own broker."""
+
 
 @dataclass
 class Registry:
     jobs: dict[str, Declaration] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)
+    bridged: dict[str, HostsTasks] = field(default_factory=dict)
+    workers_imports: list[Callable[[], object]] = field(default_factory=list)
+    """What a framework has yet to import in a process that runs jobs."""
     frameworks_queues: set[str] = field(default_factory=set)
     named_queues: tuple[Settings, frozenset[str]] | None = None
     libraries_loaded: bool = False
@@ -83,7 +119,19 @@ def add(job: Declaration) -> None:
 
 
 def jobs() -> list[Declaration]:
-    return list(runtime[Registry].jobs.values())
+    """The declared ones, and the bridged tasks once those are loaded."""
+    found = list(runtime[Registry].jobs.values())
+    for tasks in bridges():
+        found += tasks.all()
+    return found
+
+
+def bridges() -> list[HostsTasks]:
+    return list(runtime[Registry].bridged.values())
+
+
+def bridge_named(name: str | None) -> HostsTasks | None:
+    return runtime[Registry].bridged.get(name) if name else None
 
 
 def users_jobs() -> list[Declaration]:
@@ -92,10 +140,32 @@ def users_jobs() -> list[Declaration]:
 
 
 def find(name: str) -> Declaration | None:
-    if job := runtime[Registry].jobs.get(name):
+    """The job that has this name or alias, or else the bridged task."""
+    if job := find_job(name):
+        return job
+    for tasks in bridges():
+        if task := tasks.find(name):
+            return task
+    return None
+
+
+def find_job(name: str) -> Declaration | None:
+    declared = runtime[Registry].jobs
+    if job := declared.get(name):
         return job
     load_libraries()
-    return runtime[Registry].jobs.get(name) or next((job for job in jobs() if name in job.options.aliases), None)
+    return declared.get(name) or next((job for job in declared.values() if name in job.options.aliases), None)
+
+
+def job_of(envelope: Envelope) -> Declaration | None:
+    """What a worker runs for this message. A job's arguments and a host's message cannot stand in for each other."""
+    if not envelope.bridge and (job := find_job(envelope.job)):
+        return job
+    load_for_workers()
+    tasks = bridge_named(envelope.bridge)
+    if envelope.bridge:
+        return tasks.find(envelope.job) if tasks else None
+    return find_job(envelope.job)
 
 
 def options_of(name: str) -> Options:
@@ -107,7 +177,7 @@ def options_of(name: str) -> Options:
 def job_names() -> list[str]:
     """Every name and alias by which a message can ask for one of the user's jobs."""
     load_libraries()
-    return [name for job in users_jobs() for name in (job.name, *job.options.aliases)]
+    return [name for job in users_jobs() if not job.bridge for name in (job.name, *job.options.aliases)]
 
 
 def require_jobs() -> None:
@@ -130,10 +200,21 @@ def load_libraries() -> None:
         runtime[Registry].libraries_loaded = True
 
 
+def load_for_workers() -> None:
+    """Import all that a worker needs. A process that only sends jobs does without a host's task modules."""
+    load_libraries()
+    pending = runtime[Registry].workers_imports
+    while pending:
+        pending[0]()
+        del pending[:1]
+    for tasks in bridges():
+        tasks.load()
+
+
 def require_current(job: Declaration) -> None:
     """Refuse a job that a factory has made again under its name, since a worker would run the other function."""
     current = runtime[Registry].jobs.get(job.name, job)
-    if current is job:
+    if current is job or job.bridge:
         return
     another_object = getattr(job.function, "__self__", None) is not getattr(current.function, "__self__", None)
     same_method = getattr(job.function, "__func__", None) is getattr(current.function, "__func__", None)
@@ -179,6 +260,7 @@ def _named_queues(current: Settings) -> frozenset[str]:
     every = [options for job in jobs() for options in (job.declared, job.options)]
     every += [Options(**changes) for changes in current.overrides.values()]
     listed = [queue for queue in current.queues if not is_glob(queue)] + list(known.frameworks_queues)
+    listed += [queue for tasks in bridges() for queue in tasks.queues()]
     named = frozenset([DEFAULT_QUEUE, *listed, *(queue for options in every for queue in options.named_queues())])
     known.named_queues = current, named
     return named

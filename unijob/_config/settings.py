@@ -1,6 +1,7 @@
 """`configure`, and the settings in force."""
 
 import logging
+import math
 import os
 import re
 import sys
@@ -37,6 +38,7 @@ class Settings:
     max_size: int = _MIB
     keys: Keys = field(default_factory=Keys, repr=False)
     log_arguments: bool = False
+    _max_size_is_given: bool = False
     _opened: dict[str, Adapter] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -102,6 +104,15 @@ class Settings:
                 "Name a new one in configure(backends={...})."
             )
 
+    def largest_envelope(self, *, bridged: bool) -> float:
+        """The default limit does not hold for a host's own messages, which its old broker took."""
+        return self.max_size if self._max_size_is_given or not bridged else math.inf
+
+    def overridden_options(self, job: str) -> list[str]:
+        return [
+            option for pattern, changes in self.overrides.items() if fnmatchcase(job, pattern) for option in changes
+        ]
+
     def override(self, job: str, declared: Options) -> Options:
         for pattern, changes in self.overrides.items():
             if fnmatchcase(job, pattern):
@@ -134,7 +145,7 @@ def configure(
     queue_prefix: str | None = None,
     queues: Sequence[str] = (),
     overrides: Mapping[str, GivenOptions] | None = None,
-    max_size: int = _MIB,
+    max_size: int | None = None,
     keys: Sequence[str | bytes] = (),
     log_arguments: bool = False,
     **misspelt: Never,
@@ -146,13 +157,13 @@ def configure(
     Without `backend`, the URL comes from UNIJOB_URL. `backends` names further ones, for the `backend` option.
     `store` is a Redis or SQLAlchemy URL, for limits, schedules and results. `queue_prefix` keeps applications on one
     broker apart. `queues` names further queues, or globs for computed ones. `overrides` sets the options of the jobs
-    whose names match each glob. `max_size` is the limit for one envelope, in bytes. `keys` are Fernet keys, newest
-    first, to encrypt jobs with.
+    whose names match each glob. `max_size` is the limit for one envelope, in bytes, and 1 MiB unless given. `keys`
+    are Fernet keys, newest first, to encrypt jobs with.
     """
-    checks.known(misspelt, [each.name for each in fields(Settings) if each.init], "configure")
+    checks.known(misspelt, [each.name for each in fields(Settings) if not each.name.startswith("_")], "configure")
     if not isinstance(backend, str | Adapter | None):
         raise ConfigurationError(f"configure takes a URL or an adapter, and was given a {type(backend).__name__}.")
-    if type(max_size) is not int or max_size < 1:
+    if max_size is not None and (type(max_size) is not int or max_size < 1):
         raise ConfigurationError(f"max_size={max_size!r} is not a size; give a number of bytes.")
     if keys is None:  # an unset variable must not switch encryption off
         raise ConfigurationError("keys=None is not a Fernet key; is a variable unset? For no encryption, leave it out.")
@@ -164,7 +175,8 @@ def configure(
         queue_prefix=_prefix(queue_prefix, [backend, *others.values(), *([store] if store else [])]),
         overrides=_overrides(overrides),
         queues=_queues(queues or ()),
-        max_size=max_size,
+        max_size=max_size or _MIB,
+        _max_size_is_given=max_size is not None,
         keys=Keys([keys] if isinstance(keys, str | bytes) else keys),
         log_arguments=checks.flag("log_arguments", log_arguments),
     )

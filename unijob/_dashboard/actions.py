@@ -1,5 +1,6 @@
 """What the buttons do. Each says what it did on the page that follows, and asks first if it cannot be undone."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -69,10 +70,12 @@ def parked(change: str) -> str:
             (failed.retry if change == "retry" else failed.discard)(adapter, selection, removal)
         except UnijobError as error:
             notes.append(f"Then it failed. {error}")
+    for reason, count in Counter(removal.refused.values()).items():
+        notes.append(f"{count:,} cannot be retried: {reason}.")
     if removal.unreadable:
         notes.append(f"Messages that cannot be read stay parked: {len(removal.unreadable):,}.")
-    count = f"{len(removal.done):,} {'job' if len(removal.done) == 1 else 'jobs'}"
-    return " ".join([f"{'Retried' if change == 'retry' else 'Discarded'} {count}.", *notes])
+    done = f"{len(removal.done):,} {'job' if len(removal.done) == 1 else 'jobs'}"
+    return " ".join([f"{'Retried' if change == 'retry' else 'Discarded'} {done}.", *notes])
 
 
 _CONDITIONS = [

@@ -82,7 +82,7 @@ def _past_the_hooks(prepared: Prepared) -> Routed | None:
     if prepared.takes_previous and "flow" not in prepared.fields:
         raise InvalidArguments(f"{prepared.job.name}: unijob.PREVIOUS has a value only inside unijob.chain(...).")
     envelope = prepared.envelope()
-    if "sentry_sdk" in sys.modules:
+    if "sentry_sdk" in sys.modules and not envelope.bridge:  # a host's message has the trace already
         envelope = monitors.with_trace(envelope)
     job = _check(prepared, envelope)
     try:
@@ -105,15 +105,17 @@ def _check(prepared: Prepared, envelope: Envelope) -> Routed:
     """Refuse an unknown queue, an envelope that is too large, and an option that its backend lacks."""
     job = prepared.job
     options = job.options
-    max_size = settings().max_size
-    if not registry.is_known(envelope.queue):
+    max_size = settings().largest_envelope(bridged=bool(job.bridge))
+    if not job.bridge and not registry.is_known(envelope.queue):  # a host makes its queues as they are used
         computed = callable(prepared.using.get("queue", options.queue))
         raise InvalidOption(f"{job.name}: {registry.unknown_queue(envelope.queue, computed=computed)}")
     # Encoding the whole envelope only to measure it would slow every call.
     near_the_limit = len(envelope.arguments) + len(envelope.context) > max_size - _ROOM_FOR_FIELDS
     if near_the_limit and len(envelope.dumps().encode()) > max_size:
-        raise too_large(job.name, max_size)
+        raise too_large(job.name, settings().max_size)
     routed = route(envelope, options)
+    for lacking in job.refusals(routed.adapter):
+        raise lacking
     for middleware in middleware_for(options):
         if refusal := middleware.refusal(job, routed.adapter):
             raise refusal

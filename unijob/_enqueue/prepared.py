@@ -77,7 +77,8 @@ class Prepared(Struct, frozen=True, eq=False):
             if debounce:
                 due = max(due, now + debounce.wait)
             return max(due, now) + self.expires
-        if self.expires and (self.wait or self.wait_until) and self.expires <= due:
+        # A host accepts such a task, and is told when it has expired.
+        if self.expires and (self.wait or self.wait_until) and self.expires <= due and not self.job.bridge:
             raise InvalidOption(f"{self.job.name}: it would expire before it is due; give a later expires.")
         return self.expires
 

@@ -80,6 +80,9 @@ def needs(options: Options, adapter: Adapter) -> list[tuple[str, str]]:
 
 def refusals(job: Declaration, adapter: Adapter) -> Iterator[str]:
     """Give a sentence for each of a job's own options that this backend would refuse."""
+    if job.bridge and job.bridge.is_own(adapter):
+        return
+    yield from map(str, job.refusals(adapter))
     for option, queue in needs(job.options, adapter):
         try:
             supports(option, job.name, queue, job.options, adapter)

@@ -33,12 +33,21 @@ class Routed(Struct):
 
 def route(envelope: Envelope, options: Options) -> Routed:
     """Find the job's backend, and fit the envelope to what that can honour."""
-    name = in_callers_context(envelope, options.backend) if callable(options.backend) else options.backend
+    name = backend_for(envelope, options)
     try:
-        adapter = settings().named(str(name))
+        adapter = settings().named(name)
     except ConfigurationError as error:
         raise ConfigurationError(f"{envelope.job}: {error}") from None
-    return Routed(adapter, check_capabilities(envelope, options, adapter), str(name))
+    if tasks := registry.bridge_named(envelope.bridge):
+        adapter = tasks.adapter_for(adapter)
+    return Routed(adapter, check_capabilities(envelope, options, adapter), name)
+
+
+def backend_for(envelope: Envelope, options: Options) -> str:
+    """The name of the backend on a job's route."""
+    if callable(options.backend):
+        return str(in_callers_context(envelope, options.backend))
+    return options.backend
 
 
 def by_backend(jobs: Iterable[Routed]) -> dict[Adapter, list[Envelope]]:

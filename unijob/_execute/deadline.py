@@ -49,7 +49,10 @@ def timeout_level() -> TimeoutLevel:
 class Deadline:
     """The end of one run's time. It rings once, so that the job can clean up undisturbed."""
 
-    def __init__(self, seconds: float, on_ring: Callable[[], object] | None = None) -> None:
+    def __init__(
+        self, seconds: float, on_ring: Callable[[], object] | None = None, error: type[BaseException] = JobTimeout
+    ) -> None:
+        self._error = error
         self.at = time.monotonic() + seconds
         self.rung = False
         self._on_ring = on_ring
@@ -73,7 +76,7 @@ class Deadline:
         from gevent import Timeout
 
         try:
-            with Timeout(max(self.at - time.monotonic(), 0), JobTimeout()):
+            with Timeout(max(self.at - time.monotonic(), 0), self._error()):
                 return function()
         finally:
             if time.monotonic() >= self.at:
@@ -88,7 +91,7 @@ class Deadline:
             nonlocal theirs
             if theirs is None or theirs >= self.at:
                 self.mark_rung()
-                raise JobTimeout
+                raise self._error
             theirs = theirs + interval if interval else None
             _arm(min(self.at, theirs or self.at))
             if callable(previous):
@@ -114,7 +117,7 @@ class Deadline:
         def ring() -> None:
             if decided.acquire(blocking=False):
                 self.mark_rung()
-                raise_in_thread(thread, JobTimeout)
+                raise_in_thread(thread, self._error)
                 raised.append(True)
 
         timer = alarms.get()

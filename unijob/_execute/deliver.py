@@ -79,7 +79,7 @@ def _run_unless_stopping(
 ) -> Outcome:
     """Some workers take one more message on their way out."""
     if stopping():
-        return Outcome("interrupted", envelope)
+        return Outcome("interrupted", envelope, never_began=True)
     programs = Programs(envelope.id)
 
     def on_timeout() -> None:

@@ -68,7 +68,7 @@ def settle(
     starts: bool = True,
 ) -> Outcome:
     """Run a job that is due, store what follows from that, and tell hooks and listeners."""
-    began, job = time.monotonic(), registry.find(envelope.job)
+    began, job = time.monotonic(), registry.job_of(envelope)
     try:
         envelope = settings().keys.open(envelope)
         outcome = rules.before_run(job, envelope, adapter)

@@ -4,6 +4,7 @@ import inspect
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import CoroutineType
 
 from msgspec import structs
@@ -24,7 +25,7 @@ from unijob._hooks import context, monitors
 from unijob._hooks.hooks import hooks_for
 from unijob._job.outcome import Outcome
 from unijob._job.run import Run, Stopping, never, running
-from unijob._middleware import middleware_for
+from unijob._middleware import middleware_around_run, middleware_for
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.values import NotLoaded
 from unijob._threads import around_a_coroutine
@@ -42,6 +43,22 @@ def run(
     on_timeout: Callable[[], object] | None = None,
 ) -> Outcome:
     """`on_timeout` is called, from any thread, just before `JobTimeout` is raised in the job."""
+    if not envelope.bridge:
+        return _run(job, envelope, adapter, stopping, watchdog, on_timeout)
+    proceed: Callable[[], Outcome] = partial(_run, job, envelope, adapter, stopping, watchdog, on_timeout)
+    for middleware in reversed(middleware_around_run(job.options, envelope)):
+        proceed = partial(middleware.around_task, envelope, adapter, proceed)
+    return proceed()
+
+
+def _run(
+    job: Declaration,
+    envelope: Envelope,
+    adapter: Adapter,
+    stopping: Stopping,
+    watchdog: Watchdog | None,
+    on_timeout: Callable[[], object] | None,
+) -> Outcome:
     timeout = envelope.timeout
     if timeout and not (watchdog or timeout_level()):  # only here can it be known
         if "timeout" not in job.options.optional:
@@ -125,9 +142,10 @@ def report_failure(outcome: Outcome, adapter: Adapter) -> None:
     envelope, error = outcome.envelope, outcome.exception
     if outcome.kind not in ("parked", "discarded") or error is None or isinstance(error, Skip):
         return
-    job = registry.find(envelope.job)
+    job = registry.job_of(envelope)
     this = Run.of(job.name if job else envelope.job, envelope, adapter, never)
-    if outcome.kind == "parked" and not this.inline:  # inline, the caller gets the error
+    # Inline, the caller gets the error. A host that has seen it has reported it in its own way.
+    if outcome.kind == "parked" and not this.inline and not outcome.host_knows:
         monitors.report(this.name, envelope, error, outcome.scopes)
 
     def call(hook: Callable[..., object]) -> None:

@@ -33,12 +33,16 @@ def store_outcome(outcome: Outcome, follow_ups: list[Envelope], adapter: Adapter
         try:
             persist(partial(_send_on, adapter, message), hold)
         except SendRefused as refused:
-            log.error("%s[%s] is parked. %s", message.job, message.id, refused)
-            _park(adapter, message, Failure.of(refused), hold)
+            park_refused(adapter, message, refused, hold)
     if outcome.runs_again:
         persist(partial(_send_on, adapter, outcome.envelope, front=outcome.front), hold)
     elif outcome.kind == "parked" and outcome.error:
         _park(adapter, outcome.envelope, outcome.error, hold)
+
+
+def park_refused(adapter: Adapter, envelope: Envelope, refused: SendRefused, hold: Hold) -> None:
+    log.error("%s[%s] is parked. %s", envelope.job, envelope.id, refused)
+    _park(adapter, envelope, Failure.of(refused), hold)
 
 
 def persist(write: Callable[[], None], hold: Hold) -> None:

@@ -26,6 +26,10 @@ class Outcome(Struct, frozen=True):
     """Whether it is discarded only because this job has ended before."""
     front: bool = False
     """Whether it runs again ahead of its queue, because it has had its turn."""
+    never_began: bool = False
+    """Whether it runs again although its function was not called, as when its worker was stopping."""
+    host_knows: bool = False
+    """For a bridged task, whether its host has seen this outcome, and so has stored and reported it."""
     scopes: Any = None
     """With `exception`, what an error tracker has collected during the run."""
 

@@ -14,8 +14,8 @@ from msgspec import Meta, Raw
 from unijob.errors import UnreadableMessage
 
 VERSION = 1
-NEWEST_VERSION = 2
-"""An envelope has it only if a worker of version 1 would run it wrongly. That worker parks it."""
+NEWEST_VERSION = 3
+"""An envelope has a later version only if an earlier worker would run it wrongly. That worker parks it."""
 DEFAULT_QUEUE = "default"
 DEFAULT_PRIORITY = 5
 PRIORITIES = range(10)
@@ -66,6 +66,12 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, fo
     debounce_number: int | None = None
     flow: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,64}:[0-9]{1,7}\Z")] | None = None
     """Its flow's id, and its position in that flow's plan."""
+    bridge: str | None = None
+    """For a host's own task, the name of its bridge. Its one argument is then the host's message."""
+    revived: bool = False
+    """Whether it is a bridged task that `unijob failed retry` has sent, whose count and age start anew."""
+    no_retry: str | None = None
+    """Why a bridged task that is parked cannot be sent again."""
     arguments: Raw
     context: Raw = ABSENT
     progress: Raw = ABSENT
@@ -97,7 +103,11 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, fo
 
     def versioned(self) -> Envelope:
         """With the lowest format version that can carry it."""
-        return self.replace(v=NEWEST_VERSION if self.expires_at or self.debounce_key or self.flow else VERSION)
+        if self.bridge:
+            return self.replace(v=3)
+        if self.expires_at or self.debounce_key or self.flow:
+            return self.replace(v=2)
+        return self.replace(v=VERSION)
 
     def begun(self) -> Envelope:
         """As it is sent on once its first run has begun, whatever cut that off. It no longer expires."""
@@ -158,7 +168,7 @@ def made_at(id: str) -> float:
     return int(id[:16], 16) / 1e9 if is_own_id(id) else float("inf")
 
 
-_VERSIONS = VERSION, NEWEST_VERSION
+_VERSIONS = range(VERSION, NEWEST_VERSION + 1)
 _FIELDS = frozenset(Envelope.__struct_fields__) - {"unknown_fields"}
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Envelope).decode

@@ -80,9 +80,20 @@ class Parked(msgspec.Struct, frozen=True, kw_only=True):
 
     def revived(self) -> Envelope:
         """The envelope to send again, due now, with no counts and no expiry. Raises `UnreadableMessage`."""
-        reset = {"run_at": None, "attempt": 1, "failures": (), "crashes": 0, "resumptions": 0, "unknown_since": None}
-        reset |= dict.fromkeys(["expires_at", "debounce_number", "rate_turn"]) | {"alone": False}
-        return Envelope.loads(self.payload).replace(**reset).versioned()
+        envelope = Envelope.loads(self.payload).replace(
+            run_at=None,
+            attempt=1,
+            failures=(),
+            crashes=0,
+            unknown_since=None,
+            expires_at=None,
+            debounce_number=None,
+            rate_turn=None,
+            alone=False,
+        )
+        if envelope.bridge:  # the count goes on, since it tells this start from the earlier ones
+            return envelope.replace(revived=True, resumptions=envelope.resumptions + 1)
+        return envelope.replace(resumptions=0).versioned()
 
     def dumps(self) -> bytes:
         return msgspec.json.encode(self)

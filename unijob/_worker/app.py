@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 
 from unijob._adapter.base import Adapter
-from unijob._config.registry import load_libraries
+from unijob._config.registry import load_for_workers
 from unijob._config.settings import override_backend, settings
 from unijob._job.options import DEFAULT_BACKEND
 from unijob._runtime import runtime
@@ -47,7 +47,7 @@ class App:
             sys.path.insert(0, str(Path.cwd()))
         for module in self.modules:
             _import(module)
-        load_libraries()
+        load_for_workers()
 
     @property
     def adapter(self) -> Adapter:

@@ -17,7 +17,7 @@ from typing import NoReturn
 import msgspec
 
 from unijob._config import registry
-from unijob._execute import interrupt, rules
+from unijob._execute import interrupt, job_process, rules
 from unijob._execute.deadline import is_green
 from unijob._execute.perform import report_failure, run
 from unijob._hooks.flushing import flush_telemetry
@@ -47,6 +47,7 @@ def main(lifeline: int, stop_pipe: int, control_socket: int, *slot_sockets: int)
     start.app.load()
     gc.freeze()  # so that no collection goes through all that the application has imported
     set_up_logging(start.verbose)
+    job_process.enter()
 
     def on_signal(number: int, frame: object) -> None:
         for each in interrupt.runs():
@@ -141,7 +142,7 @@ class _JobRunner:
         on_timeout = partial(self._worker.tell, TIMED_OUT)
         while payload := self._worker.receive():
             envelope = Envelope.loads(payload)
-            if job := registry.find(envelope.job):
+            if job := registry.job_of(envelope):
                 outcome = run(job, envelope, adapter, self._stopping, self._watchdog, on_timeout)
             else:
                 outcome = rules.when_unknown(envelope, adapter)

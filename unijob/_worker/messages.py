@@ -41,7 +41,9 @@ class Start:
 
 def encode_outcome(outcome: Outcome) -> bytes:
     changed = None if outcome.kind == "succeeded" else outcome.envelope.dumps()
-    return msgspec.json.encode((outcome.kind, changed, outcome.error, outcome.result))
+    return msgspec.json.encode(
+        (outcome.kind, changed, outcome.error, outcome.result, outcome.never_began, outcome.host_knows)
+    )
 
 
 def is_outcome(message: bytes) -> bool:
@@ -50,8 +52,9 @@ def is_outcome(message: bytes) -> bool:
 
 
 def decode_outcome(data: bytes, delivered: Envelope) -> Outcome:
-    kind, changed, error, result = _decode(data)
-    return Outcome(kind, Envelope.loads(changed) if changed else delivered, error, result=result)
+    kind, changed, error, result, never_began, host_knows = _decode(data)
+    envelope = Envelope.loads(changed) if changed else delivered
+    return Outcome(kind, envelope, error, result=result, never_began=never_began, host_knows=host_knows)
 
 
-_decode = msgspec.json.Decoder(tuple[Any, str | None, Failure | None, str | Failure | None]).decode
+_decode = msgspec.json.Decoder(tuple[Any, str | None, Failure | None, str | Failure | None, bool, bool]).decode

@@ -78,7 +78,7 @@ class Pool:
     ) -> Outcome:
         """Run a job in a slot that the supervisor has lent."""
         if self._stopping.is_set():
-            return Outcome.given_back(envelope, STOPPING)
+            return Outcome("interrupted", envelope, unsettled=STOPPING, never_began=True)
         shared = supervisor is not self._alone
         if envelope.alone:
             envelope = envelope.replace(alone=False)

@@ -23,6 +23,7 @@ from unijob.errors import BrokerError
 
 log = logging.getLogger("unijob")
 
+_AS_GOOD_AS_ENDLESS = 86_400
 _TICK = 0.1
 # A message on its way from the broker to a thread shows up nowhere, so one look is not enough for --burst.
 _QUIET = 0.6
@@ -60,7 +61,9 @@ def serve(
 
         health.phase, health.turned_at = "stopping", math.inf
         pool.stop()
-        if signals:
+        if signals and grace >= _AS_GOOD_AS_ENDLESS:
+            log.info("Stopping once the running jobs have finished. A second signal cuts them off.")
+        elif signals:
             log.info("Stopping. Running jobs have %g s to finish, and then go back to their queues.", grace)
         deadline = time.monotonic() + grace
         while worker.idle_since() is None and time.monotonic() < deadline:

@@ -76,7 +76,7 @@ class Requests(View):
     def cover(self, envelope: Envelope) -> bool:
         """Whether the job is cancelled, by the last reading. Raises `StoreError` if only the store can tell."""
         for target in _targets(envelope.id, envelope.flow):
-            if self._has(target):
+            if self.has(target):
                 return True
         if not self._globs:
             return False
@@ -90,7 +90,7 @@ class Requests(View):
                 self._stored.add([msgspec.structs.replace(request, until=until)])
                 self._stored.remove(entry, request)
 
-    def _has(self, id: str) -> bool:
+    def has(self, id: str) -> bool:
         if id not in self._ids:
             return False
         answer = self._answers.get(id)

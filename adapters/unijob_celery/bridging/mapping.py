@@ -1,0 +1,124 @@
+"""Celery's tasks, settings and worker in the bridge's terms."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+from urllib.parse import urlsplit
+
+from celery import Celery
+from celery.utils.time import rate
+
+from unijob.adapter import Adapter, Bridge, Failure, HostTask, Stop, TaskMessage, TaskResult, TaskRun
+from unijob_celery import stored
+from unijob_celery.adapter import CeleryAdapter
+from unijob_celery.bridging import routes, running
+from unijob_celery.bridging.lifecycle import Lifecycle
+from unijob_celery.bridging.publishing import RPC_IS_REFUSED, describe, publish_natively, uses_rpc
+from unijob_celery.host import hosts_queues, our_name, queue_name
+
+
+class CeleryBridge(Bridge):
+    name = "celery"
+
+    def __init__(self, app: Celery) -> None:
+        self.app = app
+        self.application = f"The Celery app {app.main or '__main__'!r}"
+        self._lifecycle = Lifecycle(app)
+
+    def load(self) -> None:
+        self.app.loader.import_default_modules()
+        self.app.finalize()
+
+    def task_names(self) -> Iterable[str]:
+        return [name for name in self.app.tasks if not name.startswith(("celery.", "unijob."))]
+
+    def task(self, name: str) -> HostTask | None:
+        task = self.app.tasks.get(name)
+        if task is None:
+            return None
+        return HostTask(
+            name=name,
+            function=task.run,
+            queue=routes.queue_of_task(self.app, task),
+            priority=routes.priority_of_task(self.app, task),
+            timeout=task.time_limit or self.app.conf.task_time_limit,
+            at_most_once=not (task.acks_late or getattr(task, "retry_on_worker_lost", False)),
+            needs=_needs(self.app, task),
+            changes=_changes(self.app, task),
+        )
+
+    def queues(self) -> Iterable[str]:
+        return [our_name(self.app, name) for name in hosts_queues(self.app) if not routes.is_broadcast(self.app, name)]
+
+    def is_own(self, adapter: Adapter) -> bool:
+        return isinstance(adapter, CeleryAdapter) and adapter.app is self.app
+
+    def describe(self, content: bytes, queue: str) -> TaskMessage:
+        message = replace(stored.loads(content), queue=queue_name(self.app, queue))
+        return describe(self.app, message, running.fields_of(self.app, message))
+
+    def send_natively(self, content: bytes, *, revived: bool) -> None:
+        message = stored.loads(content)
+        publish_natively(self.app, stored.begun_anew(message) if revived else message)
+
+    def arguments(self, content: bytes) -> tuple[Sequence[Any], dict[str, Any]]:
+        request = running.request_for(self.app, stored.loads(content))
+        return request.args, request.kwargs
+
+    def run(self, content: bytes, run: TaskRun) -> TaskResult:
+        message = stored.loads(content)
+        return running.run(self.app, stored.begun_anew(message) if run.revived else message, run)
+
+    def tell(self, content: bytes, stop: Stop, error: Failure | None) -> None:
+        running.tell(self.app, stored.loads(content), stop, error)
+
+    def why_no_retry(self, content: bytes) -> str | None:
+        if running.is_in_a_chord(self.app, stored.loads(content)):
+            return "its chord has counted it as failed, and would count it twice; send the whole chord again"
+        return None
+
+    def problems(self) -> list[str]:
+        return [RPC_IS_REFUSED] if uses_rpc(self.app) else []
+
+    def left_behind(self) -> list[str]:
+        results, broker = _server(self.app.conf.result_backend), _server(self.app.conf.broker_url)
+        if results and results == broker:
+            return [f"Celery's result backend is on the old broker's server, {results}. Keep that up, or move it."]
+        return []
+
+    def around_worker(self) -> AbstractContextManager[object]:
+        return self._lifecycle.around_worker()
+
+    def around_tasks(self) -> AbstractContextManager[object]:
+        return self._lifecycle.around_tasks()
+
+
+def _needs(app: Celery, task: Any) -> dict[str, str]:
+    per_second = 0 if app.conf.worker_disable_rate_limits else rate(task.rate_limit)
+    if not per_second:
+        return {}
+    line = f'overrides={{"{task.name}": {{"rate": unijob.Rate(1, per={1 / per_second:g})}}}}'
+    return {
+        "rate": f"its rate_limit of {task.rate_limit} holds for each worker, and unijob's rate for all of them. "
+        f"Give the rate that you mean; for one worker, it is {line}."
+    }
+
+
+def _changes(app: Celery, task: Any) -> list[str]:
+    changes = []
+    if task.acks_late and not task.reject_on_worker_lost:
+        changes.append("If its process dies, it runs again, up to five times. Celery would have failed it.")
+    if task.priority is not None and not routes.has_priorities(app):
+        changes.append("Its priority has no effect, as it had none on the broker that broker_url names.")
+    if task.Strategy != "celery.worker.strategy:default":
+        changes.append("Its Strategy is not used, since that is a part of Celery's worker.")
+    return changes
+
+
+def _server(url: object) -> str | None:
+    """The host and port, without the password."""
+    if not isinstance(url, str):
+        return None
+    parts = urlsplit(url.partition(";")[0])
+    return parts.netloc.rpartition("@")[2] or None

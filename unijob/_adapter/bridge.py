@@ -1,0 +1,185 @@
+"""What a bridge tells the core about a host's own tasks, which then travel and wait as jobs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import Enum, auto
+from typing import Any, Protocol, TypeVar
+
+from unijob._adapter.base import Adapter
+from unijob._adapter.waiting import Native
+from unijob._serialization.envelope import DEFAULT_PRIORITY, DEFAULT_QUEUE
+from unijob._serialization.parked import Failure
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostTask:
+    """How the host declares a task."""
+
+    name: str
+    function: Callable[..., Any]
+    """Its signature is what an override's functions are called by."""
+    queue: str = DEFAULT_QUEUE
+    priority: int = DEFAULT_PRIORITY
+    timeout: float | None = None
+    """The seconds after which the host's worker would have killed it."""
+    at_most_once: bool = False
+    """Whether the host acknowledges it as it starts, so that a run that is cut off is not repeated."""
+    needs: dict[str, str] = field(default_factory=dict)
+    """For each option that an override has to give it, a sentence that says why, and what to write."""
+    changes: Sequence[str] = ()
+    """A sentence for each way in which it behaves differently on the bridge."""
+
+
+@dataclass(kw_only=True, slots=True)
+class TaskMessage:
+    """One message of the host's, whole, with what its broker would have made of it."""
+
+    name: str
+    id: str
+    content: bytes = field(repr=False)
+    """JSON. Only the bridge reads it."""
+    queue: str = DEFAULT_QUEUE
+    priority: int = DEFAULT_PRIORITY
+    has_priority: bool = False
+    """Whether anybody asked for that priority. If not, a backend without priorities can take the task."""
+    due: datetime | None = None
+    expires: datetime | None = None
+    timeout: float | None = None
+    attempt: int = 1
+
+
+class Ending(Enum):
+    """How a run has ended, in the host's eyes."""
+
+    SUCCEEDED = auto()
+    FAILED = auto()
+    """It is parked, unless it has sent itself again."""
+    EXPECTED = auto()
+    """It has failed or been dropped in a way that the host expects, so it is not parked."""
+    REQUEUED = auto()
+    """The host's worker would have given the message back to its broker."""
+
+
+@dataclass(frozen=True, slots=True)
+class TaskResult:
+    ending: Ending
+    value: object = None
+    error: BaseException | None = None
+
+
+class Stop(Enum):
+    """Why unijob, and not the host's own code, has ended a task."""
+
+    EXPIRED = auto()
+    REVOKED = auto()
+    """It was cancelled or discarded before it started."""
+    TERMINATED = auto()
+    """It was cancelled as it ran."""
+    TIMED_OUT = auto()
+    KILLED = auto()
+    """Its process died, or its worker cut it off."""
+    UNKNOWN = auto()
+    """No worker has a task of that name."""
+    REFUSED = auto()
+    """It could not be started, or not be sent again."""
+
+
+class TaskRun(Protocol):
+    """What a bridge may use while it runs a task."""
+
+    attempt: int
+    """It is 1 again after `unijob failed retry`, whatever the message says."""
+    revived: bool
+    """Whether this is the first run after `unijob failed retry`, so that the message's count and age start anew."""
+
+    def own_code(self) -> AbstractContextManager[None]:
+        """Call the task's function inside this. There, a send that fails raises.
+
+        Any other send of the run continues it, like a retry or a callback. If that fails, it is made again before
+        the run is acknowledged.
+        """
+
+    taken_over: bool
+    """Whether a job has the task's name. Then call `run_as_job` in the place of the task's function."""
+
+    def run_as_job(self, native: Native, content: bytes) -> object:
+        """Give the call to that job, as `deliver_native` does."""
+
+    def raising_after(self, seconds: float, error: type[BaseException], function: Callable[[], T]) -> T:
+        """Call `function`, and raise `error` in it once it has run for so long."""
+
+
+class Bridge(ABC):
+    """Stands between a host's library and unijob, in the place of the host's broker and worker."""
+
+    name: str
+    """Stored with each message, such as "celery"."""
+    application: str
+    """What messages call the host. A bridge takes the place of an earlier one for the same application."""
+    grace: float | None = None
+    """How long the host's worker waits for a running task as it stops. None is without limit."""
+
+    @abstractmethod
+    def load(self) -> None:
+        """Import the modules that the host's worker would."""
+
+    @abstractmethod
+    def task_names(self) -> Iterable[str]:
+        """Those of the application's own tasks."""
+
+    @abstractmethod
+    def task(self, name: str) -> HostTask | None:
+        """Describe a task, if this process has it. This imports nothing."""
+
+    @abstractmethod
+    def queues(self) -> Iterable[str]:
+        """Every queue that the host's settings name."""
+
+    @abstractmethod
+    def is_own(self, adapter: Adapter) -> bool:
+        """Whether the adapter is attached to this very host. A task that is routed there is sent natively."""
+
+    @abstractmethod
+    def describe(self, content: bytes, queue: str) -> TaskMessage:
+        """Read a `Native.content` that waits on that queue of the host's own broker."""
+
+    @abstractmethod
+    def send_natively(self, content: bytes, *, revived: bool) -> None:
+        """Publish a message on the host's own broker. Raises `BrokerError`."""
+
+    @abstractmethod
+    def arguments(self, content: bytes) -> tuple[Sequence[Any], dict[str, Any]]:
+        """Decode a message's arguments, under the host's own settings."""
+
+    @abstractmethod
+    def run(self, content: bytes, run: TaskRun) -> TaskResult:
+        """Run a message by the host's own code. If this raises, the host is told of the end by `tell`."""
+
+    @abstractmethod
+    def tell(self, content: bytes, stop: Stop, error: Failure | None) -> None:
+        """Do what the host's worker does when a task ends in that way."""
+
+    def why_no_retry(self, content: bytes) -> str | None:
+        """Why a task that the host has counted as failed cannot be sent again."""
+        return None
+
+    def problems(self) -> list[str]:
+        """A sentence for each of the host's settings that the bridge refuses."""
+        return []
+
+    def left_behind(self) -> list[str]:
+        """A sentence for each thing that is still kept on the old broker's server."""
+        return []
+
+    def around_worker(self) -> AbstractContextManager[object]:
+        """Stands around the life of a worker."""
+        return nullcontext()
+
+    def around_tasks(self) -> AbstractContextManager[object]:
+        """Stands around the life of each process that runs tasks."""
+        return nullcontext()

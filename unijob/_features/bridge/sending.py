@@ -1,0 +1,55 @@
+"""Sending a host's message as a job."""
+
+from unijob._adapter.bridge import TaskMessage
+from unijob._config.settings import settings
+from unijob._enqueue.enqueue import admit, enqueue, try_to_send
+from unijob._enqueue.prepared import Prepared
+from unijob._features.bridge import running
+from unijob._features.bridge.running import RunningTask
+from unijob._features.bridge.tasks import Arguments, BridgedTasks
+from unijob.errors import ConfigurationError, EnqueueError
+
+
+def is_all_native(tasks: BridgedTasks, name: str) -> bool:
+    """Whether every call of a task goes to the host's own broker, so that its message need not be looked at."""
+    current = settings()
+    if current.chosen is None and not current.backends:
+        raise ConfigurationError(
+            "Tasks are bridged, and no backend is configured for them. Call unijob.configure(...), or set UNIJOB_URL."
+        )
+    backend = tasks.for_sending(name).options.backend
+    return isinstance(backend, str) and tasks.bridge.is_own(current.named(backend))
+
+
+def send_task(tasks: BridgedTasks, message: TaskMessage, arguments: Arguments) -> None:
+    """Send it to the backend on its route. `arguments` are for the functions of its overrides."""
+    prepared = tasks.for_sending(message.name).prepare(message, arguments)
+    run = running.current.get()
+    if run and not run.next_run and (prepared.id, message.name) == (run.envelope.id, run.envelope.job):
+        _note_next_run(run, prepared)
+    elif run and not run.in_own_code:
+        _send_or_keep(run, prepared)
+    else:
+        enqueue(prepared)
+
+
+def _note_next_run(run: RunningTask, prepared: Prepared) -> None:
+    """A task that sends itself again is retried as a job is: once its run has ended, and before the ack."""
+    if routed := admit(prepared):
+        earlier = run.envelope
+        # The count tells this message from the last, where the attempt stays the same.
+        run.next_run = routed.envelope.replace(enqueued_at=earlier.enqueued_at, resumptions=earlier.resumptions + 1)
+
+
+def _send_or_keep(run: RunningTask, prepared: Prepared) -> None:
+    """The host's code would swallow an error here, and the chain or the chord would stand still for ever."""
+    routed = admit(prepared)
+    if routed is None:
+        return
+    if run.unsent:  # it would wait out the same outage, or overtake one that has to be sent first
+        run.unsent.append(routed)
+        return
+    try:
+        try_to_send(routed.adapter, [routed.envelope])
+    except EnqueueError:
+        run.unsent.append(routed)
