@@ -4,14 +4,23 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import SimpleNamespace
-from typing import Any
+from dataclasses import dataclass
 
 from celery import Celery, signals
 from celery.app import trace
 from celery.concurrency.solo import TaskPool
 from celery.result import denied_join_result
 from celery.utils.nodenames import default_nodename
+
+
+@dataclass(frozen=True)
+class _Worker:
+    """It stands in for Celery's worker as the sender of its signals."""
+
+    app: Celery
+    hostname: str
+    pool_cls: type = TaskPool
+    concurrency: int = 1
 
 
 class Lifecycle:
@@ -49,10 +58,10 @@ class Lifecycle:
         finally:
             signals.worker_process_shutdown.send(sender=None, pid=os.getpid(), exitcode=0)
 
-    def _initialize(self) -> Any:
+    def _initialize(self) -> _Worker:
         """Celery's processes are forks, and inherit what these signals set up. One that is spawned sends them again."""
         app, hostname = self._app, default_nodename(None)
-        worker = SimpleNamespace(app=app, hostname=hostname, pool_cls=TaskPool, concurrency=1)
+        worker = _Worker(app, hostname)
         if self._initialized:
             return worker
         self._initialized = True
