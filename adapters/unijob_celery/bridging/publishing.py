@@ -31,11 +31,14 @@ def uses_rpc(app: Celery) -> bool:
 
 
 def intercept(app: Celery, bridging: Bridging) -> None:
+    def send_task(name: str, *args: Any, **options: Any) -> Any:
+        if uses_rpc(app) and name != TASK and not bridging.is_native(name):  # it would connect before the send
+            raise ConfigurationError(RPC_IS_REFUSED)
+        return type(app).send_task(app, name, *args, **options)
+
     def send_task_message(send: Any, producer: Any, name: str, message: Any, **options: Any) -> Any:
         if name == TASK or bridging.is_native(name):  # the first is a job, on its way to this app's attached adapter
             return send(producer, name, message, **options)
-        if uses_rpc(app):
-            raise ConfigurationError(RPC_IS_REFUSED)
         without_event = message._replace(sent_event=None)  # nobody listens on the old broker
         try:
             return send(_ToUnijob(app, bridging, producer), name, without_event, **options)
@@ -47,6 +50,7 @@ def intercept(app: Celery, bridging: Bridging) -> None:
         if sender.app is app:
             sender.scheduler.producer = app.amqp.Producer(app.connection_for_write(), auto_declare=False)
 
+    app.send_task = send_task
     wrap_task_sender(app, send_task_message)
     signals.beat_init.connect(do_not_connect, weak=False, dispatch_uid=f"unijob-bridge-{id(app)}")
 

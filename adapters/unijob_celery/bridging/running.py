@@ -58,7 +58,7 @@ def _as_delivered(app: Celery, stored: StoredMessage) -> Any:
 
 def run(app: Celery, stored: StoredMessage, task_run: TaskRun) -> TaskResult:
     if task_run.taken_over and (name := fields_of(app, stored)["task"]) not in app.tasks:
-        app.task(name=name, shared=False, lazy=False)(lambda: None)  # it gives the job a request and a result
+        app.task(name=name, shared=False, lazy=False)(_stand_in)
     requeued: list[bool] = []
     request = request_for(app, stored, on_reject=lambda logger, errors, requeue: requeued.append(requeue))
     task = request.task
@@ -84,6 +84,10 @@ def run(app: Celery, stored: StoredMessage, task_run: TaskRun) -> TaskResult:
     if info.state == states.FAILURE and isinstance(error, task.throws or ()):
         return TaskResult(Ending.EXPECTED, error=error)
     return TaskResult(Ending.FAILED, error=error)
+
+
+def _stand_in(*args: object, **kwargs: object) -> None:
+    """The function of a task that has been removed for a job. The task gives that job a request and a result."""
 
 
 def _fields(request: Any) -> dict[str, Any]:

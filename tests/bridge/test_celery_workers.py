@@ -1,0 +1,151 @@
+"""Bridged Celery tasks on real workers, while nothing listens at the old broker's address."""
+
+import json
+import signal
+import sys
+
+import pytest
+from celery import chord
+from celery.exceptions import ChordError, TimeLimitExceeded, WorkerLostError
+from kombu.exceptions import OperationalError
+
+import unijob
+from bridge import celery_shop
+from support.servers import free_port
+from unijob_contract import journal
+
+
+@pytest.fixture
+def bridged(make_site, server, monkeypatch, own_hooks):
+    def make(name, **conf):
+        site = make_site(name, app="bridge.celery_shop")
+        results = server("redis").url.removesuffix("/0") + "/3"
+        conf = {"broker_url": f"redis://127.0.0.1:{free_port()}", "result_backend": results, **conf}
+        monkeypatch.setenv("TEST_CELERY_SHOP", json.dumps(conf))
+        return site, celery_shop.make(**conf)
+
+    return make
+
+
+def test_a_worker_does_what_celerys_did(bridged):
+    site, shop = bridged("huey+sqlite", task_routes={"size": {"queue": "files"}})
+    worker = site.start()
+    assert shop.size.delay("x" * 5_000_000).get(40) == 5_000_000
+    assert chord([shop.add.s(1, 2), shop.add.s(3, 4)], shop.note.s()).delay().get(40) == [3, 7]
+    assert shop.slow.delay(False).get(40) == "cleaned up"
+    with pytest.raises(TimeLimitExceeded):
+        shop.slow.delay(True).get(40)
+
+    running = shop.gated.delay("running")
+    site.wait("running")
+    site.until(lambda: any(shop.app.control.inspect().active().values()))
+    [active] = shop.app.control.inspect().active().values()
+    assert [(each["id"], each["name"]) for each in active] == [(running.id, "gated")]
+    assert [list(each.values()) for each in shop.app.control.ping()] == [[{"ok": "pong"}]]
+
+    running.revoke()
+    worker.process.send_signal(signal.SIGTERM)
+    site.until(lambda: "once the running jobs have finished" in worker.log)
+    journal.open_gate()
+    assert running.get(40) == "running"
+    assert worker.wait() == 0
+    assert {"worker_init", "worker_ready", "worker_process_init"} <= set(site.marks()[:5])
+    assert site.marks()[-2:] == ["worker_process_shutdown", "worker_shutdown"]
+    assert [each.error.type for each in site.parked()] == ["JobTimeout"]
+    assert "cleaned up" not in worker.log
+
+
+def test_a_chord_hears_of_a_revoked_an_expired_and_a_killed_member(bridged):
+    site, shop = bridged("rq+redis")
+    members = [
+        shop.note.s("revoked it"),
+        shop.note.s("expired").set(expires=0.001),
+        shop.dies.s(),
+        shop.gated.s("stopped"),
+    ]
+    result = chord(members, shop.note.s().on_error(shop.errback.s())).delay()
+    revoked, expired, killed, stopped = result.parent.results
+    revoked.revoke()
+    site.start()
+    site.wait("stopped")
+    stopped.revoke(terminate=True)
+
+    with pytest.raises(ChordError):
+        result.get(40)
+    site.wait("errback")
+    told = {entry.id: entry.how for entry in site.wait("revoked", 3)}
+    assert told == {revoked.id: [False, False], expired.id: [False, True], stopped.id: [True, False]}
+    assert isinstance(killed.result, WorkerLostError)
+    assert site.marks().count("dies") == 1
+
+    refused = site.command("failed", "retry", killed.id, code=1)
+    assert "its chord has counted it" in refused.stderr
+
+
+@pytest.mark.parametrize("name", ["dramatiq+amqp", "attached-dramatiq+amqp"])
+def test_after_a_kill_only_a_task_with_late_acks_starts_again(bridged, hasty, name):
+    site, shop = bridged(name)
+    if "attached" in name:
+        with pytest.raises(unijob.UnsupportedOption, match="must never start twice"):
+            shop.gated.delay("refused")
+        site.configure(store=f"sqlite:///{site.folder}/store.db")
+    for task, mark in [(shop.gated, "once"), (shop.gated_late, "late")]:
+        result = task.delay(mark)
+        worker = site.start()
+        site.wait(mark)
+        worker.kill()
+        if mark == "once":
+            once = result
+    journal.open_gate()
+    site.start()
+
+    assert result.get(40) == "late"
+    [parked] = site.until(site.parked)
+    assert (parked.id, parked.error.type, once.state) == (once.id, "JobCrashed", "FAILURE")
+    assert site.marks().count("once") == 1
+
+
+def test_a_task_that_the_grace_cuts_off_is_parked_until_it_is_retried(bridged):
+    site, shop = bridged("huey+sqlite")
+    result = shop.gated.delay("cut off")
+    worker = site.start("--grace", "0")
+    site.wait("cut off")
+    worker.stop()
+    assert result.state == "FAILURE"
+
+    journal.open_gate()
+    site.command("failed", "retry", "--all")
+    site.drain()
+    assert shop.app.AsyncResult(result.id).result == "cut off"
+
+
+def test_a_retry_and_a_next_link_outlast_an_outage(bridged, tmp_path):
+    site, shop = bridged("huey+redis", result_backend=None)
+    shop.polls.delay(gate="gate")
+    (shop.gated.s("first") | shop.note.si("next link")).delay()
+    worker = site.start("-c", "2")
+    site.wait("polls")
+    site.wait("first")
+    with site.server.stopped():
+        with pytest.raises(OperationalError):
+            shop.add.delay(1, 2)
+        journal.open_gate()
+        site.until(lambda: worker.log.count("is tried again") >= 4)
+
+    site.wait("next link")
+    assert [entry.retries for entry in site.wait("polls", 2)] == [0, 1]
+    assert site.marks().count("first") == 1
+
+
+def test_beat_goes_on_as_a_producer(bridged):
+    site, _ = bridged("huey+sqlite", beat_schedule={"tick": {"task": "note", "schedule": 0.1, "args": ["tick"]}})
+    site.launch(
+        [sys.executable, "-m", "celery", "-A", "bridge.celery_shop", "beat"],
+        UNIJOB_URL=f"huey+sqlite:///{site.folder}/beat.db",
+    )
+    site.launch(
+        [sys.executable, "-m", "unijob", "worker", "-A", "bridge.celery_shop"],
+        UNIJOB_URL=f"huey+sqlite:///{site.folder}/beat.db",
+        UNIJOB_APP="",
+    )
+    site.wait("tick", 2)
