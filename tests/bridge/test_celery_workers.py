@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from celery import chord
-from celery.exceptions import ChordError, TimeLimitExceeded, WorkerLostError
+from celery.exceptions import TimeLimitExceeded, WorkerLostError
 from kombu.exceptions import OperationalError
 
 import unijob
@@ -49,7 +49,7 @@ def test_a_worker_does_what_celerys_did(bridged):
     journal.open_gate()
     assert running.get(40) == "running"
     assert worker.wait() == 0
-    assert {"worker_init", "worker_ready", "worker_process_init"} <= set(site.marks()[:5])
+    assert site.marks()[:4] == ["worker_init", "worker_ready", "worker_init", "worker_process_init"]
     assert site.marks()[-2:] == ["worker_process_shutdown", "worker_shutdown"]
     assert [each.error.type for each in site.parked()] == ["JobTimeout"]
     assert "cleaned up" not in worker.log
@@ -70,9 +70,8 @@ def test_a_chord_hears_of_a_revoked_an_expired_and_a_killed_member(bridged):
     site.wait("stopped")
     stopped.revoke(terminate=True)
 
-    with pytest.raises(ChordError):
-        result.get(40)
-    site.wait("errback")
+    assert [entry.error for entry in site.wait("errback")] == ["ChordError"]
+    assert site.until(lambda: result.state == "FAILURE")
     told = {entry.id: entry.how for entry in site.wait("revoked", 3)}
     assert told == {revoked.id: [False, False], expired.id: [False, True], stopped.id: [True, False]}
     assert isinstance(killed.result, WorkerLostError)

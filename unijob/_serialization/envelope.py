@@ -113,9 +113,6 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, fo
         """As it is sent on once its first run has begun, whatever cut that off. It no longer expires."""
         return self.replace(expires_at=None).versioned() if self.expires_at else self
 
-    def split_headers(self) -> tuple[Envelope, dict[str, Any]]:
-        return (self.replace(headers=ABSENT), msgspec.json.decode(self.headers)) if self.headers else (self, {})
-
     def host_headers(self) -> dict[str, Any]:
         return msgspec.json.decode(self.headers) if self.headers else {}
 
