@@ -17,6 +17,7 @@ from unijob.errors import BrokerError
 from unijob_celery import message, native
 from unijob_celery.compat import DELAY_QUEUES
 from unijob_celery.host import capabilities_of, hosts_queues, namespace, nodes, our_name, queue_name, render_for
+from unijob_celery.stored import as_stored
 from unijob_engine.rabbitmq.address import Address
 from unijob_engine.rabbitmq.connection import Connection, body_of
 from unijob_engine.rabbitmq.queues import CONSUMER_TIMEOUT_RISK, RabbitMQQueues
@@ -71,9 +72,8 @@ class HostOnRabbitMQ(RabbitMQQueues):
             show_holding(connection.channel, self.topology)
 
     def content(self, message: Any) -> native.Content:
-        kind = message.properties.get("content_type")
-        encoding = message.properties.get("content_encoding")
-        return native.content_of(self._app, body_of(message), message.headers or {}, kind, encoding)
+        stored = as_stored(body_of(message), message.headers or {}, message.properties, message.delivery_info)
+        return native.content_of(self._app, stored)
 
     def queues(self) -> list[str]:
         return [*super().queues(), *(our_name(self._app, name) for name in hosts_queues(self._app))]

@@ -15,6 +15,7 @@ from kombu import compression, serialization
 from unijob.adapter import Native, envelope_in, with_message_headers
 from unijob_celery.headers import of_message
 from unijob_celery.message import TASK
+from unijob_celery.stored import StoredMessage, as_stored
 
 Content = str | bytes | Callable[[], Native | str]
 
@@ -38,9 +39,11 @@ def due(app: Celery, fields: Mapping[str, Any], field: str = "eta") -> datetime 
     return moment if moment.tzinfo else moment.replace(tzinfo=app.timezone)
 
 
-def content_of(app: Celery, body: bytes, headers: Mapping[str, Any], kind: str, encoding: str) -> Content:
+def content_of(app: Celery, message: StoredMessage) -> Content:
     """Give a job's envelope. For a host's own task, give a function that reads it, since that may unpickle."""
-    read = partial(_read, app, body, headers, kind, encoding)
+    body, headers, kind = message.body, message.headers, message.content_type
+    assert isinstance(body, bytes)
+    read = partial(_read, app, message)
     if headers.get("task") != TASK:
         return read
     if kind in ("application/json", "application/x-python-serialize"):
@@ -55,8 +58,10 @@ def content_of(app: Celery, body: bytes, headers: Mapping[str, Any], kind: str, 
 def content_on_redis(app: Celery, stored: bytes) -> Content:
     try:
         fields = msgspec.json.decode(stored)
-        body = b64decode(fields["body"])
-        return content_of(app, body, fields["headers"], fields["content-type"], fields["content-encoding"])
+        properties = fields.get("properties") or {}
+        message = as_stored(b64decode(fields["body"]), fields["headers"], properties, properties.get("delivery_info"))
+        message.content_type, message.content_encoding = fields["content-type"], fields["content-encoding"]
+        return content_of(app, message)
     except _MALFORMED:
         return stored
 
@@ -72,11 +77,12 @@ def is_due_later(app: Celery, stored: bytes) -> bool:
     return eta is not None and eta.timestamp() > time.time()
 
 
-def _read(app: Celery, body: bytes, headers: Mapping[str, Any], kind: str, encoding: str) -> Native | str:
+def _read(app: Celery, message: StoredMessage) -> Native | str:
+    body, headers = message.body, message.headers
     if headers.get("compression"):
         body = compression.decompress(body, headers["compression"])
     accepted = serialization.prepare_accept_content(app.conf.accept_content)
-    decoded = serialization.loads(body, kind, encoding, accept=accepted)
+    decoded = serialization.loads(body, message.content_type, message.content_encoding, accept=accepted)
     if isinstance(decoded, dict):  # protocol 1
         fields = decoded
     else:
@@ -92,5 +98,6 @@ def _read(app: Celery, body: bytes, headers: Mapping[str, Any], kind: str, encod
         due=due(app, fields),
         expires=due(app, fields, "expires"),
         ties=ties(fields),
+        content=message.dumps,
         headers=of_message(headers, {}),
     )

@@ -32,6 +32,21 @@ def loads(content: bytes) -> StoredMessage:
     return StoredMessage(**json.loads(content))
 
 
+def as_stored(body: bytes, headers: dict[str, Any], properties: dict[str, Any], delivery: Any) -> StoredMessage:
+    """For a message that waits on the broker. Its reader knows its queue."""
+    delivery = delivery or {}
+    return StoredMessage(
+        body=body,
+        content_type=properties.get("content_type", ""),
+        content_encoding=properties.get("content_encoding", ""),
+        headers=headers,
+        properties=kept_properties(properties),
+        queue="",
+        exchange=delivery.get("exchange") or "",
+        routing_key=delivery.get("routing_key") or "",
+    )
+
+
 def kept_properties(properties: dict[str, Any]) -> dict[str, Any]:
     return {name: properties[name] for name in _PROPERTIES if properties.get(name) is not None}
 

@@ -15,11 +15,11 @@ _OWN = {"ASYNC", "DEFAULT_TIMEOUT", "DEFAULT_RESULT_TTL"}  # the settings in whi
 class DjangoRQAdapter(RQAdapter):
     """Its queues are those of RQ_QUEUES that are on the same Redis as "default"."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, adopt: bool = False) -> None:
         if DEFAULT_QUEUE not in self._settings:
             raise ConfigurationError('RQ_QUEUES has no queue "default", which jobs use unless they name one; add it.')
         queue = import_module("django_rq").get_queue(DEFAULT_QUEUE)
-        super().__init__(queue.connection, serializer=self._settings[DEFAULT_QUEUE].get("SERIALIZER"))
+        super().__init__(queue.connection, serializer=self._settings[DEFAULT_QUEUE].get("SERIALIZER"), adopt=adopt)
         self._inline = InlineAdapter(self.name, "It runs jobs in the caller; take ASYNC=False out of RQ_QUEUES.")
 
     @property

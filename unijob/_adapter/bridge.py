@@ -172,8 +172,8 @@ class Bridge(ABC):
         """A sentence for each of the host's settings that the bridge refuses."""
         return []
 
-    def left_behind(self) -> list[str]:
-        """A sentence for each thing that is still kept on the old broker's server."""
+    def notes(self) -> list[str]:
+        """For `check`: a sentence for each thing that is still on the old broker's server, or that it cannot see."""
         return []
 
     def around_worker(self) -> AbstractContextManager[object]:

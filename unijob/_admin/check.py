@@ -1,5 +1,6 @@
 """Holding every declared job against its backend."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -18,7 +19,7 @@ from unijob._features.schedules.declaring import declared
 from unijob._hooks import context
 from unijob._job.options import DEFAULT_BACKEND
 from unijob._runtime import runtime
-from unijob._worker.app import App, stock_command
+from unijob._worker.app import App, Framework, stock_command
 from unijob.errors import BrokerError, ConfigurationError, UnijobError
 
 
@@ -36,6 +37,8 @@ def check(app: App, against: str | None = None, patience: timedelta | None = Non
         for comparison in report["jobs"].values():
             problems += comparison["refused"]
     problems += _problems_of_declarations()
+    for tasks in registry.bridges():
+        problems += tasks.bridge.problems()
     store_problems, store_risks = _examine_store()
     problems += store_problems
     problems += _problems_of_outboxes()
@@ -62,10 +65,24 @@ def check(app: App, against: str | None = None, patience: timedelta | None = Non
         "backend": backends[0],
         "problems": problems,
         "risks": risks,
+        "bridge": _notes_on_bridges(per_task=against is None),
         "worker": commands[0],
         "backends": backends,
         "workers": [command for command in commands if command],
     }
+
+
+def _notes_on_bridges(*, per_task: bool) -> list[str]:
+    """Say what differs for the bridged tasks. A sentence is given once, however many tasks it is true of."""
+    names_by_change = defaultdict(list)
+    if per_task:
+        for job in registry.users_jobs():
+            for change in job.changes():
+                names_by_change[change].append(job.name)
+    notes = [f"{', '.join(names)}: {change}" for change, names in names_by_change.items()]
+    for tasks in registry.bridges():
+        notes += tasks.bridge.notes()
+    return notes
 
 
 def _compared(app: App, new: Adapter) -> dict[str, dict[str, list[str]]]:
@@ -145,9 +162,12 @@ def _worker_command(app: App, name: str, adapter: Adapter, queues: Sequence[str]
         return stock
     if not supports(adapter, Consuming):
         return None
-    words = ["unijob worker", *(f"-A {module}" for module in app.modules)]
+    framework = runtime[Framework]
+    words = [f"{framework.command} worker", *(f"-A {each}" for each in app.modules if each not in framework.modules)]
     if "://" in name:
         words.append("--url URL")
     elif name != DEFAULT_BACKEND:
         words.append(f"--backend {name}")
+    if registry.bridges():  # those who come from the host's worker are used to naming its queues
+        words.append(f"-q {','.join(queues)}")
     return " ".join(words)

@@ -17,6 +17,11 @@ _SET_AT_THE_CALL = {"priority": "using(priority=...)", "delay": "A delay or Late
 
 def changes(job: Declaration, old: Adapter, new: Adapter) -> Iterator[str]:
     """A sentence for each. What `new` would refuse of the job's own options is left to `refusals`."""
+    if job.bridge and job.bridge.is_own(new):
+        return
+    if job.bridge and job.bridge.is_own(old):  # its host's worker ran it, and not as a job
+        yield from job.changes()
+        return
     asked = dict(reversed(needs(job.options, old)))
     for option, queue in reversed(asked.items()):
         was, will = getattr(old.capabilities(queue), option), getattr(new.capabilities(queue), option)

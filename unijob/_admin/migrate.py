@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple
 
 from unijob import _clock
@@ -121,7 +122,7 @@ class Migration:
         self._check_lock()
         self._delayed_seen[waiting.queue] += waiting.delayed
         try:
-            envelope = self._fitted(self._read(waiting.content))
+            envelope = self._fitted(self._read(waiting.content, waiting.queue))
         except _Stays as stays:
             self._leave(waiting.queue, "delayed" if waiting.delayed else "ready", stays)
             return None
@@ -132,10 +133,16 @@ class Migration:
         return None if self.dry_run else envelope
 
     def _move(self, envelopes: list[Envelope]) -> None:
-        for batch in batches(envelopes, self.target.batch_size):
-            self.target.send(batch)
+        for target, its_envelopes in groupby(envelopes, self._target_for):
+            for batch in batches(its_envelopes, target.batch_size):
+                target.send(batch)
         for envelope in envelopes:
             self._count(envelope)
+
+    def _target_for(self, envelope: Envelope) -> Adapter:
+        """On its host's own backend, a bridged task is native again."""
+        tasks = registry.bridge_named(envelope.bridge)
+        return tasks.adapter_for(self.target) if tasks else self.target
 
     def _move_set_aside(self, queue: str, waitlist: Waitlist) -> None:
         """Move the jobs that a stock worker took from a paused queue. The lock keeps a resume from sending them too."""
@@ -159,7 +166,7 @@ class Migration:
         try:
             self._select(parked.job or _UNNAMED)
             if parked.job:
-                self._fitted(self._read(parked.payload))
+                self._fitted(self._read(parked.payload, parked.queue))
         except _Stays as stays:
             self._leave(parked.queue, "parked", stays)
             return False
@@ -168,10 +175,10 @@ class Migration:
         self.moved[Row(parked.queue, parked.job or _UNNAMED, "parked")] += 1
         return not self.dry_run
 
-    def _read(self, content: str | bytes | Callable[[], Native | str]) -> Envelope:
+    def _read(self, content: str | bytes | Callable[[], Native | str], queue: str) -> Envelope:
         found = self._decode(content) if callable(content) else content
         if isinstance(found, Native):
-            return self._convert(found)
+            return self._convert(found, queue)
         try:
             envelope = Envelope.loads(found)
         except UnreadableMessage as error:
@@ -199,12 +206,16 @@ class Migration:
         except Exception as error:  # its text may quote the message
             raise _Stays(_UNNAMED, f"the backend's decoder cannot read it ({type(error).__name__})") from None
 
-    def _convert(self, native: Native) -> Envelope:
+    def _convert(self, native: Native, queue: str) -> Envelope:
+        """A bridge carries the message whole. Without one, only a job of the same name can take its arguments."""
         job = registry.find(native.name)
         self._select(native.name, *([job.name] if job else []))
-        if native.ties:
+        tasks = next((each for each in registry.bridges() if each.bridge.is_own(self.source)), None)
+        if native.ties and not tasks:
             raise _Stays(native.name, f"it {native.ties}")
         try:
+            if tasks and native.content:
+                return settings().keys.seal(tasks.carry(native.content(), queue))
             return settings().keys.seal(convert(native))
         except Exception as error:  # a function for its queue may raise anything
             raise _Stays(native.name, str(error if isinstance(error, UnijobError) else Failure.of(error))) from None
@@ -214,8 +225,13 @@ class Migration:
             raise _Stays(names[0], "not selected", selected=False)
 
     def _fitted(self, envelope: Envelope) -> Envelope:
+        target = self._target_for(envelope)
+        job = registry.job_of(envelope)
         try:
-            return check_capabilities(envelope, registry.options_of(envelope.job), self.target)
+            if job:
+                for refusal in job.refusals(target):
+                    raise refusal
+            return check_capabilities(envelope, registry.options_of(envelope.job), target)
         except UnijobError as error:
             raise _Stays(envelope.job, str(error).removeprefix(f"{envelope.job}: ")) from None
 

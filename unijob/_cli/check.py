@@ -39,6 +39,8 @@ def _print(report: dict[str, Any]) -> None:
     for name, found in report.get("jobs", {}).items():
         verdict = ["It would be refused; see below."] if found["refused"] else []
         click.echo(f"- {name}: {' '.join(verdict + found['changes']) or 'No change.'}")
+    if report["bridge"]:
+        _print_list("On the bridge", report["bridge"])
     _print_list("Problems", report["problems"])
     _print_list("Ways to lose or repeat a job", report["risks"])
     if report["workers"]:

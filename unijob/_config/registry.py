@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from importlib import import_module
 from typing import Any, Protocol
 
 from unijob._adapter.base import Adapter
@@ -87,8 +88,8 @@ class Registry:
     jobs: dict[str, Declaration] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)
     bridged: dict[str, HostsTasks] = field(default_factory=dict)
-    workers_imports: list[Callable[[], object]] = field(default_factory=list)
-    """What a framework has yet to import in a process that runs jobs."""
+    workers_imports: list[str] = field(default_factory=list)
+    """The modules that a framework has yet to import in a process that runs jobs."""
     frameworks_queues: set[str] = field(default_factory=set)
     named_queues: tuple[Settings, frozenset[str]] | None = None
     libraries_loaded: bool = False
@@ -176,7 +177,7 @@ def options_of(name: str) -> Options:
 
 def job_names() -> list[str]:
     """Every name and alias by which a message can ask for one of the user's jobs."""
-    load_libraries()
+    load_for_workers()
     return [name for job in users_jobs() if not job.bridge for name in (job.name, *job.options.aliases)]
 
 
@@ -200,13 +201,20 @@ def load_libraries() -> None:
         runtime[Registry].libraries_loaded = True
 
 
+def import_in_workers(module: str) -> None:
+    """For a module that may declare jobs, and that a process which sends them has imported anyway."""
+    runtime[Registry].workers_imports.append(module)
+
+
 def load_for_workers() -> None:
     """Import all that a worker needs. A process that only sends jobs does without a host's task modules."""
     load_libraries()
-    pending = runtime[Registry].workers_imports
-    while pending:
-        pending[0]()
-        del pending[:1]
+    for module in runtime[Registry].workers_imports:
+        try:
+            import_module(module)
+        except Exception as error:  # it may be an installed app's, and need a queue that the project does not have
+            logging.getLogger("unijob").info("%s is not loaded: %s: %s", module, type(error).__name__, error)
+    runtime[Registry].workers_imports = []
     for tasks in bridges():
         tasks.load()
 

@@ -23,7 +23,7 @@ _IN_A_CHAIN = InlineAdapter("a native chain", "The backend runs the chain; make 
 
 def convert(native: Native) -> Envelope:
     """Return the call as an envelope, with its id, due time and expiry, under the job's own options."""
-    job = registry.find(native.name)
+    job = registry.find_job(native.name)
     if job is None:
         raise UnknownJob("no job has its name or alias")
     using = {"wait_until": native.due}

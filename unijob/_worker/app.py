@@ -21,6 +21,7 @@ _WORKERS_LOGGERS = ("unijob", "celery", "dramatiq", "huey", "rq")
 class Framework:
     modules: tuple[str, ...] = ()
     """What its own command needs in every process."""
+    command = "unijob"
 
     def __init__(self) -> None:
         self.worker_commands: dict[Adapter, Callable[[str], str]] = {}

@@ -81,11 +81,17 @@ class CeleryBridge(Bridge):
     def problems(self) -> list[str]:
         return [RPC_IS_REFUSED] if uses_rpc(self.app) else []
 
-    def left_behind(self) -> list[str]:
+    def notes(self) -> list[str]:
+        notes = []
         results, broker = _server(self.app.conf.result_backend), _server(self.app.conf.broker_url)
         if results and results == broker:
-            return [f"Celery's result backend is on the old broker's server, {results}. Keep that up, or move it."]
-        return []
+            notes.append(f"Celery's result backend is on the old broker's server, {results}. Keep that up, or move it.")
+        if routes.has_router_functions(self.app):
+            notes.append(
+                "A function in task_routes may give queues that are not listed here. For a worker to serve those, "
+                "name them in configure(queues=[...])."
+            )
+        return notes
 
     def around_worker(self) -> AbstractContextManager[object]:
         return self._lifecycle.around_worker()

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from celery import Celery, signals
-from kombu import Producer, compression, serialization
+from kombu import Producer, compression, pools, serialization
 from kombu.exceptions import KombuError, OperationalError
 
 from unijob.adapter import Bridging, TaskMessage
@@ -105,19 +105,20 @@ def describe(app: Celery, message: StoredMessage, fields: Mapping[str, Any]) -> 
 
 def publish_natively(app: Celery, message: StoredMessage) -> None:
     """Put it on its queue, and wait for RabbitMQ's confirm, since the job is deleted once this returns."""
-    headers = dict(message.headers)
+    connection = app.connection_for_write(transport_options={"confirm_publish": True})
     try:
-        with app.connection_for_write(transport_options={"confirm_publish": True}) as connection:
-            connection.ensure_connection(max_retries=1)
-            Producer(connection).publish(
+        with pools.producers[connection].acquire(block=True) as producer:
+            producer.publish(
                 message.body,
                 exchange="",
                 routing_key=message.queue,
                 declare=[app.amqp.queues[message.queue]],
                 content_type=message.content_type,
                 content_encoding=message.content_encoding,
-                headers=headers,
+                headers=dict(message.headers),
                 delivery_mode=2,
+                retry=True,
+                retry_policy={"max_retries": 1},
                 **message.properties,
             )
     except (KombuError, OSError, *connection.connection_errors, *connection.channel_errors) as error:

@@ -6,6 +6,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from celery import Celery
+from celery.app.routes import MapRoute, prepare
 from kombu.common import Broadcast
 from kombu.transport.virtual.exchange import TopicExchange
 
@@ -54,6 +55,11 @@ def _matches(binding: Any, routing_key: str) -> bool:
 
 def is_broadcast(app: Celery, queue: str) -> bool:
     return isinstance(app.amqp.queues.get(queue), Broadcast)
+
+
+def has_router_functions(app: Celery) -> bool:
+    routers = prepare(app.conf.task_routes)
+    return not all(isinstance(router, MapRoute) for router in routers)
 
 
 def queue_of_task(app: Celery, task: Any) -> str:

@@ -204,8 +204,6 @@ def _elsewhere(name: str) -> HostTask:
 class _OwnBroker(Adapter):
     """Turns bridged tasks native again. All that they ask for is in their messages."""
 
-    batch_size = 1
-
     def __init__(self, bridge: Bridge) -> None:
         self.name = f"the host's own {bridge.name} broker"
         self._bridge = bridge

@@ -1,8 +1,10 @@
 import django
-from django.apps import AppConfig
+from django.apps import AppConfig, apps
 from django.core import checks
 from django.core.signals import setting_changed
-from django.utils.module_loading import autodiscover_modules
+from django.utils.module_loading import autodiscover_modules, module_has_submodule
+
+from unijob._config import registry
 
 
 class UnijobConfig(AppConfig):
@@ -21,6 +23,9 @@ class UnijobConfig(AppConfig):
         checks.register(settings.check, "unijob")
         checks.register(outbox.check_routers, "unijob")
         autodiscover_modules("jobs")
+        for app in apps.get_app_configs():  # a task that has become a job may have stayed where it was
+            if module_has_submodule(app.module, "tasks"):
+                registry.import_in_workers(f"{app.name}.tasks")
         if django.VERSION >= (6,):
             from unijob.contrib.django import task_backend
 

@@ -22,19 +22,32 @@ _SET_UP = "unijob.contrib.django.setup"
 
 
 @cache  # an app takes one adapter
-def attached(path: str) -> Adapter:
+def attached(path: str, *, adopt: bool = False) -> Adapter:
     adapter: Adapter
     if path == "django_rq":
-        adapter = import_string("unijob_rq.on_django.DjangoRQAdapter")()
-    elif path == "django_dramatiq":
-        adapter = _attach(path, import_module("dramatiq").get_broker())
+        adapter = import_string("unijob_rq.on_django.DjangoRQAdapter")(adopt=adopt)
     else:
-        adapter = _attach(path, _find(path))
+        adapter = _attach(path, _find(path), adopt)
     runtime[Framework].worker_commands[adapter] = lambda stock: _worker_command(path, stock)
     return adapter
 
 
+def bridge(path: object) -> None:
+    """Bridge the host that a value for `backend` would attach to."""
+    if not isinstance(path, str) or ":" in path:
+        raise ConfigurationError('bridge is the dotted path of the host\'s queue, such as "shop.celery.app".')
+    host = None if path == "django_rq" else _find(path)
+    library = "redis" if path == "django_rq" else _library_of(host)
+    if library == "redis":
+        raise ConfigurationError('RQ has no bridge, since its jobs are plain functions. Move it with "adopt": True.')
+    if library is None:
+        raise ConfigurationError(f"{path} is not a Celery app, a Dramatiq broker or a Huey.")
+    import_string(f"unijob_{library}.bridge")(host)
+
+
 def _find(path: str) -> object:
+    if path == "django_dramatiq":
+        return import_module("dramatiq").get_broker()
     try:
         return import_string(f"{path}.HUEY" if path == "huey.contrib.djhuey" else path)
     except ImportError as error:
@@ -43,13 +56,23 @@ def _find(path: str) -> object:
         ) from error
 
 
-def _attach(path: str, app: object) -> Adapter:
-    if isinstance(app, Adapter):
-        return app
-    for cls in type(app).__mro__:
-        if found := _ADAPTERS.get(cls.__module__.partition(".")[0]):
-            return import_string(found)(app)  # type: ignore[no-any-return]
-    raise ConfigurationError(f"{path} is not a Celery app, a Dramatiq broker, a Huey, a Redis client or an adapter.")
+def _library_of(host: object) -> str | None:
+    packages = (cls.__module__.partition(".")[0] for cls in type(host).__mro__)
+    return next((package for package in packages if package in _ADAPTERS), None)
+
+
+def _attach(path: str, host: object, adopt: bool) -> Adapter:
+    if isinstance(host, Adapter):
+        if adopt:
+            raise ConfigurationError(f"{path} is an adapter already; give it adopt=True where it is made.")
+        return host
+    library = _library_of(host)
+    if library is None:
+        raise ConfigurationError(
+            f"{path} is not a Celery app, a Dramatiq broker, a Huey, a Redis client or an adapter."
+        )
+    adapter: Adapter = import_string(_ADAPTERS[library])(host, adopt=adopt)
+    return adapter
 
 
 def _worker_command(path: str, stock: str) -> str:

@@ -10,7 +10,7 @@ from unijob._config import registry
 from unijob._config.settings import configure, settings
 from unijob._enqueue.routing import refused_on_its_routes
 from unijob.contrib.django import outbox
-from unijob.contrib.django.hosts import attached
+from unijob.contrib.django.hosts import attached, bridge
 from unijob.errors import ConfigurationError, UnijobError
 
 
@@ -24,11 +24,18 @@ def apply() -> None:
             raise ConfigurationError('it is a dict of configure\'s keywords, such as {"backend": "thread://"}.')
         options = {str(name).lower(): value for name, value in given.items()}
         outbox.choose(options.pop("outbox", True))
-        backend = options.pop("backend", None)
-        others = options.get("backends")
+        adopt = options.pop("adopt", False)
+        if not isinstance(adopt, bool):
+            raise ConfigurationError(f"adopt={adopt!r} is not a switch; give True or False.")
+        bridged, backend, others = options.pop("bridge", None), options.pop("backend", None), options.get("backends")
+        hosts = [backend, *others.values()] if isinstance(others, dict) else [backend]
+        if adopt and not any(map(_is_a_path, hosts)):
+            raise ConfigurationError("adopt needs a backend that names the host's queue, such as 'django_rq'.")
         if isinstance(others, dict):
-            options["backends"] = {name: _backend(each) for name, each in others.items()}
-        configure(_backend(backend), **options)
+            options["backends"] = {name: _backend(each, adopt) for name, each in others.items()}
+        configure(_backend(backend, adopt), **options)
+        if bridged is not None:
+            bridge(bridged)
     except UnijobError as error:
         raise ImproperlyConfigured(f"The UNIJOB setting is wrong: {error}") from None
 
@@ -39,9 +46,13 @@ def on_change(setting: str, **details: Any) -> None:
         apply()
 
 
-def _backend(given: Any) -> Any:
+def _is_a_path(given: object) -> bool:
     """Text that is no URL is the dotted path of the host's queue."""
-    return attached(given) if isinstance(given, str) and ":" not in given else given
+    return isinstance(given, str) and ":" not in given
+
+
+def _backend(given: Any, adopt: bool) -> Any:
+    return attached(given, adopt=adopt) if _is_a_path(given) else given
 
 
 def check(**details: Any) -> list[Any]:
@@ -49,5 +60,7 @@ def check(**details: Any) -> list[Any]:
         hint = 'Set UNIJOB = {"backend": URL}, or UNIJOB_URL. To run them inline on purpose, say "inline://".'
         return [checks.Warning("No backend is configured, so jobs run inline.", hint=hint, id="unijob.W001")]
     refused = [each for job in registry.jobs() for each in refused_on_its_routes(job)]
-    idle = [checks.Warning(each, id="unijob.W002") for each in registry.idle_overrides()]
+    # Only a worker loads the bridged tasks that an override may be for.
+    unmatched = [] if registry.bridges() else registry.idle_overrides()
+    idle = [checks.Warning(each, id="unijob.W002") for each in unmatched]
     return [checks.Error(each, id="unijob.E001") for each in refused] + idle

@@ -20,6 +20,7 @@ class Command(BaseCommand):
 
     def handle(self, *args: str, **options: Any) -> None:
         runtime[Framework].modules = ("unijob.contrib.django.setup",)  # for each job process
+        runtime[Framework].command = "python manage.py unijob"
         try:
             main.main([each for each in args if each != "--"], "manage.py unijob", standalone_mode=False)
         except click.ClickException as error:
