@@ -11,10 +11,11 @@ from unijob._admin.comparison import changes
 from unijob._admin.live import unanswered, unattended_schedules
 from unijob._admin.translate import problems_of_adoption
 from unijob._config import registry
+from unijob._config.registry import Declaration
 from unijob._config.settings import settings
 from unijob._enqueue.outbox import outboxes
 from unijob._enqueue.refusal import refusals
-from unijob._enqueue.routing import refused_on_its_routes
+from unijob._enqueue.routing import backends_of, refused_on_its_routes
 from unijob._features.schedules.declaring import declared
 from unijob._hooks import context
 from unijob._job.options import DEFAULT_BACKEND
@@ -79,10 +80,18 @@ def _notes_on_bridges(*, per_task: bool) -> list[str]:
         for job in registry.users_jobs():
             for change in job.changes():
                 names_by_change[change].append(job.name)
+            if _has_idle_overrides(job):
+                names_by_change["It is routed natively, where its overrides have no effect."].append(job.name)
     notes = [f"{', '.join(names)}: {change}" for change, names in names_by_change.items()]
     for tasks in registry.bridges():
         notes += tasks.bridge.notes()
     return notes
+
+
+def _has_idle_overrides(job: Declaration) -> bool:
+    if not job.bridge or not set(settings().overridden_options(job.name)) - {"backend"}:
+        return False
+    return any(job.bridge.is_own(settings().named(name)) for name in backends_of(job.options))
 
 
 def _compared(app: App, new: Adapter) -> dict[str, dict[str, list[str]]]:
@@ -147,7 +156,9 @@ def _examine_store() -> tuple[list[str], list[str]]:
         store = settings().require_store("A schedule") if declared() else settings().opened_store
         if store is None or not (is_needed or store.exists()):
             return [], []
-        return [], store.risks()
+        # Without these a worker cannot read its cancels and pauses, and starts no job.
+        missing = store.missing_rights()
+        return missing, [] if missing else store.risks()
     except UnijobError as error:
         problems = [str(error)] if is_needed else []
         return problems, []
