@@ -3,7 +3,7 @@
 import mmap
 import threading
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from celery import Celery, bootsteps, signals
 
@@ -12,6 +12,12 @@ from unijob.errors import ConfigurationError
 from unijob_celery.host import our_name
 from unijob_celery.spawning import include_the_apps_modules, running_app
 from unijob_celery.task import Tasks
+
+
+@runtime_checkable
+class _ShowingStopping(Protocol):
+    def show_stopping(self) -> None:
+        """Keep the worker in `unijob status` until its running jobs have ended."""
 
 
 class HostsWorker:
@@ -50,8 +56,8 @@ class HostsWorker:
             behind = self._adapter.behind
         except ConfigurationError:  # its transport is refused, and it has run only the host's tasks
             return
-        if show_stopping := getattr(behind, "show_stopping", None):
-            threading.Thread(target=show_stopping, daemon=True).start()  # since this is a signal handler
+        if isinstance(behind, _ShowingStopping):
+            threading.Thread(target=behind.show_stopping, daemon=True).start()  # since this is a signal handler
 
 
 def _background_step(app: Celery, adapter: AttachedAdapter) -> type:

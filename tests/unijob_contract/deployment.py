@@ -13,6 +13,7 @@ import pytest
 import unijob
 from unijob._admin.status import standing
 from unijob._config.settings import settings
+from unijob.adapter import Consuming, implements
 from unijob_contract import journal
 from unijob_contract.waiting import wait_for
 
@@ -50,7 +51,7 @@ class Deployment:
 
     @property
     def remote(self):
-        return self.adapter.has("work")
+        return implements(self.adapter, Consuming)
 
     def needs(self, *options):
         for option in options:

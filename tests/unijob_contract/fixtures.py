@@ -3,6 +3,7 @@
 import pytest
 
 import unijob
+from unijob.adapter import Destroying, implements
 from unijob_contract.deployment import Deployment
 
 
@@ -26,7 +27,7 @@ def site(backend_url, broker, tmp_path):
     site = Deployment(backend_url, tmp_path, broker)
     yield site
     site.close()
-    if site.adapter.has("destroy"):
+    if implements(site.adapter, Destroying):
         site.adapter.destroy()
 
 

@@ -2,6 +2,7 @@ from datetime import timedelta
 
 import unijob
 from unijob import _clock
+from unijob.adapter import Consuming, implements
 from unijob_contract import jobs
 
 
@@ -19,7 +20,7 @@ def test_retries_and_discards_make_exactly_the_stated_runs(site):
     worker = site.start()
     for mark, runs in [("recovers", 4), ("discarded at last", 2), ("mutates", 2), ("load", 2)]:
         site.wait(mark, runs)
-    if site.adapter.has("work"):
+    if implements(site.adapter, Consuming):
         worker.stop()
         site.drain()
         assert site.parked() == []

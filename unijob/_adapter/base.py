@@ -95,9 +95,5 @@ class Adapter(ABC):
         """Give a value that is equal for two adapters that hold the same jobs. It may look a host's name up."""
         return self.name
 
-    def has(self, method: str) -> bool:
-        """Whether this adapter implements one of the optional methods."""
-        return hasattr(self, method)
-
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"

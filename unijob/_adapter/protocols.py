@@ -1,8 +1,9 @@
-"""What an adapter may do besides sending. It has a protocol when it has that protocol's method."""
+"""What an adapter may do besides sending. It implements a protocol by having that protocol's methods."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass
-from typing import Any, Protocol, TypeGuard, TypeVar
+from functools import cache
+from typing import Any, Protocol, TypeVar, cast
 
 from unijob._adapter.base import Adapter
 from unijob._adapter.tasks import NativeSchedule, NativeTask
@@ -39,9 +40,33 @@ class Consuming(Protocol):
 
 
 class Inspecting(Protocol):
-    """It may also have `queues`, `busy` and `verdict`, like the functions below, and `prefixes`."""
+    def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
+        """Count the jobs of each queue."""
 
-    def counts(self, queues: Sequence[str]) -> dict[str, Counts]: ...
+
+class ListingQueues(Protocol):
+    def queues(self) -> Iterable[str]:
+        """Name the queues that the broker knows of."""
+
+
+class ListingPrefixes(Protocol):
+    def prefixes(self) -> list[str]:
+        """Name the prefixes that the broker knows of, so that `status` can point to a mistyped one."""
+
+
+class TellingIfBusy(Protocol):
+    def busy(self, queues: Sequence[str]) -> bool:
+        """Tell whether a job on these queues is due or running, where the counts cannot."""
+
+
+class TellingIfDrained(Protocol):
+    def verdict(self, queues: Sequence[str]) -> Verdict:
+        """Tell whether it is drained, when no count is above 0."""
+
+
+class Promoting(Protocol):
+    def promote_due(self) -> None:
+        """Move the delayed jobs that are due to their queues. A stock worker calls it in the background."""
 
 
 class Browsing(Protocol):
@@ -55,10 +80,18 @@ class Browsing(Protocol):
 
 
 class FailedSet(Protocol):
-    """It may also have `find_parked(id, visit)`, for the records of one job, and one like `parked_page` below."""
-
     def sweep_parked(self, visit: Visit) -> None:
         """Call `visit` with each record that is in the failed set now, and remove it if that returns True."""
+
+
+class FindingParked(Protocol):
+    def find_parked(self, id: str, visit: Visit) -> None:
+        """Do what `sweep_parked` does for the records of one job, without reading the others."""
+
+
+class PagingParked(Protocol):
+    def parked_page(self, after: str, most: int) -> tuple[list[Parked], str]:
+        """Give about so many records, and the `after` of the next page. That is empty at both ends."""
 
 
 class Migrating(Protocol):
@@ -89,26 +122,35 @@ class Destroying(Protocol):
         """Delete all that the broker holds under this adapter's prefix. `unijob probe` cleans up with it."""
 
 
-_METHODS: dict[type, tuple[str, str]] = {
-    Consuming: ("work", "has no worker to start"),
-    Inspecting: ("counts", "cannot count jobs from another process"),
-    Browsing: ("browse", "cannot show waiting jobs without taking them"),
-    FailedSet: ("sweep_parked", "has no failed set that another process can read"),
-    Migrating: ("sweep_waiting", "cannot hand over its waiting jobs"),
-    Translating: ("native_tasks", "has no registered tasks"),
-    Vetting: ("missing_rights", "cannot try a worker's rights"),
-    Destroying: ("destroy", "cannot delete its jobs"),
+_WITHOUT: dict[type, str] = {
+    Consuming: "has no worker to start",
+    Inspecting: "cannot count jobs from another process",
+    Browsing: "cannot show waiting jobs without taking them",
+    FailedSet: "has no failed set that another process can read",
+    Migrating: "cannot hand over its waiting jobs",
+    Translating: "has no registered tasks",
+    Destroying: "cannot delete its jobs",
 }
 
 
-def supports(adapter: Adapter, protocol: type[P]) -> TypeGuard[P]:
-    return adapter.has(_METHODS[protocol][0])
+def implements(adapter: object, protocol: type) -> bool:
+    """Tell whether an adapter has a protocol's methods.
+
+    `isinstance` would miss those that an attached adapter passes on to the one that fits its host's settings.
+    """
+    return all(hasattr(adapter, method) for method in _methods_of(protocol))
+
+
+@cache
+def _methods_of(protocol: type) -> list[str]:
+    return [name for name, member in vars(protocol).items() if callable(member) and not name.startswith("_")]
 
 
 def require(adapter: Adapter, protocol: type[P]) -> P:
-    if supports(adapter, protocol):
-        return adapter
-    raise lacks(adapter, _METHODS[protocol][1])
+    """Give the adapter as that protocol, or raise an error that says what it cannot do."""
+    if not implements(adapter, protocol):
+        raise lacks(adapter, _WITHOUT.get(protocol, f"is not {protocol.__name__}"))
+    return cast(P, adapter)
 
 
 def lacks(adapter: Adapter, what: str) -> ConfigurationError:
@@ -120,13 +162,13 @@ def lacks(adapter: Adapter, what: str) -> ConfigurationError:
 
 def queues(adapter: Adapter) -> list[str]:
     """The queues that the broker knows of."""
-    return list(adapter.queues()) if hasattr(adapter, "queues") else []
+    return list(require(adapter, ListingQueues).queues()) if implements(adapter, ListingQueues) else []
 
 
 def busy(adapter: Adapter, queues: Sequence[str]) -> bool:
     """Whether a job on these queues is due or running."""
-    if hasattr(adapter, "busy"):
-        return bool(adapter.busy(queues))
+    if implements(adapter, TellingIfBusy):
+        return require(adapter, TellingIfBusy).busy(queues)
     return any(each.ready or each.running for each in require(adapter, Inspecting).counts(queues).values())
 
 
@@ -136,8 +178,8 @@ class _PageIsFull(Exception):
 
 def parked_page(adapter: Adapter, after: str, most: int) -> tuple[list[Parked], str]:
     """About so many records, in any order, and the `after` for the next page. That is empty for the first and last."""
-    if hasattr(adapter, "parked_page"):
-        return adapter.parked_page(after, most)  # type: ignore[no-any-return]
+    if implements(adapter, PagingParked):
+        return require(adapter, PagingParked).parked_page(after, most)
     found: list[Parked] = []
     skip, seen = offset(after), 0
 
@@ -145,7 +187,8 @@ def parked_page(adapter: Adapter, after: str, most: int) -> tuple[list[Parked], 
         nonlocal seen
         if len(found) == most:
             raise _PageIsFull
-        if (seen := seen + 1) > skip:
+        seen += 1
+        if seen > skip:
             found.append(parked)
         return False
 
@@ -163,8 +206,8 @@ def offset(after: str) -> int:
 
 def verdict(adapter: Adapter, queues: Sequence[str]) -> Verdict:
     """Whether it is drained, when no count is above 0."""
-    if hasattr(adapter, "verdict"):
-        return Verdict(*astuple(adapter.verdict(queues)))
+    if implements(adapter, TellingIfDrained):
+        return require(adapter, TellingIfDrained).verdict(queues)
     if any(None in astuple(each) for each in require(adapter, Inspecting).counts(queues).values()):
         return Verdict(None, "Its broker cannot count all jobs. Stop its workers, and rely on the other counts.")
     return Verdict(True)

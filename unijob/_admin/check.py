@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 from unijob._adapter.base import Adapter
-from unijob._adapter.protocols import Consuming, Inspecting, Vetting, supports
+from unijob._adapter.protocols import Consuming, Inspecting, Vetting, implements, require
 from unijob._admin.comparison import changes
 from unijob._admin.live import unanswered, unattended_schedules
 from unijob._admin.translate import problems_of_adoption
@@ -135,11 +135,11 @@ def _examine(adapter: Adapter, queues: Sequence[str], patience: timedelta | None
     """Return a backend's problems and its risks."""
     try:
         # This comes first, since a server may refuse the counts too, and would not say what else is missing.
-        missing = adapter.missing_rights(queues) if supports(adapter, Vetting) else []
+        missing = require(adapter, Vetting).missing_rights(queues) if implements(adapter, Vetting) else []
         if missing:
             return missing, []
-        if supports(adapter, Inspecting):
-            adapter.counts(queues)
+        if implements(adapter, Inspecting):
+            require(adapter, Inspecting).counts(queues)
         problems = unanswered(adapter, queues, patience) if patience else []
         return problems, adapter.risks(queues)
     except BrokerError as error:
@@ -171,7 +171,7 @@ def _worker_command(app: App, name: str, adapter: Adapter, queues: Sequence[str]
         return stock.replace(" MODULE", f" {module}")
     if stock:
         return stock
-    if not supports(adapter, Consuming):
+    if not implements(adapter, Consuming):
         return None
     framework = runtime[Framework]
     words = [f"{framework.command} worker", *(f"-A {each}" for each in app.modules if each not in framework.modules)]

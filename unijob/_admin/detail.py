@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from unijob._adapter.base import Adapter
+from unijob._adapter.protocols import FailedSet, implements
 from unijob._admin import failed, jobs
 from unijob._config.settings import settings
 from unijob._execute.step_log import SavedStep
@@ -67,7 +68,7 @@ def detail(adapters: Mapping[str, Adapter], id: str, failed_page: str = "") -> D
 
     for name, adapter in adapters.items():
         with trying():
-            if not found.parked and adapter.has("sweep_parked"):
+            if not found.parked and implements(adapter, FailedSet):
                 _add_from_the_failed_set(found, name, adapter, failed_page)
     if not found.parked:
         _add_from_the_queues(found, adapters)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from unijob._adapter.base import Adapter
-from unijob._adapter.protocols import FailedSet, Visit, parked_page, require
+from unijob._adapter.protocols import FailedSet, FindingParked, Visit, implements, parked_page, require
 from unijob._admin.lock import exclusively
 from unijob._config.settings import settings
 from unijob._enqueue.routing import send_again
@@ -108,7 +108,7 @@ def look_up(adapter: Adapter, id: str, after: str) -> tuple[Parked, Envelope | N
     on_the_page, _ = page(adapter, Selection([id]), after)
     if on_the_page:
         return _opened(on_the_page[0])
-    return get(adapter, id, thorough=False) if adapter.has("find_parked") else None
+    return get(adapter, id, thorough=False) if implements(adapter, FindingParked) else None
 
 
 def _opened(parked: Parked) -> tuple[Parked, Envelope | None]:
@@ -151,7 +151,7 @@ def cancel(adapter: Adapter, ids: Collection[str], pattern: str | None) -> None:
     """
     selection = Selection(set(ids), pattern)
     found: set[str] = set()
-    can_find = adapter.has("find_parked" if ids else "sweep_parked")
+    can_find = implements(adapter, FindingParked) if ids else implements(adapter, FailedSet)
     if can_find:
         _sweep(adapter, selection, _noting(lambda parked: found.add(parked.id)), thorough=False)
     _drop_cancelled(adapter, found)
@@ -226,9 +226,9 @@ def _sweep(adapter: Adapter, selection: Selection, visit: Visit, *, thorough: bo
         missing.discard(parked.id)
         return visit(parked)
 
-    if hasattr(adapter, "find_parked") and (len(ids) <= _LOOKED_UP or not thorough):
+    if implements(adapter, FindingParked) and (len(ids) <= _LOOKED_UP or not thorough):
         for id in wanted:
-            adapter.find_parked(id, select)
+            require(adapter, FindingParked).find_parked(id, select)
         if thorough:
             wanted &= missing  # a damaged record is found only by reading it
         else:

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Literal
 
 from unijob._adapter.base import Adapter
-from unijob._adapter.protocols import Browsing, require
+from unijob._adapter.protocols import Browsing, implements, require
 from unijob._adapter.waiting import Waiting
 from unijob._admin.status import every_queue
 from unijob._admin.waitlists import envelope_of, pause_state, set_aside, waiting_in
@@ -95,7 +95,7 @@ def _on_backend(name: str, adapter: Adapter, state: State, only: str | None) -> 
             yield from (
                 _listed(each, state, name) for each in waiting_in(settings().require_store("Pausing"), waitlist)
             )
-    if not adapter.has("browse"):
+    if not implements(adapter, Browsing):
         raise ConfigurationError(
             f"{adapter.name} cannot show waiting jobs without taking them. `unijob status` counts them."
         )

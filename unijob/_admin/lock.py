@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import astuple
 
 from unijob._adapter.base import Adapter
+from unijob._adapter.protocols import Inspecting, implements
 from unijob._admin.status import counts_of
 from unijob._config.settings import settings
 from unijob._threads import Periodic
@@ -44,4 +45,4 @@ def exclusively(adapter: Adapter) -> Iterator[Callable[[], None]]:
 
 
 def _is_empty(adapter: Adapter) -> bool:
-    return adapter.has("counts") and not any(any(astuple(each)) for each in counts_of(adapter).values())
+    return implements(adapter, Inspecting) and not any(any(astuple(each)) for each in counts_of(adapter).values())

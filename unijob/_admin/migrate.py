@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from unijob import _clock
 from unijob._adapter.base import Adapter
-from unijob._adapter.protocols import Counts, FailedSet, Inspecting, Migrating, lacks, require
+from unijob._adapter.protocols import Counts, FailedSet, Inspecting, Migrating, implements, lacks, require
 from unijob._adapter.waiting import Native, Waiting
 from unijob._admin.lock import exclusively
 from unijob._admin.status import every_queue
@@ -78,7 +78,7 @@ class Migration:
     ) -> "Migration":
         """Refuse what cannot work. Without `queues`, it covers them all."""
         require(source, Migrating)
-        if not target.has("sweep_parked"):
+        if not implements(target, FailedSet):
             raise lacks(target, "cannot keep jobs")
         if source.place() == target.place():
             raise ConfigurationError(f"--from and --to are the same backend, {source.name}; name two different ones.")

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from unijob import _clock
 from unijob._adapter import protocols
 from unijob._adapter.base import Adapter
-from unijob._adapter.protocols import Browsing, Counts, Inspecting
+from unijob._adapter.protocols import Browsing, Counts, Inspecting, ListingPrefixes, implements, require
 from unijob._adapter.waiting import Waiting
 from unijob._admin.waitlists import envelope_of, heads_of, pause_state, set_aside
 from unijob._config import registry
@@ -88,7 +88,7 @@ def _standings(adapters: Mapping[str, Adapter], prefix_known: bool, raising: boo
     found = dict.fromkeys(adapters, Standing({}, None, "It cannot be counted from another process."))
     for name, adapter in adapters.items():
         try:
-            if adapter.has("counts"):
+            if implements(adapter, Inspecting):
                 found[name] = standing(adapter)
         except BrokerError as error:
             found[name] = Standing({}, None, str(error), answered=False)
@@ -139,12 +139,12 @@ def standing(adapter: Adapter, *, prefix_known: bool = True) -> Standing:
 
 def under_prefixes(adapter: Adapter, url: object = None) -> str | None:
     """Give a sentence on the jobs that a command without the application's prefix does not see."""
-    if not hasattr(adapter, "prefixes"):
+    if not implements(adapter, ListingPrefixes):
         return "An application with a queue_prefix may have jobs here. Load yours with -A."
     url = url or settings().chosen
     if not isinstance(url, str):
         return None
-    others = {prefix: open_url(url, prefix) for prefix in adapter.prefixes()}
+    others = {prefix: open_url(url, prefix) for prefix in require(adapter, ListingPrefixes).prefixes()}
     used = ", ".join(sorted(prefix for prefix, other in others.items() if not _look(other).drained))
     return f"There are jobs under the queue_prefix {used}. Load that application with -A." if used else None
 

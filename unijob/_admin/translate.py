@@ -9,7 +9,7 @@ from contextlib import suppress
 from datetime import timedelta
 
 from unijob._adapter.base import Adapter
-from unijob._adapter.protocols import Translating, supports
+from unijob._adapter.protocols import Translating, implements, require
 from unijob._adapter.task_code import innermost
 from unijob._adapter.tasks import Backoff, NativeSchedule, NativeTask
 from unijob._admin.adoption import explained, not_taken_over
@@ -31,12 +31,12 @@ _HEADER = """\
 def translate(adapter: Adapter, modules: Sequence[str]) -> str:
     """`modules` are those that load the application."""
     host = adapter
-    if not supports(host, Translating):
+    if not implements(host, Translating):
         raise ConfigurationError(
             f"{adapter.name} has no registered tasks. Load, with -A, an application that attaches to Celery, Dramatiq "
             "or Huey. RQ registers none; see docs/translating.md for its options."
         )
-    tasks = [task for task in host.native_tasks() if not registry.find(task.name)]
+    tasks = [task for task in require(host, Translating).native_tasks() if not registry.find(task.name)]
     obstacles = {task.name: _obstacles(task) for task in tasks}
     tasks = [task for task in tasks if not obstacles[task.name]]
     for task in tasks:
@@ -59,7 +59,7 @@ def translate(adapter: Adapter, modules: Sequence[str]) -> str:
 
     module = _Module({"unijob", *modules, *(innermost(task.function).__module__ for task in tasks)})
     jobs = [module.job(task, [note for note in task.notes if note not in common]) for task in tasks]
-    schedules = [module.schedule(schedule, adapter) for schedule in host.native_schedules()]
+    schedules = [module.schedule(schedule, adapter) for schedule in require(host, Translating).native_schedules()]
     imports = [f"import {name}\n" for name in sorted(module.imports)]
     top = "".join([_HEADER, *imports, *_app_imports(adapter, modules)])
     return "\n".join([top, *untranslated, *remarks, *jobs, *schedules])
@@ -94,9 +94,9 @@ def _app_imports(adapter: Adapter, modules: Sequence[str]) -> Iterator[str]:
 
 def problems_of_adoption(adapter: Adapter) -> Iterator[str]:
     """Give a sentence for each option and each behaviour of an adopted task that its job lacks."""
-    if not (supports(adapter, Translating) and adapter.adopts):
+    if not (implements(adapter, Translating) and require(adapter, Translating).adopts):
         return
-    for task in adapter.native_tasks():
+    for task in require(adapter, Translating).native_tasks():
         job = registry.find(task.name)
         if job is None:
             continue

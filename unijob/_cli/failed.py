@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 import click
 
 from unijob._adapter.base import Adapter
+from unijob._adapter.protocols import FailedSet, implements
 from unijob._admin import failed as admin
 from unijob._admin.failed import Selection
 from unijob._admin.status import under_prefixes
@@ -146,7 +147,7 @@ def _on_each(app: App, function: Callable[[str, Adapter], object]) -> BrokerErro
     adapters, failure = app.adapters, None
     for name, adapter in adapters.items():
         try:
-            if adapter.has("sweep_parked") or len(adapters) == 1:
+            if implements(adapter, FailedSet) or len(adapters) == 1:
                 function(name, adapter)
         except BrokerError as error:
             failure = error

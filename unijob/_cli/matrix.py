@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from unijob._adapter.protocols import Destroying, Inspecting, require
+from unijob._adapter.protocols import Consuming, Destroying, Inspecting, implements, require
 from unijob._cli.common import json_option, print_json, print_table, progress, split, with_app
 from unijob._config.adapters import open_url
 from unijob._config.settings import settings
@@ -104,11 +104,11 @@ def probe(app: App, only: Sequence[str], as_json: bool) -> None:
             f"A probe starts and kills workers, which it must not do to {adapter.name}. "
             "Give its broker with --url, or use `unijob check --live`."
         )
-    if adapter.has("work") and not adapter.has("destroy"):
+    if implements(adapter, Consuming) and not implements(adapter, Destroying):
         raise ConfigurationError(f"{adapter.name} cannot delete a probe's jobs afterwards; it needs a destroy method.")
     checks.known(split(only), PROBES, "--only")
     trials = [Trial(name, {"url": url}) for name in split(only) or PROBES]
-    if adapter.has("counts"):
+    if implements(adapter, Inspecting):
         require(open_url(url, trials[0].name), Inspecting).counts(
             []
         )  # a broker that is down ends here, with one message
@@ -119,7 +119,7 @@ def probe(app: App, only: Sequence[str], as_json: bool) -> None:
     finally:
         for number in (signal.SIGINT, signal.SIGTERM):  # a second Ctrl-C must not cut the clean-up short
             signal.signal(number, signal.SIG_IGN)
-        for trial in trials if adapter.has("destroy") else ():
+        for trial in trials if implements(adapter, Destroying) else ():
             require(used := open_url(url, trial.name), Destroying).destroy()
             if (store := factory.implied_by(used, trial.name)) and store.exists():
                 store.destroy()

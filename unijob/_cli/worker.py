@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from unijob._adapter.protocols import Consuming, busy, require
+from unijob._adapter.protocols import Consuming, Inspecting, busy, implements, require
 from unijob._cli.common import split, with_app
 from unijob._config import registry
 from unijob._job import checks
@@ -117,7 +117,7 @@ def worker(
     set_up_logging(verbose)
     for idle in registry.idle_overrides():
         log.warning("%s", idle)
-    if adapter.has("counts") or burst:
+    if implements(adapter, Inspecting) or burst:
         busy(adapter, queues)  # a wrong address or password ends here, with one message
     if retirement["grace"] is None:
         retirement["grace"] = _default_grace()

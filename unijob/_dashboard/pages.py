@@ -8,7 +8,7 @@ from flask import Blueprint, abort, g, render_template, request
 from werkzeug.datastructures import MultiDict
 
 from unijob._adapter.base import Adapter
-from unijob._adapter.protocols import offset
+from unijob._adapter.protocols import FailedSet, implements, offset
 from unijob._admin import failed, jobs, schedules, status, workers
 from unijob._admin.detail import detail
 from unijob._config.settings import is_glob, settings
@@ -30,7 +30,7 @@ def adapters() -> Mapping[str, Adapter]:
 def chosen_adapters(values: "MultiDict[str, str]") -> Mapping[str, Adapter]:
     """Those that have a failed set, or the one that is named."""
     if not (name := values.get("backend")):
-        return {name: each for name, each in adapters().items() if each.has("sweep_parked")}
+        return {name: each for name, each in adapters().items() if implements(each, FailedSet)}
     return {name: adapters()[name]} if name in adapters() else abort(404, "No backend has that name.")
 
 

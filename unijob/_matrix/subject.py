@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
-from unijob._adapter.protocols import Counts, FailedSet, Inspecting, supports
+from unijob._adapter.protocols import Consuming, Counts, FailedSet, Inspecting, implements, require
 from unijob._admin.cancel import cancel
 from unijob._config.settings import settings
 from unijob._features.flows.building import chain, group
@@ -86,7 +86,7 @@ class ThroughUnijob:
 
     def command(self, queues: list[str]) -> list[str] | None:
         """The worker for these queues, one job at a time; None if jobs need no worker."""
-        if not settings().adapter.has("work"):
+        if not implements(settings().adapter, Consuming):
             return None
         options = ["-q", ",".join(queues), "-t", str(actions.threads())]
         return [sys.executable, "-m", "unijob", "worker", "-A", "unijob._matrix.jobs", *options]
@@ -102,7 +102,11 @@ class ThroughUnijob:
     def remains(self) -> tuple[int, int]:
         """How many jobs the broker still has: waiting or held, and failed."""
         adapter = settings().adapter
-        counts = adapter.counts(["default"])["default"] if supports(adapter, Inspecting) else Counts(0, 0, 0, 0)
+        counts = (
+            require(adapter, Inspecting).counts(["default"])["default"]
+            if implements(adapter, Inspecting)
+            else Counts(0, 0, 0, 0)
+        )
         return sum(filter(None, [counts.ready, counts.delayed, counts.running])), self.parked()
 
     def parked(self) -> int:
@@ -113,8 +117,8 @@ class ThroughUnijob:
             records.append(parked)
             return False
 
-        if supports(adapter, FailedSet):
-            adapter.sweep_parked(note)
+        if implements(adapter, FailedSet):
+            require(adapter, FailedSet).sweep_parked(note)
         return sum(actions.spec()["name"] in str(parked.job) for parked in records)
 
     def supplied(self) -> list[str]:

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from prometheus_client import CollectorRegistry, MetricsHandler
 
 from unijob._adapter.base import Adapter
-from unijob._adapter.protocols import busy
+from unijob._adapter.protocols import Inspecting, busy, implements
 from unijob._worker.application_metrics import AllMetrics
 from unijob._worker.health import Health
 from unijob._worker.metrics import RunMetrics
@@ -38,7 +38,7 @@ def serving_http(
             return f"It is {health.phase}."
         if hindrance := health.hindrance:
             return hindrance
-        if adapter.has("counts"):
+        if implements(adapter, Inspecting):
             try:
                 with asking_the_broker:
                     busy(adapter, queues)

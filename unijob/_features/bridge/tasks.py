@@ -12,7 +12,7 @@ from msgspec import Raw
 from unijob._adapter.base import Adapter
 from unijob._adapter.bridge import Bridge, HostTask, TaskMessage
 from unijob._adapter.capabilities import Capabilities
-from unijob._adapter.protocols import Consuming, lacks, supports
+from unijob._adapter.protocols import Consuming, implements, lacks
 from unijob._config import registry
 from unijob._config.registry import Declaration, Registry
 from unijob._config.settings import settings
@@ -131,7 +131,7 @@ class BridgedTask(Declaration):
         for option, sentence in self.task.needs.items():
             if not (self.taken_over or getattr(options, option)):
                 yield UnsupportedOption(f"{self.name}: {sentence}")
-        if self.at_most_once and not (adapter.in_process or supports(adapter, Consuming) or store_for(adapter)):
+        if self.at_most_once and not (adapter.in_process or implements(adapter, Consuming) or store_for(adapter)):
             yield self.cannot_tell(adapter)
 
     def cannot_tell(self, adapter: Adapter) -> UnsupportedOption:

@@ -12,7 +12,7 @@ import msgspec
 
 from unijob import _clock
 from unijob._adapter.base import Adapter
-from unijob._adapter.protocols import Browsing, Consuming, Inspecting, require, supports
+from unijob._adapter.protocols import Browsing, Consuming, Inspecting, implements, require
 from unijob._adapter.waiting import Waiting
 from unijob._config import registry
 from unijob._config.registry import Declaration
@@ -246,7 +246,7 @@ def _waiting_on(adapter: Adapter, it: Envelope) -> Iterator[Waiting]:
 
 def _may_have_fetched_ahead(adapter: Adapter, queue: str) -> bool:
     """A stock worker takes messages before it runs them, and those can at best be counted."""
-    counts = None if supports(adapter, Consuming) else require(adapter, Inspecting).counts([queue])
+    counts = None if implements(adapter, Consuming) else require(adapter, Inspecting).counts([queue])
     return counts is not None and counts[queue].running != 0
 
 

@@ -11,7 +11,7 @@ from functools import partial
 import msgspec
 
 from unijob._adapter.base import Adapter
-from unijob._adapter.protocols import Consuming, supports
+from unijob._adapter.protocols import Consuming, implements
 from unijob._config import registry
 from unijob._config.settings import settings
 from unijob._features.base import ROUTED, digest, home
@@ -151,7 +151,7 @@ class Semaphore(Gate[Slots]):
 
     def _show_process(self) -> str:
         """`unijob worker` needs none of this, since the process that renews its leases runs no job."""
-        if self.adapter.in_process or supports(self.adapter, Consuming):
+        if self.adapter.in_process or implements(self.adapter, Consuming):
             return ""
         return self.store.presence.show()
 
