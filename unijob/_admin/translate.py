@@ -36,7 +36,7 @@ def translate(adapter: Adapter, modules: Sequence[str]) -> str:
             f"{adapter.name} has no registered tasks. Load, with -A, an application that attaches to Celery, Dramatiq "
             "or Huey. RQ registers none; see docs/translating.md for its options."
         )
-    tasks = [task for task in require(host, Translating).native_tasks() if not registry.find(task.name)]
+    tasks = [task for task in require(host, Translating).native_tasks() if not registry.find_job(task.name)]
     obstacles = {task.name: _obstacles(task) for task in tasks}
     tasks = [task for task in tasks if not obstacles[task.name]]
     for task in tasks:
@@ -97,7 +97,7 @@ def problems_of_adoption(adapter: Adapter) -> Iterator[str]:
     if not (implements(adapter, Translating) and require(adapter, Translating).adopts):
         return
     for task in require(adapter, Translating).native_tasks():
-        job = registry.find(task.name)
+        job = registry.find_job(task.name)
         if job is None:
             continue
         for option, theirs in task.stated.items():
