@@ -99,6 +99,21 @@ def test_cancelling_the_job_for_on_failure_leaves_its_flow_alone(job_queue):
     assert (journal.marks(), unijob.result(flow.id).state) == (["a"], "failed")
 
 
+def test_a_cancel_that_comes_as_a_member_is_parked_calls_on_failure_once(job_queue, monkeypatch):
+    adapter = settings().adapter
+    flows = [chain(jobs.member.prepare("a", plan=["OSError"])).enqueue(on_failure=ALERT)]
+
+    def send(envelopes, send=adapter.send):
+        if flows:  # the member's worker is sending the alert
+            unijob.cancel(flows.pop().id)
+        send(envelopes)
+
+    monkeypatch.setattr(adapter, "send", send)
+    job_queue.drain(advance=20, raise_errors=False)
+    assert journal.marks() == ["a", "alert"]
+    assert [name for name in maps_in_the_store() if "flow" in name] == []
+
+
 def test_a_running_member_that_swallows_its_cancel_has_succeeded(job_queue, own_hooks):
     @unijob.job
     def stubborn():
@@ -227,6 +242,8 @@ def test_a_flow_goes_on_and_a_glob_covers_a_job_after_a_rename(job_queue):
         cancel_all([], "report.new")
         job_queue.drain(advance=100)
         assert (journal.marks(), unijob.result(flow.id).state) == (["a", "in a flow"], "succeeded")
+    # A worker that still has the old code does not know the new name.
+    assert is_cancelled(settings().opened_store, "0", job="report.old", enqueued_at=flow.enqueued_at.timestamp())
 
 
 def test_a_step_job_takes_a_groups_list_that_is_larger_than_a_message(job_queue, own_hooks):

@@ -3,13 +3,15 @@
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from functools import partial
 
 from unijob._admin import failed
+from unijob._config import registry
 from unijob._config.settings import settings
 from unijob._enqueue.aenqueue import to_thread
 from unijob._features.cancel.middleware import stop_cancelled_runs
-from unijob._features.cancel.requests import Requests
+from unijob._features.cancel.requests import Requests, names_of
 from unijob._features.flows import cancelling
 from unijob._features.results import records
 from unijob._serialization.envelope import JOB_ID
@@ -43,7 +45,7 @@ def cancel_all(ids: Sequence[str], pattern: str | None = None) -> None:
     if ids:
         requests.add(list(ids))
     if pattern:
-        requests.add([pattern], is_glob=True)
+        requests.add([pattern, *_other_names(pattern)], is_glob=True)
     # The cancel stands from here on. The rest only makes it show sooner.
     maybe_parked, in_flows = list(ids), []
     for id in ids:
@@ -69,6 +71,17 @@ def cancel_all(ids: Sequence[str], pattern: str | None = None) -> None:
         except (BrokerError, MissingKey) as error:
             log.warning("The flow %s hears of the cancel only when its jobs are due. %s", plan.id, error)
     stop_cancelled_runs()
+
+
+def _other_names(pattern: str) -> set[str]:
+    """During a deploy, a worker may know a job only by a name that the glob does not match."""
+    others = set()
+    for job in registry.jobs():
+        names = names_of(job.name)
+        unmatched = [name for name in names if not fnmatchcase(name, pattern)]
+        if len(unmatched) < len(names):
+            others.update(unmatched)
+    return others
 
 
 def _note_in_its_result(requests: Requests, id: str) -> None:

@@ -21,7 +21,8 @@ from unijob._runtime import runtime
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Failure
 from unijob._serialization.previous import with_previous
-from unijob.errors import EnqueueError, JobCancelled
+from unijob.errors import EnqueueError, JobCancelled, StoreError
+from unijob.store.lock import Lock
 
 _MOST_VALUES = 64  # a group's list may be as large as so many messages
 
@@ -148,8 +149,16 @@ class Advance:
     def _alert(self, error: Failure | None) -> None:
         """Send the job for `on_failure`, unless another member has."""
         at = self._plan.head().on_failure
-        if at is None or not self._plan.claim(at, self._member) or self._plan.sent(at, at + 1):
+        if at is None or not self._plan.claim(at, self._member):
             return
+        # One member can have two callers at once: its worker parks it, just as a cancel ends it.
+        with Lock(self._plan.store, f"alert:{self._plan.id}").if_free() as lock:
+            if not lock:
+                raise StoreError("Another process is sending the flow's on_failure; try again.")
+            if not self._plan.sent(at, at + 1):
+                self._send_alert(at, error)
+
+    def _send_alert(self, at: int, error: Failure | None) -> None:
         node = self._plan.node(at)
         if not node.envelope:
             return

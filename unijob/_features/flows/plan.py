@@ -145,6 +145,12 @@ class Plan:
     def delete(self) -> None:
         self.store.remove_map(self._map)
 
+    def abandon(self) -> None:
+        """Delete a plan that has not started. Its entry goes last, so that a sweep finds what an outage leaves."""
+        entry = self.head().unstarted
+        self.delete()
+        self.store.remove_entry(_UNSTARTED, entry)
+
     def head(self) -> Head:
         return self._get(_Kind.HEAD, 0, Head)
 

@@ -39,7 +39,7 @@ def is_stored(plan: Plan) -> bool:
     if not plan.exists():
         return False
     if plan.claimant(0) == _WITHDRAWN:  # the store went down in the middle of that
-        plan.delete()
+        plan.abandon()
         return False
     return True
 
@@ -58,15 +58,15 @@ def store_the_plan(message: Envelope, plan: Plan) -> None:
 
 def withdraw(plan: Plan, *, may_arrive: bool) -> None:
     """Delete a flow whose first message was not confirmed, unless that did arrive and a worker has started it."""
-    plan.store.vet()
-    if not plan.claim(0, _WITHDRAWN):
+    if not plan.exists() or not plan.claim(0, _WITHDRAWN):
         return
-    if plan.exists():
-        if may_arrive:  # it is then dropped, and not parked as the sign of a wrong store
-            plan.store.change(_tombstone(plan), lambda old: (b"withdrawn", _MAY_ARRIVE_FOR, None))
-        plan.started()
-        records.forget(plan.store, plan.id)
-    plan.delete()
+    if not plan.exists():  # it has just run to its end, and only that claim is left
+        plan.delete()
+        return
+    if may_arrive:  # it is then dropped, and not parked as the sign of a wrong store
+        plan.store.change(_tombstone(plan), lambda old: (b"withdrawn", _MAY_ARRIVE_FOR, None))
+    records.forget(plan.store, plan.id)
+    plan.abandon()
 
 
 def has_ended(plan: Plan) -> bool:
