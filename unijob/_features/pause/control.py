@@ -81,13 +81,15 @@ class _CopiedHandler:
     def handle_copy(self, store: Store, message: Envelope, adapter: Adapter) -> None:
         entry = _entry(message)
         with _lock_of(store, message) as is_ours:
-            if not is_ours or not store.entry(_copies(store, adapter), entry):
+            if not is_ours:
                 return
-            if not store.entry(_handled(store, adapter), entry):
+            if store.entry(_copies(store, adapter), entry) and not store.entry(_handled(store, adapter), entry):
+                store.add_entries(_begun(store, adapter), {entry: message.dumps().encode()})
                 self.handler(message, adapter)
                 note = message.replace(arguments=Raw(b"null"), sealed=None)
                 store.add_entries(_handled(store, adapter), {entry: note.dumps().encode()})
             forget_copy(adapter, message)
+            store.remove_entry(_begun(store, adapter), entry)
 
 
 @contextmanager
@@ -120,6 +122,13 @@ def handle_copies(pauses: Pauses, adapter: Adapter) -> None:
                 after = after[:_QUEUE] + "g"  # which sorts after all the entries of that queue
 
 
+def finish_begun_copies(store: Store, adapter: Adapter) -> None:
+    """Finish a copy even after the resume, since its sender may have died before it sent the message itself."""
+    for _, payload in store.entries(_begun(store, adapter), page=20):
+        with suppress(UnreadableMessage):
+            _handle_copy(store, adapter, Envelope.loads(payload))
+
+
 def forget_old_copies(pauses: Pauses, adapter: Adapter) -> None:
     """Remove what is left where a sender died before its send, or the broker lost the message."""
     store = pauses.store
@@ -149,6 +158,10 @@ def _store_of_copies(adapter: Adapter) -> Store | None:
 
 def _copies(store: Store, adapter: Adapter) -> str:
     return f"{HELD}control:{digest(store.scoped(backend_name(adapter)))[:8]}"
+
+
+def _begun(store: Store, adapter: Adapter) -> str:
+    return f"{_copies(store, adapter)}:begun"
 
 
 def _handled(store: Store, adapter: Adapter) -> str:

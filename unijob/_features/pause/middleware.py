@@ -88,6 +88,7 @@ class _Sender:
 
     def __init__(self, pauses: Pauses, adapter: Adapter) -> None:
         self._pauses, self._adapter = pauses, adapter
+        self._finishes_at = 0.0
         self._tidies_at = 0.0
         self._rests_until: dict[str, float] = {}
         """By waitlist. One that was found empty is seldom looked at, however many queues were once paused."""
@@ -98,6 +99,9 @@ class _Sender:
         if self._adapter.skips_paused_queues and self._pauses.known:
             if state.rules:
                 control.handle_copies(self._pauses, self._adapter)
+            if now >= self._finishes_at:
+                control.finish_begun_copies(self._pauses.store, self._adapter)
+                self._finishes_at = now + timings.lease
             if now >= self._tidies_at:
                 control.forget_old_copies(self._pauses, self._adapter)
                 self._tidies_at = now + _TIDY_EVERY
