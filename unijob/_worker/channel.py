@@ -2,8 +2,8 @@
 
 import os
 
-_HEAD = 4
-_AT_ONCE = 2**12
+_HEAD = 4  # bytes that hold the length of the message behind them
+_READ_SIZE = 4096
 
 
 class Channel:
@@ -14,14 +14,21 @@ class Channel:
     def send(self, message: bytes) -> None:
         data = len(message).to_bytes(_HEAD) + message
         while data:
-            data = data[os.write(self.descriptor, data) :]
+            written = os.write(self.descriptor, data)
+            data = data[written:]
 
     def receive(self) -> bytes:
-        """Raises EOFError."""
-        data = self.unread
-        while len(data) < (end := _HEAD + int.from_bytes(data[:_HEAD])):
-            if not (part := os.read(self.descriptor, max(end - len(data), _AT_ONCE) if data[3:4] else _AT_ONCE)):
-                raise EOFError
-            data += part
-        self.unread = data[end:]
-        return data[_HEAD:end]
+        """Raises EOFError. After a socket's timeout it raises BlockingIOError, and can be called again."""
+        while len(self.unread) < _HEAD:
+            self._read(_READ_SIZE)
+        end = _HEAD + int.from_bytes(self.unread[:_HEAD])
+        while len(self.unread) < end:
+            self._read(end - len(self.unread))
+        message, self.unread = self.unread[_HEAD:end], self.unread[end:]
+        return message
+
+    def _read(self, most: int) -> None:
+        part = os.read(self.descriptor, most)
+        if not part:
+            raise EOFError
+        self.unread += part

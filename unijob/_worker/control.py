@@ -73,6 +73,8 @@ class Control:
         while self._connected and (self._channel.unread or self._answers.poll(seconds * 1000)):
             try:
                 self._asked_at.pop(self._channel.receive(), None)
+            except BlockingIOError:  # the rest of that answer is still to come
+                return
             except (EOFError, OSError):
                 self._connected = False
             seconds = 0

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import tempfile
@@ -24,6 +25,8 @@ _MARK = "UNIJOB_JOB_PROCESS"  # every program that a job starts inherits it, als
 _TICK = 0.01  # the precision of the time at which a process was created
 _LOOK_EVERY = 0.25
 _PING_TIME = 0.5
+# The kernel's own timeout, as a `timeval`. Python's would take a second system call for each answer.
+_READ_TIMEOUT = struct.pack("ll", 0, int(_LOOK_EVERY * 1_000_000))
 
 
 class JobProcess:
@@ -41,6 +44,7 @@ class JobProcess:
                 pair = socket.socketpair()
                 for end in pair:
                     end.setblocking(True)  # the application may have set a default timeout
+                pair[0].setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _READ_TIMEOUT)
                 self._sockets.append(pair[0])
                 descriptors.append(theirs.enter_context(pair[1]).fileno())
             watched, self._lifeline = os.pipe()

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import select
 import time
 from collections.abc import Callable
 
@@ -12,7 +11,6 @@ from unijob._execute.interrupt import SIGNAL, Interrupt
 from unijob._worker.messages import TIMED, TIMED_OUT, UNTIMED, is_outcome
 from unijob._worker.process import JobProcess
 
-_LOOK_EVERY_MS = 250
 _EXITING_POLL = 0.005
 _JUST_ANSWERED = 0.005
 
@@ -26,8 +24,6 @@ class Slot:
         self.process = process
         self._number = number
         self._channel = process.channels[number]
-        self._answers = select.poll()
-        self._answers.register(self._channel.descriptor, select.POLLIN)
         self._answered_at = -math.inf
         # When the run has had its time to clean up, after its timeout and after its cancel.
         self._timeout_kill = math.inf
@@ -94,9 +90,11 @@ class Slot:
         while True:
             if not connected:
                 time.sleep(_EXITING_POLL)
-            elif self._channel.unread or self._answers.poll(_LOOK_EVERY_MS):
+            else:
                 try:
                     message = self._channel.receive()
+                except BlockingIOError:  # the socket's timeout, after which it is time to look at the process
+                    pass
                 except (EOFError, OSError):
                     connected = False
                 else:

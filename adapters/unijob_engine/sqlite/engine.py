@@ -10,7 +10,6 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from unijob._leases import digest
 from unijob.adapter import (
     Adapter,
     BackendURL,
@@ -32,6 +31,7 @@ from unijob_engine.consumer import Delivery
 from unijob_engine.managed import CAPABILITIES, namespace_of
 from unijob_engine.sqlite import task_table
 from unijob_engine.sqlite.cursor import SqlCursor, put_back, up_to_bytes
+from unijob_engine.sqlite.fetching import FEW_QUEUES, Fetcher
 from unijob_engine.sqlite.file import SqliteFile, url_of
 from unijob_engine.sqlite.leases import EXPIRED, SqliteLeases, moment
 
@@ -52,11 +52,8 @@ _PARKED_BEFORE = """select id, queue, cast(record as blob) from unijob_failed
     where id < ?1 and substr(queue, 1, length(?2)) = ?2 order by id desc limit ?3"""
 _PARKED_BY_START = "select id, queue, record from unijob_failed where substr(record, 1, 45) between ? and ? order by id"
 _TABLES = ("task", "unijob_delayed", "unijob_leases", "unijob_crashes", "unijob_failed", "unijob_moving")
-# From one name in the index to the next, since `distinct` reads every row.
-_NAMES = """select * from (with recursive names(name) as (select min(queue) from {0}
-    union all select (select min(queue) from {0} where queue > name) from names where name is not null)
-    select name from names where name is not null)"""
-_QUEUES = " union ".join(map(_NAMES.format, _TABLES))
+_QUEUES = " union ".join(map(task_table.queues_in, _TABLES))
+_QUEUES_WITH_TIMES = " union ".join(map(task_table.queues_in, ("unijob_delayed", "unijob_leases", "unijob_moving")))
 
 
 class SqliteEngine(Adapter):
@@ -72,6 +69,7 @@ class SqliteEngine(Adapter):
         self.url, self.name, self.namespace = url, str(url), namespace_of(url, prefix)
         self._format, self._work = format, work
         self._file = SqliteFile(url)
+        self._fetcher = Fetcher(self._file, _LEASES, self.namespace)
 
     def capabilities(self, queue: str) -> Capabilities:
         return CAPABILITIES
@@ -183,21 +181,7 @@ class SqliteEngine(Adapter):
     # A worker's `LeaseStorage`.
 
     def ack_and_fetch(self, done: Delivery | None, queues: Sequence[str]) -> Delivery | None:
-        if not done:
-            with self._file.reading() as db:  # an idle worker takes no write lock
-                if not self._first(db, queues):
-                    return None
-        # A power cut may undo this, and the job then runs again. What it sent was synced, with all before it.
-        with self._file.writing(synced=False) as db:
-            if done and done.crashes:
-                _LEASES.forget_crashes(db, digest(done.item))
-            if not (found := self._first(db, queues)):
-                if done:
-                    _LEASES.ack(db, done.token)
-                return None
-            queue, row = found
-            token, crashes = _LEASES.hold(db, self._name(queue), row, done.token if done else None)
-        return Delivery(queue, 9 - int(row[1]), token, row[2], crashes)
+        return self._fetcher.ack_and_fetch(done, queues)
 
     def message(self, delivery: Delivery) -> bytes:
         return delivery.item
@@ -212,6 +196,9 @@ class SqliteEngine(Adapter):
 
     def requeue_due(self, queues: Sequence[str], overdue: Collection[str]) -> list[str]:
         with self._file.reading() as db:
+            if len(queues) > FEW_QUEUES:
+                names = {name for (name,) in db.execute(_QUEUES_WITH_TIMES)}
+                queues = [queue for queue in queues if self._name(queue) in names]
             due = [queue for queue in queues if db.execute(_ANY_DUE, moment(self._name(queue))).fetchone()]
         expired = []
         for queue in due:
@@ -223,12 +210,6 @@ class SqliteEngine(Adapter):
                 with self._file.writing() as db:
                     more = self._promote(db, queue)
         return expired
-
-    def _first(self, db: sqlite3.Connection, queues: Sequence[str]) -> tuple[str, tuple[int, float, bytes]] | None:
-        for queue in queues:
-            if row := db.execute(task_table.FIRST, (self._name(queue),)).fetchone():
-                return queue, row
-        return None
 
     def _promote(self, db: sqlite3.Connection, queue: str) -> bool:
         query = "select id, envelope from unijob_delayed where queue = ? and due <= ? order by due, id limit ?"

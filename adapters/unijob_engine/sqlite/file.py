@@ -3,7 +3,7 @@
 import os
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from urllib.parse import quote
@@ -17,6 +17,11 @@ from unijob_engine.sqlite.cursor import MOVING
 _PATIENCE = 6.5  # with the store in the same file, a send still fails within 10 s
 # SQLite's own waiting backs off until busier processes always win, so it is kept short and repeated.
 _BUSY_TIMEOUT = 0.02
+
+# Each ends with a statement that takes its lock, so that a busy file shows while the statements can still be repeated.
+_SET_UP = ("pragma journal_mode = wal", "pragma synchronous = full", "select 1 from sqlite_master")
+_BEGIN_READING = ("begin", "select 1 from task limit 0")
+_BEGIN_WRITING = ("begin immediate",)
 
 _SCHEMA = [
     *task_table.SCHEMA,
@@ -52,14 +57,14 @@ class SqliteFile:
         return closing(empty)
 
     def reading(self) -> AbstractContextManager[sqlite3.Connection]:
-        return self._transaction("begin; select 1 from task limit 0", self._synced)
+        return self._transaction(_BEGIN_READING, self._synced)
 
     def writing(self, *, synced: bool = True) -> AbstractContextManager[sqlite3.Connection]:
         """`synced` is whether it is on the disk when it ends."""
-        return self._transaction("begin immediate", synced)
+        return self._transaction(_BEGIN_WRITING, synced)
 
     @contextmanager
-    def _transaction(self, begin: str, synced: bool) -> Iterator[sqlite3.Connection]:
+    def _transaction(self, begin: Sequence[str], synced: bool) -> Iterator[sqlite3.Connection]:
         deadline = time.monotonic() + _PATIENCE
         with self._translating, self._guard.using(_PATIENCE):
             if not self._connection:
@@ -75,17 +80,13 @@ class SqliteFile:
     def _open(self, deadline: float) -> sqlite3.Connection:
         connection = sqlite3.connect(self.path, timeout=_BUSY_TIMEOUT, isolation_level=None, check_same_thread=False)
         try:
-            _insist(
-                connection,
-                "pragma journal_mode = wal; pragma synchronous = full; select 1 from sqlite_master",
-                deadline,
-            )
+            _insist(connection, _SET_UP, deadline)
             columns = {row[1] for row in connection.execute("pragma table_info(task)")}
             if columns and not {"queue", "data", "priority"} <= columns:
                 raise ConfigurationError(
                     f"{self._url} has a table `task` that is not Huey's; give jobs their own file."
                 )
-            _insist(connection, ";".join(["begin", *_SCHEMA, "commit"]), deadline)
+            _insist(connection, ["begin", *_SCHEMA, "commit"], deadline)
         except BaseException:
             connection.close()
             raise
@@ -102,10 +103,11 @@ def url_of(path: Path) -> str:
     return f"sqlite:///{quote(str(path.absolute()))}"
 
 
-def _insist(connection: sqlite3.Connection, script: str, deadline: float) -> None:
+def _insist(connection: sqlite3.Connection, statements: Sequence[str], deadline: float) -> None:
+    """Run the statements, and again from the first for as long as another process has the file locked."""
     while True:
         try:
-            for statement in script.split(";"):
+            for statement in statements:
                 connection.execute(statement)
             return
         except sqlite3.OperationalError as error:

@@ -25,19 +25,27 @@ class SqliteLeases:
     def __init__(self, leases: str, crashes: str, crash_row: str) -> None:
         """The two tables' names, and the values of a new row of the second, from `:digest` and `:name`."""
         self._leases, self._crashes, self._crash_row = leases, crashes, crash_row
+        self._take_over = f"update {leases} set queue = ?, expiry = ?, priority = ?, data = ? where token = ?"
 
-    def hold(self, db: Any, queue: str, row: tuple[int, float, bytes], finished: str | None = None) -> tuple[str, int]:
+    def hold(self, db: Any, queue: str, row: tuple[int, float, bytes]) -> tuple[str, int]:
         """Lease a row of `task_table.FIRST`. Returns the token, and how often a run of it has crashed."""
+        return self.take(db, queue, row, None), self.crashes(db, row[2])
+
+    def take(self, db: Any, queue: str, row: tuple[int, float, bytes], finished: str | None) -> str:
+        """Lease a row, and return the token. Taking over a `finished` lease ends that, and leaves the index alone."""
         id, priority, data = row
         db.execute(task_table.DELETE, (id,))
-        lease, token = (queue, time.time() + timings.lease, priority, data), finished
-        # Taking over the lease that has just ended leaves the index alone.
-        reuse = f"update {self._leases} set queue = ?, expiry = ?, priority = ?, data = ? where token = ?"
-        if not (token and db.execute(reuse, (*lease, token)).rowcount):
-            insert = f"insert into {self._leases} (queue, expiry, priority, data, token) values (?, ?, ?, ?, ?)"
-            db.execute(insert, (*lease, token := os.urandom(12).hex()))
-        crashes = db.execute(f"select count from {self._crashes} where digest = ?", (digest(data),)).fetchone()
-        return token, crashes[0] if crashes else 0
+        lease = (queue, time.time() + timings.lease, priority, data)
+        if finished and db.execute(self._take_over, (*lease, finished)).rowcount:
+            return finished
+        token = os.urandom(12).hex()
+        insert = f"insert into {self._leases} (queue, expiry, priority, data, token) values (?, ?, ?, ?, ?)"
+        db.execute(insert, (*lease, token))
+        return token
+
+    def crashes(self, db: Any, data: bytes) -> int:
+        row = db.execute(f"select count from {self._crashes} where digest = ?", (digest(data),)).fetchone()
+        return int(row[0]) if row else 0
 
     def renew(self, db: Any, tokens: Collection[str]) -> None:
         rows = [(time.time() + timings.lease, token) for token in tokens]

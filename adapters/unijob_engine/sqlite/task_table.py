@@ -9,3 +9,15 @@ FIRST = "select id, priority, cast(data as blob) from task where queue = ? order
 PUSH = "insert into task (queue, data, priority) values (?, ?, ?)"
 PUSH_TO_FRONT = "insert into task values ((select min(id) - 1 from task), ?, ?, ?)"
 DELETE = "delete from task where id = ?"
+
+
+def queues_in(table: str) -> str:
+    """A query for the queues that have rows in a table. It hops along the index, where `distinct` reads every row."""
+    return f"""select name from (
+        with recursive names(name) as (
+            select min(queue) from {table}
+            union all
+            select (select min(queue) from {table} where queue > name) from names where name is not null
+        )
+        select name from names where name is not null
+    )"""
