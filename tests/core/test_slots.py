@@ -10,6 +10,7 @@ import pytest
 import unijob
 from support.servers import free_port
 from unijob_contract import jobs, journal
+from unijob_contract.waiting import wait_for
 
 # The main process and the first job process load at once. Their replacements hang until the gate opens.
 SLOW_TO_LOAD = """
@@ -102,3 +103,19 @@ def test_a_job_that_has_begun_does_not_expire_whatever_cuts_it_off(make_site, ha
         "by the grace",
         "behind it",
     ]
+
+
+def test_sqlite_finds_the_few_jobs_among_many_queues_in_their_turn(make_site):
+    engine, queues = make_site("huey+sqlite").adapter, [f"tenant-{n}" for n in range(50)]
+    for queue, wait in [("tenant-30", 0), ("tenant-9", 0), ("tenant-40", 0.05), ("spare", 0)]:
+        jobs.note.using(queue=queue, wait=wait).enqueue(queue)
+
+    def fetch(done):
+        engine.requeue_due(queues, ())
+        return engine.ack_and_fetch(done, queues)
+
+    first = fetch(None)
+    second = fetch(first)
+    assert (first.queue, second.queue) == ("tenant-9", "tenant-30")
+    assert wait_for(lambda: fetch(second)).queue == "tenant-40"
+    assert fetch(None) is None

@@ -14,12 +14,13 @@ from types import FrameType
 
 from unijob._adapter.base import Adapter
 from unijob._adapter.protocols import Consuming, busy, require
+from unijob._timings import timings
 from unijob._worker.health import Health
 from unijob._worker.messages import Start
 from unijob._worker.pool import Pool
 from unijob._worker.supervisor import Retirement, Supervisor
 from unijob._worker.worker import Worker
-from unijob.errors import BrokerError
+from unijob.errors import BrokerError, StoreError
 
 log = logging.getLogger("unijob")
 
@@ -132,7 +133,7 @@ class _ProcessWatch:
 
 
 class _Drained:
-    """Tells when nothing has been due or running for a moment."""
+    """Tells when nothing has been due or running for a moment. It raises if the store can never be read."""
 
     def __init__(self, adapter: Adapter, worker: Worker) -> None:
         self._adapter = adapter
@@ -141,8 +142,12 @@ class _Drained:
 
     def __call__(self) -> bool:
         worker = self._worker
+        if reason := worker.why_features_wait():
+            if time.monotonic() - self._last_busy > timings.settle:
+                raise StoreError(f"--burst gives up, and has run no job. {reason}")
+            return False
         try:
-            if worker.idle_since() is None or worker.why_features_wait() or busy(self._adapter, worker.unpaused()):
+            if worker.idle_since() is None or busy(self._adapter, worker.unpaused()):
                 self._last_busy = time.monotonic()
         except BrokerError:  # the backend's worker logs it, and reconnects
             self._last_busy = time.monotonic()
