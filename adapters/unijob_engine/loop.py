@@ -24,7 +24,7 @@ Read = Callable[[Delivery], str | None]
 """It gives the envelope in a backend's message, or None if nothing is left to run. It raises for a foreign message."""
 
 
-class Reporter:
+class MonitorReporter:
     """What tells a backend's own monitors of this worker and its jobs. This one is for a backend that has none.
 
     `started` and `ended` are on every job's way, so they only take notes, and a thread of the reporter sends those.
@@ -43,15 +43,15 @@ class Reporter:
         pass
 
 
-def serve(consumer: Consumer, read: Read, reporter: Reporter | None = None) -> None:
+def serve(consumer: Consumer, read: Read, reporter: MonitorReporter | None = None) -> None:
     """Run jobs until the worker is stopping and every delivery is answered."""
-    reporter = reporter or Reporter()
+    reporter = reporter or MonitorReporter()
     with reporter, consumer:
         _Loop(consumer, read, reporter).run()
 
 
 class _Loop:
-    def __init__(self, consumer: Consumer, read: Read, reporter: Reporter) -> None:
+    def __init__(self, consumer: Consumer, read: Read, reporter: MonitorReporter) -> None:
         self._consumer = consumer
         self._worker = consumer.worker
         self._read = read

@@ -28,15 +28,17 @@ log = logging.getLogger("unijob")
 _GRACE = 25.0
 _LONGEST_GRACE = 1e6
 
-_UNITS = {"k": 1, "m": 2, "g": 3}
+_POWERS = {"k": 1, "m": 2, "g": 3}
 
 
 def _size(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
     if text is None:
         return None
-    if not (found := re.fullmatch(r"(\d+\.?\d*) ?([kmg])(i?)b?", text.strip().lower())) or not float(found[1]):
+    found = re.fullmatch(r"(?P<number>\d+\.?\d*) ?(?P<unit>[kmg])(?P<binary>i?)b?", text.strip().lower())
+    if not found or float(found["number"]) == 0:
         raise click.BadParameter("Give a size with its unit, such as 500MB, 512Mi or 1.5GB.")
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** _UNITS[found[2]])
+    base = 1024 if found["binary"] else 1000
+    return int(float(found["number"]) * base ** _POWERS[found["unit"]])
 
 
 def _address(context: click.Context, option: click.Parameter, text: str | None) -> tuple[str, int] | None:
@@ -45,7 +47,9 @@ def _address(context: click.Context, option: click.Parameter, text: str | None) 
     host, colon, port = text.strip().removeprefix("http://").rstrip("/").rpartition(":")
     if not (port.isdecimal() and 0 < int(port) < 2**16):
         raise click.BadParameter("Give HOST:PORT, such as 127.0.0.1:8000, or 0.0.0.0:8000 for other machines.")
-    return host.strip("[]") if colon else "127.0.0.1", int(port)
+    if not colon:  # a port alone is for this machine only
+        host = "127.0.0.1"
+    return host.strip("[]"), int(port)
 
 
 def _default_grace() -> float:
@@ -62,7 +66,10 @@ def _reloading(command: Callable[..., None]) -> Callable[..., None]:
     def start(reload: bool, **options: Any) -> None:
         if reload and options["burst"]:
             raise click.UsageError("--burst exits, and --reload keeps running. Give one of them.")
-        run_and_watch(options["grace"] or _GRACE) if reload and not is_watched() else command(**options)
+        if reload and not is_watched():
+            run_and_watch(options["grace"] or _GRACE)
+        else:
+            command(**options)
 
     return start
 
@@ -99,6 +106,7 @@ def worker(
     """Run the jobs of a backend that is configured by a URL."""
     if os.name != "posix":
         raise ConfigurationError("Workers run on Linux and macOS. On Windows, use WSL, or thread:// for development.")
+    # These need modules that Windows lacks.
     from unijob._worker.serve import serve
     from unijob._worker.supervisor import Retirement
 

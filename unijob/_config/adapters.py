@@ -24,8 +24,8 @@ def open_url(text: str, prefix: str | None) -> Adapter:
             require_version(f"{url.scheme}://", **_FROM_A_URL[url.backend])
         adapter: Adapter = entry.load()(url, prefix)
     except ModuleNotFoundError as error:
-        ours = entry.dist is not None and entry.dist.name == "unijob"
-        package = f"unijob[{url.backend}]" if ours else error.name
+        is_our_adapter = entry.dist is not None and entry.dist.name == "unijob"
+        package = f"unijob[{url.backend}]" if is_our_adapter else error.name
         raise ConfigurationError(
             f'{url.scheme}:// needs the package {error.name!r}, which is not installed. Run: pip install "{package}"'
         ) from error

@@ -15,26 +15,32 @@ from unijob._job.options import DEFAULT_BACKEND
 from unijob._runtime import runtime
 from unijob.errors import ConfigurationError
 
-_WORKERS_LOGGERS = ("unijob", "celery", "dramatiq", "huey", "rq")
-
 
 class Framework:
+    """What a web framework's integration, such as Django's, tells the commands."""
+
     modules: tuple[str, ...] = ()
-    """What its own command needs in every process."""
+    """The modules that the framework's own command needs in every process."""
     command = "unijob"
 
     def __init__(self) -> None:
         self.worker_commands: dict[Adapter, Callable[[str], str]] = {}
-        """How it starts a host's worker, from the stock command."""
+        """For each adapter, a function that turns the stock worker's command into the framework's."""
 
 
 def stock_command(adapter: Adapter, queues: Sequence[str]) -> str | None:
-    command, frameworks = adapter.worker_command(queues), runtime[Framework].worker_commands.get(adapter)
-    return frameworks(command) if command and frameworks else command
+    """The command that starts a host's own worker, or None where `unijob worker` runs the jobs."""
+    command = adapter.worker_command(queues)
+    for_the_framework = runtime[Framework].worker_commands.get(adapter)
+    if command and for_the_framework:
+        return for_the_framework(command)
+    return command
 
 
 @dataclass(frozen=True)
 class App:
+    """The user's application, as a command's -A, --url and --backend name it."""
+
     modules: tuple[str, ...]
     url: str | None = field(repr=False)
     backend: str | None = None
@@ -62,7 +68,9 @@ class App:
 
     @staticmethod
     def name_or_url(given: str) -> Adapter:
-        return settings().open(given) if "://" in given else App((), None, given.strip()).adapter
+        if "://" in given:
+            return settings().open(given)
+        return App(modules=(), url=None, backend=given.strip()).adapter
 
     @property
     def adapters(self) -> dict[str, Adapter]:
@@ -80,13 +88,19 @@ def load_application(kind: type[Adapter] = Adapter) -> Adapter | None:
     """Import the modules in UNIJOB_APP, for a stock worker that loads none. Returns the configured one of `kind`."""
     for module in modules_in_environment():
         _import(module)
-    return next((each for each in map(settings().named, settings().names) if isinstance(each, kind)), None)
+    for name in settings().names:
+        adapter = settings().named(name)
+        if isinstance(adapter, kind):
+            return adapter
+    return None
 
 
 def _import(given: str) -> None:
     # A shell completes file names, so jobs.py and shop/jobs.py stand for their modules.
     path = Path(given)
-    name = ".".join(path.with_suffix("").parts) if path.suffix == ".py" and path.is_file() else ".".join(path.parts)
+    if path.suffix == ".py" and path.is_file():
+        path = path.with_suffix("")
+    name = ".".join(path.parts)
     if not name or path.is_absolute() or name.startswith(".") or ":" in name:
         raise ConfigurationError(f"-A takes a module below the current directory, such as shop.jobs, not {given!r}.")
     try:
@@ -104,7 +118,7 @@ def set_up_logging(verbose: bool) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     for name, logger in logging.root.manager.loggerDict.items():
         # dictConfig disables every logger that exists and that it does not name.
-        if isinstance(logger, logging.Logger) and name.partition(".")[0] in _WORKERS_LOGGERS:
+        if isinstance(logger, logging.Logger) and name.partition(".")[0] == "unijob":
             logger.disabled = False
     if verbose:
         logging.getLogger("unijob").setLevel(logging.DEBUG)

@@ -6,7 +6,6 @@ locks the lowest number that is free instead, and counts on in the files of the 
 """
 
 import fcntl
-import itertools
 import os
 import struct
 import tempfile
@@ -35,7 +34,7 @@ def metrics_folder() -> Iterator[str]:
 
 def count_in(folder: str) -> None:
     """Call it in a job process, before the application is loaded."""
-    name = next(name for name in map("job{}".format, itertools.count()) if _lock(Path(folder), name) is not None)
+    name = _take_a_name(Path(folder))
     _delete_gauges(Path(folder), name)
     own_pid = os.getpid()
 
@@ -71,7 +70,8 @@ class AllMetrics:
 
     def _read_files(self) -> list[Metric]:
         for lock_file in self._folder.glob("job*.lock"):
-            if (descriptor := _lock(self._folder, lock_file.stem)) is not None:  # so its process has ended
+            descriptor = _lock(self._folder, lock_file.stem)
+            if descriptor is not None:  # so its process has ended
                 _delete_gauges(self._folder, lock_file.stem)
                 os.close(descriptor)
         for _ in range(_READINGS - 1):
@@ -96,6 +96,14 @@ def _add(total: Metric, of_main: Metric) -> None:
         elif not sample.name.endswith("_created"):
             samples[key] = sample
     total.samples = list(samples.values())
+
+
+def _take_a_name(folder: Path) -> str:
+    """The lock on that name is held until this process ends."""
+    number = 0
+    while _lock(folder, f"job{number}") is None:
+        number += 1
+    return f"job{number}"
 
 
 def _lock(folder: Path, name: str) -> int | None:

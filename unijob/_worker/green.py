@@ -29,7 +29,7 @@ def unpatched() -> Iterator[None]:
 
 
 class _Watcher:
-    """Waits for gevent to be imported, since importing it takes a tenth of a second."""
+    """It waits for gevent to be imported, since importing it takes a tenth of a second."""
 
     def find_spec(self, name: str, path: object, target: object = None) -> None:
         if name == "gevent.events":
@@ -37,6 +37,7 @@ class _Watcher:
 
 
 def _veto(event: object) -> None:
+    """gevent announces each patch, and leaves it out if a subscriber raises this."""
     events = sys.modules["gevent.events"]
     if isinstance(event, events.GeventWillPatchEvent):
         raise events.DoNotPatch

@@ -14,12 +14,15 @@ from unijob._worker.app import App
 # A job process sends these around the part of a run that its timeout covers. The seconds until the kill follow TIMED.
 TIMED, UNTIMED = b"timed ", b"untimed"
 TIMED_OUT = b"out of time"
-"""It is raising `JobTimeout` in the run. If that is never said, another job may be what holds the process up."""
+"""The process is raising `JobTimeout` in the run. If it never says so, another job may be what holds the process up."""
 
 
 @dataclass(frozen=True)
 class Start:
-    """Sent over the pipe, since arguments and the environment would show the URL's password to other programs."""
+    """What a job process needs in order to start.
+
+    It is sent over a socket, since arguments and the environment would show the URL's password to other programs.
+    """
 
     app: App
     path: list[str]
@@ -40,6 +43,7 @@ class Start:
 
 
 def encode_outcome(outcome: Outcome) -> bytes:
+    # A job that has succeeded goes nowhere, so the worker's own copy of its envelope will do.
     changed = None if outcome.kind == "succeeded" else outcome.envelope.dumps()
     return msgspec.json.encode(
         (outcome.kind, changed, outcome.error, outcome.result, outcome.never_began, outcome.host_knows)

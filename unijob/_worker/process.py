@@ -39,14 +39,12 @@ class JobProcess:
         self.start = replace(start, files=str(Path(tempfile.gettempdir(), f"unijob-{os.urandom(12).hex()}")))
         self._mark = os.urandom(12).hex()
         with contextlib.ExitStack() as theirs:
-            self._sockets, descriptors = [], []
+            self._sockets: list[socket.socket] = []
+            descriptors = []
             for _ in range(1 + start.threads):  # the first is for `control`
-                pair = socket.socketpair()
-                for end in pair:
-                    end.setblocking(True)  # the application may have set a default timeout
-                pair[0].setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _READ_TIMEOUT)
-                self._sockets.append(pair[0])
-                descriptors.append(theirs.enter_context(pair[1]).fileno())
+                our_end, their_end = _socket_pair()
+                self._sockets.append(our_end)
+                descriptors.append(theirs.enter_context(their_end).fileno())
             watched, self._lifeline = os.pipe()
             theirs.callback(os.close, watched)
             spawned = time.time()
@@ -61,6 +59,7 @@ class JobProcess:
         self.unfinished: dict[int, float] = {}
         """By slot, when each run began that is going on or has overrun."""
         self.runs_at_end: int | None = None
+        """How many runs were unfinished when `end` was called. It is None until then."""
         self.has_stuck_job = False
         self._ending = threading.RLock()
         with contextlib.suppress(OSError):  # a dead process is found out when its answer is awaited
@@ -103,7 +102,9 @@ class JobProcess:
         code = self._process.returncode
         if self.has_stuck_job and code == -signal.SIGKILL:
             return "was killed, since a job in it did not stop"
-        return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
+        if code < 0:
+            return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+        return f"exited with {code}"
 
     def wait_until_loaded(self) -> bool:
         """Returns False if it has died instead."""
@@ -145,7 +146,8 @@ class JobProcess:
                 return
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(patience)
-            if began := list(self.unfinished.values()):
+            began = list(self.unfinished.values())
+            if began:
                 self._kill_strays(min(began))
             self.kill()
             self._process.wait()
@@ -164,10 +166,20 @@ class JobProcess:
     def _kill_strays(self, since: float) -> None:
         """Kill the programs that an unfinished run started in process groups of their own."""
         descendants: list[psutil.Process] = []
-        with contextlib.suppress(psutil.Error):
-            descendants = self._watched.children(recursive=True) if self.alive else []
+        if self.alive:
+            with contextlib.suppress(psutil.Error):
+                descendants = self._watched.children(recursive=True)
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 began_in_the_run = process.create_time() >= since + self._clock_offset - 2 * _TICK
                 if began_in_the_run and (process in descendants or process.environ().get(_MARK) == self._mark):
                     process.kill()
+
+
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    """The worker's end, whose reads time out, and the job process's."""
+    ours, theirs = socket.socketpair()
+    for end in (ours, theirs):
+        end.setblocking(True)  # the application may have set a default timeout
+    ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _READ_TIMEOUT)
+    return ours, theirs

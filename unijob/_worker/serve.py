@@ -30,7 +30,7 @@ _TICK = 0.1
 _QUIET = 0.6
 # One stop request can arrive twice: from the terminal or systemd, and again from a wrapper that passes it on.
 _ECHO = 0.2
-# For the backend to send its last acknowledgements. With the default grace, a stop fits into the usual 30 s.
+# The adapter has this long for its last acknowledgements. With the default grace, a stop fits into the usual 30 s.
 _FAREWELL = 4.0
 # Any replacement leaves a moment without a process, so the log says so only when that lasts.
 _COMPLAIN_AFTER = 10.0
@@ -41,7 +41,7 @@ def serve(
     start: Start, queues: Sequence[str], processes: int, retirement: Retirement, health: Health, *, burst: bool
 ) -> None:
     adapter, concurrency, grace = start.app.adapter, processes * start.threads, retirement.grace
-    signals: list[float] = []
+    signals: list[float] = []  # when each stop signal came
     stopping = threading.Event()
     _on_signals(lambda number, frame: sys.exit(0))  # nothing runs yet
     with closing(Pool(start, processes, retirement, stopping)) as pool:
@@ -66,22 +66,28 @@ def serve(
             log.info("Stopping once the running jobs have finished. A second signal cuts them off.")
         elif signals:
             log.info("Stopping. Running jobs have %g s to finish, and then go back to their queues.", grace)
-        deadline = time.monotonic() + grace
-        while worker.idle_since() is None and time.monotonic() < deadline:
-            if signals and signals[-1] - signals[0] > _ECHO:
-                break
-            time.sleep(_TICK)
-        if worker.idle_since() is None:
+        if not _jobs_end_within(grace, worker, signals):
             pool.abort()
         wait([backend], _FAREWELL)
     _on_signals(signal.SIG_IGN)  # Python drops its handlers while it exits
     if not backend.done():
         log.warning("The broker does not answer. It will hand out again what was not acknowledged.")
         logging.shutdown()
-        os._exit(0)  # the backend's threads would keep the process alive
+        os._exit(0)  # the adapter's threads would keep the process alive
     backend.result()
     if pool.broken:
         raise pool.broken
+
+
+def _jobs_end_within(grace: float, worker: Worker, signals: list[float]) -> bool:
+    """Wait for the running jobs, until the grace is over or a second signal comes."""
+    deadline = time.monotonic() + grace
+    while worker.idle_since() is None:
+        signalled_again = bool(signals) and signals[-1] - signals[0] > _ECHO
+        if signalled_again or time.monotonic() >= deadline:
+            return False
+        time.sleep(_TICK)
+    return True
 
 
 def _on_signals(handler: Callable[[int, FrameType | None], object] | signal.Handlers) -> None:
@@ -90,7 +96,7 @@ def _on_signals(handler: Callable[[int, FrameType | None], object] | signal.Hand
 
 
 def _in_background(adapter: Adapter, worker: Worker) -> Future[None]:
-    """Run the backend's worker off the main thread, which keeps the signals."""
+    """Run the adapter's loop off the main thread, which keeps the signals."""
     future: Future[None] = Future()
 
     def work() -> None:
@@ -107,7 +113,7 @@ def _in_background(adapter: Adapter, worker: Worker) -> Future[None]:
 
 
 class _ProcessWatch:
-    """Says in the log when the worker has had no process that can run a job for a while."""
+    """It says in the log when the worker has had no process that can run a job for a while."""
 
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
@@ -133,7 +139,7 @@ class _ProcessWatch:
 
 
 class _Drained:
-    """Tells when nothing has been due or running for a moment. It raises if the store can never be read."""
+    """It tells when nothing has been due or running for a moment. It raises if the store can never be read."""
 
     def __init__(self, adapter: Adapter, worker: Worker) -> None:
         self._adapter = adapter
@@ -149,7 +155,7 @@ class _Drained:
         try:
             if worker.idle_since() is None or busy(self._adapter, worker.unpaused()):
                 self._last_busy = time.monotonic()
-        except BrokerError:  # the backend's worker logs it, and reconnects
+        except BrokerError:  # the adapter's loop logs it, and reconnects
             self._last_busy = time.monotonic()
         idle_since = worker.idle_since()
         return idle_since is not None and time.monotonic() - max(idle_since, self._last_busy) > _QUIET

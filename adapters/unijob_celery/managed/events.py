@@ -24,7 +24,7 @@ from unijob._threads import Periodic
 from unijob.adapter import Answer
 from unijob.errors import BrokerError
 from unijob_engine.consumer import Delivery
-from unijob_engine.loop import Reporter
+from unijob_engine.loop import MonitorReporter
 
 _SEND_EVERY = 0.1
 _HEARTBEAT_EVERY = 2.0
@@ -34,7 +34,7 @@ _FAREWELL = 1.0
 _TRANSIENT = 1
 
 
-class _Job(msgspec.Struct):
+class _ShownFields(msgspec.Struct):
     """The fields of an envelope that an event shows."""
 
     id: str
@@ -42,10 +42,10 @@ class _Job(msgspec.Struct):
     attempt: int = 1
 
 
-_read_job = msgspec.json.Decoder(_Job).decode
+_read_job = msgspec.json.Decoder(_ShownFields).decode
 
 
-class EventReporter(Reporter):
+class EventReporter(MonitorReporter):
     def __init__(self, namespace: str, connect: Callable[[], Any]) -> None:
         """`connect` gives a new kombu connection to the broker."""
         self._connect = connect

@@ -25,7 +25,8 @@ class CeleryFormat(RedisFormat):
 
     def ready_key(self, queue: str, priority: int) -> str:
         # kombu's lists, with `priority_steps` of 0 to 9.
-        return f"{self.namespace}:{queue}:ready" + (f"{Channel.sep}{priority}" if priority else "")
+        key = f"{self.namespace}:{queue}:ready"
+        return key if priority == 0 else f"{key}{Channel.sep}{priority}"
 
     def pushes(self, key: str, envelopes: Sequence[Envelope]) -> list[Command]:
         queue = self.ready_key(envelopes[0].queue, 0)

@@ -9,7 +9,7 @@ from unijob_celery.message import TASK
 from unijob_engine.consumer import Delivery
 
 
-class _Stored(msgspec.Struct):
+class _KombuMessage(msgspec.Struct):
     """A message as kombu stores it in a Redis list. msgspec takes the body's base64 off."""
 
     body: bytes
@@ -26,7 +26,7 @@ class _Canvas(msgspec.Struct):
     chord: None = None
 
 
-_decode_stored = msgspec.json.Decoder(_Stored).decode
+_decode_stored = msgspec.json.Decoder(_KombuMessage).decode
 _decode_body = msgspec.json.Decoder(tuple[tuple[str], dict[str, None], _Canvas]).decode
 
 

@@ -13,7 +13,8 @@ def from_url(url: BackendURL, prefix: str | None) -> RabbitMQEngine:
 
 
 def _format(envelope: Envelope, queue: str) -> Rendered:
-    return render(envelope, queue, {"broker_priority": 9 - envelope.priority}), {}, {}
+    body = render(envelope, queue, {"broker_priority": 9 - envelope.priority})  # RabbitMQ runs the largest first
+    return body, {}, {}  # Dramatiq needs no headers and no properties
 
 
 def _work(engine: RabbitMQEngine, worker: Worker) -> None:

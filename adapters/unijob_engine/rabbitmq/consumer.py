@@ -2,7 +2,7 @@
 
 Their own consumers hold messages for each queue apart, where they wait behind a long job while other workers are idle.
 They also pass each message and each acknowledgement between threads, which takes longer than a short job. Here the
-thread that is free reads the socket, and another only keeps the connection alive while all are busy.
+thread that has a slot reads the socket, and another only keeps the connection alive while all are busy.
 """
 
 import logging
@@ -113,7 +113,7 @@ class AmqpConsumer(Consumer):
                 self._give_back(connection, delivery)
 
     def _subscribe(self) -> Connection:
-        """Only a free thread does this: a message that waited behind a long job would time out in turn."""
+        """Only a thread with a slot does this: a message that waited behind a long job would time out in turn."""
         self._engine.declare(self.worker.queues)
         connection = self._connection = Connection(self._engine.address, heartbeat=self._engine.address.heartbeat)
         connection.open()
@@ -184,7 +184,7 @@ class AmqpConsumer(Consumer):
 
     @contextmanager
     def _connected(self) -> Iterator[Connection | None]:
-        """After an error, RabbitMQ has every message back, and the next free thread connects again."""
+        """After an error, RabbitMQ has every message back, and the next thread with a slot connects again."""
         with self._talking:
             try:
                 with self._translating:

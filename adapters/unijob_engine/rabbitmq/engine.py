@@ -31,6 +31,7 @@ class RabbitMQEngine(RabbitMQQueues):
         super().__init__(url, [Address.of(url)], Topology(self.namespace))
         self._format, self._work = format, work
         self._back_by = 0.0
+        """By this time, every job that was sent to the front after a wait is in its queue."""
 
     def capabilities(self, queue: str) -> Capabilities:
         return _CAPABILITIES
@@ -43,7 +44,6 @@ class RabbitMQEngine(RabbitMQQueues):
 
     def send_to_front(self, envelope: Envelope, wait: float, headers: dict[str, Any]) -> None:
         """Send a job that has had its turn, so that it need not queue up again."""
-
         due = time.time() + wait if wait else 0
         self._back_by = max(self._back_by, due + 1)
         self._publish(

@@ -34,11 +34,13 @@ _ENDED_KEPT_MS = 24 * 3600 * 1000
 
 
 @dataclass(eq=False)
-class _Run:
+class _TrackedRun:
     payload: str = field(repr=False)
     orphaned: bool = False
+    """Whether its channel is gone, so that RabbitMQ will deliver its message again."""
     ended: bool = False
     settled: bool = False
+    """Whether its outcome is stored."""
 
 
 class Redeliveries:
@@ -47,7 +49,7 @@ class Redeliveries:
     def __init__(self, engine: RabbitMQEngine) -> None:
         self._engine = engine
         self._changed = threading.Condition()
-        self._runs: set[_Run] = set()
+        self._runs: set[_TrackedRun] = set()
         self._closed = False
         self._thread = threading.Thread(target=self._keep_markers, name="unijob-markers", daemon=True)
 
@@ -64,7 +66,7 @@ class Redeliveries:
         self, reservation: Reservation, delivery: Delivery, payload: str, in_touch: Callable[[Delivery], bool]
     ) -> Answer:
         """`in_touch` tells whether the message's channel is still open."""
-        run = _Run(payload)
+        run = _TrackedRun(payload)
         with self._changed:
             if not in_touch(delivery):
                 return Answer()  # RabbitMQ has it back
@@ -86,7 +88,7 @@ class Redeliveries:
                 run.orphaned = True
             self._changed.notify_all()
 
-    def _execute(self, reservation: Reservation, delivery: Delivery, run: _Run) -> Answer:
+    def _execute(self, reservation: Reservation, delivery: Delivery, run: _TrackedRun) -> Answer:
         message = delivery.token
         crashes = (message.headers or {}).get(_CRASHES)
         if not isinstance(crashes, int):
@@ -107,7 +109,7 @@ class Redeliveries:
         return answer
 
     def _send_to_front(self, payload: str, wait: float, crashes: int) -> bool:
-        """Returns whether it is an envelope."""
+        """Returns False, and sends nothing, if the payload is no envelope."""
         try:
             envelope = Envelope.loads(payload)
         except UnreadableMessage:
@@ -115,11 +117,13 @@ class Redeliveries:
         self._engine.send_to_front(envelope, wait, {_CRASHES: crashes})
         return True
 
-    def _markers(self, run: _Run) -> list[str]:
+    def _markers(self, run: _TrackedRun) -> list[str]:
         return [self._engine.topology.marker(kind, digest(run.payload.encode())) for kind in ("running", "ended")]
 
-    def _look_up(self, run: _Run) -> str | None:
-        """In this order, since a run is marked as ended before it is unmarked as running."""
+    def _look_up(self, run: _TrackedRun) -> str | None:
+        """Which marker the run has, if any. They are looked up in this order, since
+        a run is marked as ended before it is unmarked as running.
+        """
         running, ended = self._markers(run)
         with self._engine.pool.acquire() as connection, connection.side_channel() as channel:
             with suppress(amqp.exceptions.NotFound):
@@ -145,7 +149,7 @@ class Redeliveries:
                     return
                 self._pause()
 
-    def _mark(self, connection: Connection, run: _Run) -> None:
+    def _mark(self, connection: Connection, run: _TrackedRun) -> None:
         running, ended = self._markers(run)
         with connection.side_channel() as channel, suppress(amqp.exceptions.ResourceLocked):
             if not run.ended:
@@ -158,9 +162,10 @@ class Redeliveries:
                 self._runs.remove(run)
             channel.queue_delete(running)
 
-    def _orphans(self, *, wait: bool) -> list[_Run]:
+    def _orphans(self, *, wait: bool) -> list[_TrackedRun]:
         with self._changed:
-            self._changed.wait_for(lambda: not wait or self._closed or any(run.orphaned for run in self._runs))
+            if wait:
+                self._changed.wait_for(lambda: self._closed or any(run.orphaned for run in self._runs))
             return [run for run in self._runs if run.orphaned]
 
     def _pause(self) -> None:

@@ -36,7 +36,7 @@ class RedisFormat(ABC):
         return [envelope_in(item) or item for item in items]
 
     def message(self, key: str, item: bytes) -> bytes:
-        """All that is stored of an item, to park it as unreadable."""
+        """Everything that the backend stores of an item, for parking it as unreadable."""
         return item
 
     def deletes(self, key: str, item: bytes) -> Sequence[Command]:
@@ -50,4 +50,4 @@ class RedisFormat(ABC):
         """Add the commands that undo `on_park`."""
 
     def destroy(self) -> None:
-        """Delete what the backend's worker has left in the namespace."""
+        """Delete what was written for the backend's monitors in the namespace."""

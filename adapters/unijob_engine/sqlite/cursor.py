@@ -24,7 +24,8 @@ _TABLES = {
 
 _LAST_ID = 2**63 - 1
 
-Row = tuple[float, int, bytes]
+QueuedRow = tuple[float, int, bytes]
+"""A row's priority or due time, its id, and its message."""
 
 
 @dataclass
@@ -32,7 +33,7 @@ class SqlCursor:
     writing: Callable[[], AbstractContextManager[Any]]
     table: str
     queue: str
-    """As the table has it."""
+    """The queue's name as the table has it."""
     read: Callable[[bytes, float], Waiting]
     _abandoned_at = 0.0
 
@@ -41,31 +42,43 @@ class SqlCursor:
         return self.table != "task"
 
     def heads(self) -> list[Waiting]:
-        found: list[tuple[Row, Waiting]] = []
+        """The first message of each priority, or the one that is due first."""
+        heads = []
+        after: QueuedRow | None = None
         for _ in range(1 if self.timed else PRIORITY_LEVELS):
-            if not (first := self.page((found[-1][0][0], _LAST_ID, b"") if found else None, 1)):
+            page = self.page(after, 1)
+            if not page:
                 break
-            found += first
-        return [waiting for _, waiting in found]
+            [(row, waiting)] = page
+            heads.append(waiting)
+            after = (row[0], _LAST_ID, b"")  # past all others of that priority
+        return heads
 
     def size(self) -> int:
         with self.writing() as db:
             return int(db.execute(f"select count(*) from {self.table} where queue = ?", (self.queue,)).fetchone()[0])
 
-    def page(self, after: Row | None, most: int) -> list[tuple[Row, Waiting]]:
+    def page(self, after: QueuedRow | None, most: int) -> list[tuple[QueuedRow, Waiting]]:
         data, rank, way = _TABLES[self.table]
         select = f"select {rank}, id, cast({data} as blob) from {self.table} where queue = :queue"
         order = f"order by {rank} {way}, id limit :most"
-        # Two queries, so that each can use the index.
-        beyond = [f"and {rank} = :rank and id > :id", f"and {rank} {'<' if way == 'desc' else '>'} :rank"]
-        given = {"queue": self.queue, "most": most, "rank": after and after[0], "id": after and after[1]}
+        given: dict[str, object] = {"queue": self.queue, "most": most}
+        queries = [f"{select} {order}"]
+        if after:
+            given["rank"], given["id"], _ = after
+            beyond = "<" if way == "desc" else ">"
+            # Two queries, so that each can use the index.
+            queries = [
+                f"{select} and {rank} = :rank and id > :id {order}",
+                f"{select} and {rank} {beyond} :rank {order}",
+            ]
         with self.writing() as db:
-            queries = [f"{select} {more} {order}" for more in (beyond if after else [""])]
             rows = up_to_bytes(islice((row for query in queries for row in db.execute(query, given)), most))
         return [(row, self.read(row[2], row[0])) for row in rows]
 
-    def set_aside(self, after: Row | None, handles: Sequence[Row]) -> list[int]:
-        self._abandoned_at, taken = time.time() + ASIDE, []
+    def set_aside(self, after: QueuedRow | None, handles: Sequence[QueuedRow]) -> list[int]:
+        self._abandoned_at = time.time() + ASIDE
+        taken = []
         # SQLite gives a deleted row's id to the next, so that alone could name another message by now.
         delete = f"delete from {self.table} where id = ? and cast({_TABLES[self.table][0]} as blob) = ?"
         with self.writing() as db:
@@ -77,7 +90,7 @@ class SqlCursor:
                     taken.append(place)
         return taken
 
-    def drop(self, handles: Sequence[Row]) -> None:
+    def drop(self, handles: Sequence[QueuedRow]) -> None:
         with self.writing() as db:
             db.execute("delete from unijob_moving where queue = ? and expiry = ?", (self.queue, self._abandoned_at))
 
@@ -91,7 +104,8 @@ def up_to_bytes(rows: Iterable[Any]) -> list[Any]:
     taken, size = [], 0
     for row in rows:
         taken.append(row)
-        if (size := size + len(row[-1])) >= BATCH_BYTES:
+        size += len(row[-1])
+        if size >= BATCH_BYTES:
             break
     return taken
 

@@ -36,6 +36,7 @@ from unijob_engine.sqlite.file import SqliteFile, url_of
 from unijob_engine.sqlite.leases import EXPIRED, SqliteLeases, moment
 
 _MOVED_AT_ONCE = 500
+_LAST_ID = 2**63 - 1
 
 _LEASES = SqliteLeases("unijob_leases", "unijob_crashes", "(:digest, :name, 1)")
 _COUNTS = """select
@@ -80,7 +81,8 @@ class SqliteEngine(Adapter):
     def resend(self, envelopes: Sequence[Envelope], *, front: bool = False) -> None:
         ready, delayed = [], []
         for envelope in envelopes:
-            if envelope.run_at and (due := envelope.run_at.timestamp()) > time.time():
+            due = envelope.run_at.timestamp() if envelope.run_at else 0
+            if due > time.time():
                 delayed.append((self._name(envelope.queue), due, envelope.dumps().encode()))
             else:
                 ready.append(self._task(envelope))
@@ -98,7 +100,8 @@ class SqliteEngine(Adapter):
 
     def queues(self) -> list[str]:
         with self._file.looking() as db:
-            return [queue for (name,) in db.execute(_QUEUES) if (queue := self._queue(name))]
+            queues = [self._queue(name) for (name,) in db.execute(_QUEUES)]
+        return [queue for queue in queues if queue]
 
     def prefixes(self) -> list[str]:
         with self._file.looking() as db:
@@ -115,21 +118,29 @@ class SqliteEngine(Adapter):
 
     def sweep_parked(self, visit: Callable[[Parked], bool]) -> None:
         with self._file.looking() as db:
-            id, [last] = 0, db.execute("select max(id) from unijob_failed").fetchone()
-        while last:
+            [last] = db.execute("select max(id) from unijob_failed").fetchone()
+        if last is None:
+            return
+        id = 0
+        while True:  # only up to `last`, so that a job which is retried and fails again is not met twice
             with self._file.reading() as db:
-                if not (row := db.execute(_NEXT_PARKED, (id, last)).fetchone()):
-                    return
+                row = db.execute(_NEXT_PARKED, (id, last)).fetchone()
+            if not row:
+                return
             id = row[0]
             self._visit(row, visit)
 
     def parked_page(self, after: str, most: int) -> tuple[list[Parked], str]:
-        with self._file.looking() as db:
-            rows = db.execute(_PARKED_BEFORE, (offset(after) or 2**63 - 1, f"{self.namespace}:", most + 1)).fetchall()
+        before = offset(after) or _LAST_ID
+        with self._file.looking() as db:  # one row more tells whether another page follows
+            rows = db.execute(_PARKED_BEFORE, (before, f"{self.namespace}:", most + 1)).fetchall()
         found = [Parked.loads(record, name.partition(":")[2]) for _, name, record in rows[:most]]
-        return found, str(rows[most - 1][0]) if len(rows) > most else ""
+        if len(rows) <= most:
+            return found, ""
+        return found, str(rows[most - 1][0])
 
     def find_parked(self, id: str, visit: Callable[[Parked], bool]) -> None:
+        # An index holds each record's first 45 bytes, which reach to the end of one of unijob's own ids.
         start = f'{{"v":1,"id":"{id}"'.encode()[:45]
         with self._file.looking() as db:
             rows = db.execute(_PARKED_BY_START, (start, start + b"\xff")).fetchall()
@@ -138,12 +149,15 @@ class SqliteEngine(Adapter):
 
     def _visit(self, row: tuple[int, str, bytes], visit: Callable[[Parked], bool]) -> None:
         id, name, record = row
-        if (queue := self._queue(name)) and visit(Parked.loads(record, queue)):
+        queue = self._queue(name)
+        if queue and visit(Parked.loads(record, queue)):
             with self._file.writing() as db:
                 db.execute("delete from unijob_failed where id = ?", (id,))
 
     def sweep_waiting(self, queues: Sequence[str], choose: Choose, move: Move) -> None:
-        for queue in queues if self._file.path.exists() else ():
+        if not self._file.path.exists():  # writing would make the file
+            return
+        for queue in queues:
             cursors.sweep(self._cursors(queue, self._file.writing), choose, move)
 
     def browse(self, queue: str, *, delayed: bool) -> Iterator[Waiting]:
@@ -164,7 +178,9 @@ class SqliteEngine(Adapter):
 
     def verdict(self, queues: Sequence[str]) -> Verdict:
         path = self._file.path
-        return Verdict(True, None if path.exists() else f"There is no file {path} yet; check the path.")
+        if path.exists():
+            return Verdict(True)
+        return Verdict(True, f"There is no file {path} yet; check the path.")
 
     def store(self) -> str:
         return url_of(self._file.path)
@@ -234,5 +250,6 @@ class SqliteEngine(Adapter):
         return f"{self.namespace}:{queue}"
 
     def _queue(self, name: str) -> str | None:
+        """The queue that a table's name for it stands for, or None if that is of another namespace."""
         namespace, _, queue = name.partition(":")
         return queue if namespace == self.namespace else None

@@ -49,8 +49,12 @@ class SqliteFile:
         self._guard = ClosedAtFork(self._close)
 
     def looking(self) -> AbstractContextManager[sqlite3.Connection]:
-        """Makes no file, or a mistyped path would pass for a drained queue. One that cannot be made still fails."""
-        if self._connection or not os.access(self.path.parent, os.W_OK | os.X_OK) or self.path.exists():
+        """Like `reading`, but it makes no file, or a mistyped path would pass for a drained queue.
+
+        A file that could not be made still fails.
+        """
+        can_be_made = os.access(self.path.parent, os.W_OK | os.X_OK)
+        if self._connection or self.path.exists() or not can_be_made:
             return self.reading()
         empty = sqlite3.connect(":memory:")
         empty.executescript(";".join(_SCHEMA))
@@ -99,7 +103,7 @@ class SqliteFile:
 
 
 def url_of(path: Path) -> str:
-    """As SQLAlchemy takes it."""
+    """The file's URL, as SQLAlchemy takes it."""
     return f"sqlite:///{quote(str(path.absolute()))}"
 
 
@@ -112,7 +116,8 @@ def _insist(connection: sqlite3.Connection, statements: Sequence[str], deadline:
             return
         except sqlite3.OperationalError as error:
             connection.rollback()
-            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+            is_busy = error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY  # the upper bits only say which kind
+            if not is_busy or time.monotonic() > deadline:
                 raise
             time.sleep(0.001)
 

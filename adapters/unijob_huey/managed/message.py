@@ -6,17 +6,17 @@ from unijob.adapter import Envelope
 from unijob_engine.consumer import Delivery
 
 
-class Message(msgspec.Struct):
+class HueyMessage(msgspec.Struct):
     id: str
     name: str
     args: tuple[str]
 
 
-_decode = msgspec.json.Decoder(Message).decode
+_decode = msgspec.json.Decoder(HueyMessage).decode
 
 
 def render(envelope: Envelope) -> bytes:
-    return msgspec.json.encode(Message(envelope.id, envelope.job, (envelope.dumps(),)))
+    return msgspec.json.encode(HueyMessage(envelope.id, envelope.job, (envelope.dumps(),)))
 
 
 def read(delivery: Delivery) -> str:

@@ -59,14 +59,18 @@ class RQFormat(RedisFormat):
 
     def message(self, key: str, item: bytes) -> bytes:
         fields = self.fields(item)
-        whole = {name.decode(errors="replace"): value for name, value in fields.items()}
-        return fields.get(ENVELOPE.encode()) or (msgspec.json.encode(whole) if whole else item)
+        if not fields:
+            return item
+        if envelope := fields.get(ENVELOPE.encode()):
+            return envelope
+        return msgspec.json.encode({name.decode(errors="replace"): value for name, value in fields.items()})
 
     def fields(self, id: bytes) -> dict[bytes, bytes]:
         fields: Any = self.client.hgetall(_JOB_KEY + id)
         return dict(fields)
 
     def on_park(self, pipe: Pipeline, field: str, parked: Parked) -> None:
+        """A stand-in shows the job in RQ's failed registry, and requeuing that retries the job."""
         queue = self.rq_queue(parked.queue, _SHOWN_PRIORITY)
         job = describe(PARKED + field, parked.job or "unreadable", queue.name, JobStatus.FAILED, self.client)
         job.save(pipeline=pipe)

@@ -23,7 +23,7 @@ from rq.worker_registration import clean_worker_registry
 from unijob._threads import Periodic
 from unijob.adapter import PRIORITIES, Answer
 from unijob_engine.consumer import Delivery
-from unijob_engine.loop import Reporter
+from unijob_engine.loop import MonitorReporter
 from unijob_engine.redis.engine import RedisEngine
 from unijob_rq.managed.format import RQFormat
 
@@ -33,7 +33,7 @@ _TIDY_EVERY = 600.0
 _FAREWELL = 1.0
 
 
-class RQReporter(Reporter):
+class RQReporter(MonitorReporter):
     """RQ sees one worker for each `unijob worker`, however many jobs that runs at once."""
 
     def __init__(self, engine: RedisEngine, format: RQFormat, queues: Sequence[str]) -> None:
