@@ -264,13 +264,20 @@ def test_a_result_says_that_an_unknown_job_was_parked(job_queue):
     assert (found.state, found.error.type) == ("failed", "UnknownJob")
 
 
-def test_a_result_says_that_a_parked_job_was_discarded(featured):
+def test_the_results_of_a_parked_job_and_its_flow_follow_a_refused_retry_and_a_discard(featured, monkeypatch):
+    def resend(envelopes, front=False):
+        raise BrokerError("it is down")
+
     site = featured("huey+sqlite")
-    sent = jobs.brief.enqueue("fails", "not a number")
+    flow = chain(jobs.brief.prepare("fails", "not a number")).enqueue()
     site.drain()
-    assert unijob.result(sent.id).state == "failed"
-    failed.discard(site.adapter, failed.Selection([sent.id]), failed.Removal())
-    assert unijob.result(sent.id).state == "discarded"
+    ids = flow.id, site.parked()[0].id
+    with monkeypatch.context() as patched, pytest.raises(BrokerError):
+        patched.setattr(site.adapter, "resend", resend)
+        failed.retry(site.adapter, failed.Selection(), failed.Removal())
+    assert [unijob.result(id).state for id in ids] == ["failed", "failed"]
+    failed.discard(site.adapter, failed.Selection(), failed.Removal())
+    assert [unijob.result(id).state for id in ids] == ["discarded", "discarded"]
 
 
 def test_on_rabbitmq_a_cancel_reads_no_parked_job_and_the_next_reading_drops_it(featured, monkeypatch):

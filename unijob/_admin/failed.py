@@ -16,10 +16,13 @@ from unijob._admin.lock import exclusively
 from unijob._config.settings import settings
 from unijob._enqueue.routing import send_again
 from unijob._features.cancel.requests import Requests, names_of
+from unijob._features.flows.advancing import show_parked
+from unijob._features.flows.plan import Plan
+from unijob._features.results import records
 from unijob._middleware import installed
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Parked
-from unijob.errors import MissingKey, StoreError, UnijobError, UnreadableMessage
+from unijob.errors import BrokerError, MissingKey, StoreError, UnijobError, UnreadableMessage
 
 PAGE = 200
 UNREADABLE = "?"
@@ -133,11 +136,29 @@ def retry(adapter: Adapter, selection: Selection, removal: Removal) -> None:
             return False
         for middleware in installed():
             middleware.before_retry(envelope)
-        send_again(adapter, envelope)
+        try:
+            send_again(adapter, envelope)
+        except BrokerError:
+            _show_as_still_parked(envelope)
+            raise
         return True
 
     with _dropping_the_cancelled(adapter) as stands:
         _remove(adapter, selection, lambda parked: stands(parked) and send(parked), removal)
+
+
+def _show_as_still_parked(envelope: Envelope) -> None:
+    """Its result and its flow were told of the retry before the send, since a worker may be quick."""
+    with suppress(UnijobError):
+        store = settings().opened_store
+        if not store:
+            return
+        records.amend(store, envelope.id, ["waiting"], state="failed")
+        if envelope.flow:
+            plan, at = Plan.of(envelope)
+            if plan.exists():
+                plan.note_parked(at, envelope.id)
+                show_parked(plan)
 
 
 def discard(adapter: Adapter, selection: Selection, removal: Removal) -> None:

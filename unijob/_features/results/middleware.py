@@ -78,7 +78,8 @@ class Results(StoreMiddleware):
         with suppress(UnijobError):
             store = _store_of_result(parked.job) if parked.job else None
             if store:
-                records.amend(store, parked.id, ["failed"], state="discarded", cancelled=cancelled)
+                # It says "waiting" if a command was killed as it retried the job.
+                records.amend(store, parked.id, ["failed", "waiting"], state="discarded", cancelled=cancelled)
 
 
 def _store_of_result(name: str) -> Store | None:
