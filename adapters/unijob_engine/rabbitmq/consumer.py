@@ -79,8 +79,8 @@ class AmqpConsumer(Consumer):
                     if self._resting:
                         self._resting = False
                         self._consume(connection, self.worker.unpaused())
-                    if not self._arrived:
-                        connection.read()
+                    while not self._arrived and connection.read():  # more may be buffered than the socket shows
+                        pass
                     if self._arrived:
                         return self._arrived.popleft()
                     descriptor = connection.fileno()
