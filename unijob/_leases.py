@@ -27,7 +27,8 @@ class Reaper:
 
     def reap(self, requeue: Callable[[Collection[str]], Collection[str]], own: Collection[str] = ()) -> None:
         """`requeue` takes back the leases with these tokens if they are expired, and returns the other expired ones."""
-        known, self._expired_since = self._expired_since, {}  # after an error, the grace begins again
+        known = self._expired_since
+        self._expired_since = {}  # after an error, the grace begins again
         began = time.monotonic()
         overdue = [token for token, since in known.items() if began - since >= timings.grace and token not in own]
         expired = requeue(overdue)

@@ -42,9 +42,11 @@ _DERIVED = ("orig_", "maint_", "himport_")
 
 def connect(url: BackendURL, scheme: str, connect_timeout: float, timeout: float) -> redis.Redis:
     """A client for the URL. It opens its connections when first used, and anew after a fork."""
-    location, query = url.location.partition("?")[0], dict(url.query)
+    location = url.location.partition("?")[0]
+    query = dict(url.query)
     has_database = re.fullmatch(r"(/[0-9]*/?)?", url.path)
-    if scheme in ("unix", "redis+socket") or not (url.host or has_database):
+    is_a_file = not url.host and not has_database  # as in redis:///run/redis.sock
+    if scheme in ("unix", "redis+socket") or is_a_file:
         if has_database:
             raise ConfigurationError(f"{url} names no socket; write it as {url.scheme}:///run/redis.sock?db=0")
         scheme = "unix"
@@ -93,8 +95,8 @@ def copy_of(client: redis.Redis, connect_timeout: float, timeout: float) -> redi
                     pool.disconnect(inuse_connections=False)
                 raise redis.ConnectionError("READONLY: the server is a replica") from error
 
-    ours = redis.ConnectionPool(Connection, 2**31, **settings)
-    owner = weakref.ref(ours)
+    ours = redis.ConnectionPool(Connection, max_connections=2**31, **settings)
+    owner = weakref.ref(ours)  # a circle would keep the sockets open until a garbage collection
     return redis.Redis(connection_pool=ours)
 
 
@@ -117,7 +119,7 @@ class DrainingRedis(redis.Redis):
         try:
             return super().execute_command(*command, **options)  # type: ignore[no-untyped-call]
         except OutOfMemoryError:
-            if command[0] in ("EVAL", "EVALSHA"):
+            if command[0] in ("EVAL", "EVALSHA"):  # a script cannot run another
                 raise
             return _run_when_full(self, [command])[0]
 
@@ -128,6 +130,7 @@ class DrainingRedis(redis.Redis):
 class _DrainingPipeline(Pipeline):
     def execute(self, raise_on_error: bool = True) -> list[Any]:
         commands = [command for command, _ in self.command_stack]
+        # The attribute hides a method of the same name, which is all that a type checker sees.
         atomic = vars(self)["transaction"] or self.explicit_transaction
         try:
             return super().execute(raise_on_error)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, takewhile
 from typing import Any, Protocol
 
-from unijob.adapter import Choose, Move, Waiting
+from unijob.adapter import Choose, Envelope, Move, Waiting
 
 ASIDE = 60.0
 BATCH = 500
@@ -37,7 +37,7 @@ class MessageCursor(Protocol):
         """
 
     def set_aside(self, after: Any, handles: Sequence[Any]) -> list[int]:
-        """Returns the places in `handles` of those that no worker has taken meanwhile."""
+        """Take these from the workers' reach, and return the places in `handles` of those that were still there."""
 
     def drop(self, handles: Sequence[Any]) -> None:
         """Delete what is set aside."""
@@ -47,10 +47,12 @@ class MessageCursor(Protocol):
 
 
 def browse(cursors: Sequence[MessageCursor], *, delayed: bool) -> Iterator[Waiting]:
-    """See `unijob.adapter.Browsing`."""
+    """One queue's ready messages, or its delayed ones. See `unijob.adapter.Browsing`."""
     for cursor in cursors:
-        messages = _messages(cursor) if cursor.timed or not delayed else iter(())
-        if cursor.timed and not delayed:
+        if delayed and not cursor.timed:
+            continue
+        messages = _messages(cursor)
+        if cursor.timed and not delayed:  # those that are due come first
             messages = takewhile(lambda waiting: not waiting.delayed, messages)
         yield from (waiting for waiting in messages if waiting.delayed == delayed)
 
@@ -66,9 +68,14 @@ def due_later(cursors: Sequence[MessageCursor]) -> int:
 
 
 def _messages(cursor: MessageCursor) -> Iterator[Waiting]:
-    unseen, after = cursor.size(), None  # so that producers cannot keep this going
-    while unseen > 0 and (page := cursor.page(after, _PAGE)):
-        unseen, after = unseen - len(page), page[-1][0]
+    unseen = cursor.size()  # so that producers cannot keep this going
+    after = None
+    while unseen > 0:
+        page = cursor.page(after, _PAGE)
+        if not page:
+            return
+        unseen -= len(page)
+        after, _ = page[-1]
         yield from (waiting for _, waiting in page if waiting)
 
 
@@ -76,16 +83,35 @@ def sweep(cursors: Sequence[MessageCursor], choose: Choose, move: Move) -> None:
     """Go through one queue, which has a cursor for each place that its jobs wait in."""
     cursors[0].put_back()
     for cursor in cursors:
-        unseen, after = cursor.size(), None  # so that producers cannot keep this going
-        while unseen > 0 and (page := cursor.page(after, min(unseen, BATCH))):
-            unseen -= len(page)
-            chosen = [(handle, choose(waiting) if waiting else None) for handle, waiting in page]
-            if wanted := [(handle, envelope) for handle, envelope in chosen if envelope]:
-                try:
-                    taken = [wanted[place] for place in cursor.set_aside(after, [handle for handle, _ in wanted])]
-                    move([envelope for _, envelope in taken])
-                except BaseException:
-                    cursor.put_back()
-                    raise
-                cursor.drop([handle for handle, _ in taken])
-            after = next((handle for handle, envelope in reversed(chosen) if not envelope), after)
+        _sweep_one(cursor, choose, move)
+
+
+def _sweep_one(cursor: MessageCursor, choose: Choose, move: Move) -> None:
+    unseen = cursor.size()  # so that producers cannot keep this going
+    last_to_stay = None
+    while unseen > 0:
+        after = last_to_stay
+        page = cursor.page(after, min(unseen, BATCH))
+        if not page:
+            return
+        unseen -= len(page)
+        wanted = []
+        for handle, waiting in page:
+            envelope = choose(waiting) if waiting else None
+            if envelope:
+                wanted.append((handle, envelope))
+            else:
+                last_to_stay = handle
+        if wanted:
+            _move_batch(cursor, after, wanted, move)
+
+
+def _move_batch(cursor: MessageCursor, after: Any, wanted: list[tuple[Any, Envelope]], move: Move) -> None:
+    try:
+        places = cursor.set_aside(after, [handle for handle, _ in wanted])
+        taken = [wanted[place] for place in places]
+        move([envelope for _, envelope in taken])
+    except BaseException:
+        cursor.put_back()
+        raise
+    cursor.drop([handle for handle, _ in taken])

@@ -15,7 +15,7 @@ ID_AT = 17
 
 
 def key_of(parked: Parked) -> str:
-    """A new one for each failure, so that removing one never removes a later one of the same job."""
+    """Each failure gets a new key, so that removing one record never removes a later one of the same job."""
     return f"{time.time_ns():016x}-{parked.id}"
 
 
@@ -24,7 +24,8 @@ def oldest_first(scan: Callable[[], Iterable[Key]]) -> Iterator[Key]:
 
     `scan` gives them in any order. It is repeated, so that only so many are in memory.
     """
-    newest, done = max(scan(), default=None), None
+    newest = max(scan(), default=None)
+    done = None  # the last key that was given
     while newest and done != newest:
         page = heapq.nsmallest(_HELD, (key for key in scan() if key <= newest and (not done or done < key)))
         yield from dict.fromkeys(page)  # Redis may give one twice

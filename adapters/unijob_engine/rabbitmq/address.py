@@ -19,7 +19,7 @@ class Address:
     password: str = field(repr=False)
     vhost: str
     heartbeat: int
-    """For a worker's connection. Nothing reads a producer's while it is idle, so that one has none."""
+    """The seconds between a worker's heartbeats. A producer has none, since nothing reads its idle connection."""
     tls: dict[str, Any] | bool
     """py-amqp's `ssl` argument, or a ready `context`. From a URL, the certificate and the host's name are checked."""
     login_method: str | None = None

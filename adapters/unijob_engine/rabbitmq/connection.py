@@ -29,9 +29,9 @@ log = logging.getLogger("unijob")
 
 ERRORS = (amqp.exceptions.AMQPError, OSError)
 _LONGEST_REST = 60.0  # firewalls forget a silent connection without telling either end
-_MOMENT = 0.02
-_WARM = 0.01
-_KEPT = 8
+_MOMENT = 0.02  # how long a reader waits for the rest of a frame
+_WARM = 0.01  # a connection that was used this recently is not checked
+_KEPT = 8  # idle connections
 _ALARM = "has a memory or disk alarm, and takes no messages. Free some of either, or let workers drain its queues."
 
 
@@ -73,6 +73,7 @@ class Connection:
         """Whether a publish waits without limit. One that is given up may still land, and must not be repeated."""
         self.channel: Any = None
         self.rested_since = 0.0
+        """When it went back to the pool, by `time.monotonic`."""
 
     def open(self) -> None:
         self._connection.connect()
@@ -140,7 +141,8 @@ class Connection:
     def read(self) -> bool:
         """Handle one thing that the broker has said, without waiting. Returns whether there was one."""
         sock = self._connection.sock
-        if not (readable(sock.fileno(), 0) or (isinstance(sock, ssl.SSLSocket) and sock.pending())):
+        decrypted_ahead = isinstance(sock, ssl.SSLSocket) and sock.pending()
+        if not (decrypted_ahead or readable(sock.fileno(), 0)):
             return False
         try:
             self._connection.drain_events(timeout=_MOMENT)  # with none, py-amqp spins on half a frame
@@ -155,10 +157,16 @@ class Connection:
         return int(self._connection.sock.fileno())
 
     def usable(self) -> bool:
+        """Whether an idle connection can be used again. It can if the broker has said nothing, not even goodbye."""
         rested = time.monotonic() - self.rested_since
-        with suppress(*ERRORS):  # it is if the broker has said nothing, not even goodbye
-            return rested < _WARM or (rested < _LONGEST_REST and not self.read())
-        return False
+        if rested < _WARM:
+            return True
+        if rested >= _LONGEST_REST:
+            return False
+        try:
+            return not self.read()
+        except ERRORS:
+            return False
 
     def close(self, patience: float) -> None:
         with suppress(*ERRORS):
@@ -168,30 +176,36 @@ class Connection:
         self._connection.collect()
 
     def is_blocked(self) -> bool:
-        with suppress(*ERRORS):
+        """Whether an alarm is on, by all that the broker has said so far."""
+        try:
             while self._connection.connected and self.read():
                 pass
-            return self.blocked
-        return False
+        except ERRORS:
+            return False
+        return self.blocked
 
     def _on_alarm(self, blocked: bool) -> None:
         self.blocked = blocked
         if blocked and self.patient:
             log.warning("RabbitMQ has a memory or disk alarm. A job waits to be stored until that ends.")
 
-    def _on_ack(self, tag: int, multiple: bool) -> list[Addressed]:
+    def _on_ack(self, tag: int, multiple: bool) -> None:
+        self._answered(tag, multiple)
+
+    def _answered(self, tag: int, multiple: bool) -> list[Addressed]:
+        """Stop waiting for that message, or for all up to it, and return them."""
         tags = [each for each in self._unconfirmed if each <= tag] if multiple else [tag]
         return [self._unconfirmed.pop(each) for each in tags if each in self._unconfirmed]
 
     def _on_nack(self, tag: int, multiple: bool) -> None:
-        self._nacked += self._on_ack(tag, multiple)
+        self._nacked += self._answered(tag, multiple)
 
     def _on_return(self, error: Exception, exchange: str, queue: str, message: Any) -> None:
         self._returned.append((queue, message))
 
 
 class ConnectionPool:
-    """A pool. Nobody waits for a connection: when none is idle, another is opened."""
+    """The connections of one adapter. Nobody waits for one: when none is idle, another is opened."""
 
     def __init__(self, url: BackendURL, addresses: Sequence[Address], on_lost_touch: Callable[[], None]) -> None:
         """`on_lost_touch` is called whenever the broker may have restarted unseen, and so may have come back empty."""
@@ -210,11 +224,11 @@ class ConnectionPool:
     def require_no_alarm(self) -> None:
         """Refuse a send at once during an alarm, in which it would time out and yet land afterwards."""
         blocked = self._blocked.get()
-        with suppress(IndexError):
-            while not (connection := blocked.pop()).is_blocked():
-                connection.close(patience=0.05)
-            blocked.append(connection)
-            raise BrokerError(f"{self._url} {_ALARM}")
+        while connection := _pop(blocked):
+            if connection.is_blocked():
+                blocked.append(connection)
+                raise BrokerError(f"{self._url} {_ALARM}")
+            connection.close(patience=0.05)
 
     @contextmanager
     def acquire(self, *, patient: bool = False) -> Iterator[Connection]:
@@ -238,29 +252,27 @@ class ConnectionPool:
             connection.close(patience=0.5)
 
     def _first_usable(self, idle: deque[Connection]) -> Connection | None:
-        while True:
-            try:
-                connection = idle.pop()
-            except IndexError:
-                return None
+        while connection := _pop(idle):
             if connection.usable():
                 return connection
             connection.close(patience=0.05)
             self._on_lost_touch()
+        return None
 
     def _open(self) -> Connection:
         """A host may name several nodes. The one that answers stays first."""
-        for others in reversed(range(len(self._addresses))):
+        untried = len(self._addresses)
+        while True:
+            untried -= 1
             connection = Connection(self._addresses[0])
             try:
                 connection.open()
-                break
+                return connection
             except BaseException as error:
                 connection.close(patience=0.05)
                 self._addresses.rotate(-1)
-                if not (others and isinstance(error, ERRORS)):
+                if untried == 0 or not isinstance(error, ERRORS):
                     raise
-        return connection
 
 
 def _by_password(address: Address) -> list[Any] | None:
@@ -280,8 +292,15 @@ def readable(descriptor: int, seconds: float) -> bool:
 
 
 def body_of(message: Any) -> bytes:
-    """py-amqp leaves an empty one as text."""
+    """A message's body as bytes. py-amqp leaves an empty body as text."""
     return bytes(message.body or b"")
+
+
+def _pop(connections: deque[Connection]) -> Connection | None:
+    try:
+        return connections.pop()
+    except IndexError:  # asking first would race with other threads
+        return None
 
 
 def _close_all(idle: PerProcess[deque[Connection]]) -> None:

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import count, islice
+from itertools import islice
 from typing import Any
 
 import amqp
@@ -27,7 +27,7 @@ from unijob.adapter import (
 from unijob.errors import BrokerError, UnreadableMessage
 from unijob_engine.rabbitmq.address import Address
 from unijob_engine.rabbitmq.connection import Addressed, Connection, ConnectionPool, body_of
-from unijob_engine.rabbitmq.export import Export, copy_of, give_back, present_messages
+from unijob_engine.rabbitmq.export import Export, Place, copy_of, give_back, present_messages
 from unijob_engine.rabbitmq.rights import missing_rights
 from unijob_engine.rabbitmq.sending import Addressing, Sending
 from unijob_engine.rabbitmq.topology import FRONT, QUEUE_HEADER, Topology, sizes
@@ -52,10 +52,10 @@ class RabbitMQQueues(Adapter):
 
     @abstractmethod
     def render(self, envelope: Envelope) -> tuple[bytes, dict[str, Any], dict[str, Any]]:
-        """The body, headers and properties of the backend's own message for it."""
+        """The body, headers and properties of the backend's own message for this job."""
 
     def content(self, message: Any) -> str | bytes | Callable[[], Native | str]:
-        """What `Waiting` is to hold for it."""
+        """What `Waiting.content` is to hold for this message."""
         return envelope_in(body_of(message)) or body_of(message)
 
     def own_delays(self, queue: str) -> list[str]:
@@ -106,8 +106,8 @@ class RabbitMQQueues(Adapter):
 
     def _stranded(self, message: Any, queue: str) -> Parked:
         content, reason = self.content(message), "its queue had been deleted when it came due"
-        with suppress(UnreadableMessage):
-            if not callable(content):
+        if not callable(content):  # a host's own task gives a function
+            with suppress(UnreadableMessage):
                 return Parked.of(Envelope.loads(content), Failure.of(BrokerError(reason)))
         return Parked.unreadable(body_of(message), queue, reason)
 
@@ -125,10 +125,12 @@ class RabbitMQQueues(Adapter):
             held = sizes(connection, [topology.holders], "consumer_count")[topology.holders]
 
             def counts_of(queue: str) -> Counts:
+                # Only queues that may exist are asked for, since the server logs an error for each other one.
                 declared, own = topology.failed(queue) in names, self.own_delays(queue)
                 waiting = [topology.ready(queue), *own] if declared or topology.borrowed else []
+                failed = [topology.failed(queue)] if declared else []
                 consumed = held or any(sizes(connection, waiting, "consumer_count").values())
-                size = sizes(connection, [*waiting, *([topology.failed(queue)] if declared else [])])
+                size = sizes(connection, waiting + failed)
                 return Counts(
                     ready=size.get(topology.ready(queue)) or 0,
                     delayed=None if on_the_ladder else sum(size[name] or 0 for name in own),
@@ -155,9 +157,9 @@ class RabbitMQQueues(Adapter):
             return machine(self.address.host), self.address.port, self.address.vhost, self.topology.namespace
 
     def sweep_waiting(self, queues: Sequence[str], choose: Choose, move: Move) -> None:
-        def bound_for(message: Any) -> tuple[str, bool] | None:
+        def bound_for(message: Any) -> Place | None:
             queue = (message.headers or {}).get(QUEUE_HEADER)
-            return (str(queue), True) if queue in queues else None
+            return Place(str(queue), delayed=True) if queue in queues else None
 
         with self._alone() as connection:
             rungs = self.topology.rungs(self._directory(connection))
@@ -165,8 +167,8 @@ class RabbitMQQueues(Adapter):
             export = Export(connection, self.topology, self.content, choose, move)
             export.sweep(rungs, bound_for, rungs=True)  # first, since their jobs go on to the others
             for queue in queues:
-                export.sweep([self.topology.ready(queue)], partial(_at, queue, False))
-                export.sweep(self.own_delays(queue), partial(_at, queue, True))
+                export.sweep([self.topology.ready(queue)], _always(Place(queue, delayed=False)))
+                export.sweep(self.own_delays(queue), _always(Place(queue, delayed=True)))
 
     def busy(self, queues: Sequence[str]) -> bool:
         with self.pool.acquire() as connection:
@@ -189,10 +191,10 @@ class RabbitMQQueues(Adapter):
         skip, found = offset(after), list[Parked]()
         with self._alone() as connection:
             for queue in self._queues(connection):
-                name, records = self.topology.failed(queue), list[bytes]()
+                name = self.topology.failed(queue)
                 size = sizes(connection, [name])[name] or 0
                 if skip < size:
-                    _browse(connection, name, partial(_note, records, count(-skip)), skip + most - len(found))
+                    records = _read(connection, name, skip, most - len(found))
                     found += [Parked.loads(record, queue) for record in records]
                 if len(found) >= most:
                     return found, str(offset(after) + most)
@@ -201,9 +203,13 @@ class RabbitMQQueues(Adapter):
 
     def _addressed(self, connection: Connection, envelope: Envelope, *, front: bool = False) -> Addressed:
         # RabbitMQ runs the largest first, and takes one above a queue's maximum as that.
-        level = FRONT if front else 9 - envelope.priority
-        priority = level if front or self.capabilities(envelope.queue).priority else None
-        return self._message(connection, envelope, envelope.run_at.timestamp() if envelope.run_at else 0, priority, {})
+        priority = None
+        if front:
+            priority = FRONT
+        elif self.capabilities(envelope.queue).priority:
+            priority = 9 - envelope.priority
+        due = envelope.run_at.timestamp() if envelope.run_at else 0
+        return self._message(connection, envelope, due, priority, {})
 
     def _message(
         self, connection: Connection, envelope: Envelope, due: float, priority: int | None, more: dict[str, Any]
@@ -217,6 +223,7 @@ class RabbitMQQueues(Adapter):
         return sorted(filter(None, map(self.topology.queue_of, self._directory(connection))))
 
     def _directory(self, connection: Connection) -> set[str]:
+        """The names that the directory has recorded. Reading it also removes those that it has twice."""
         names: set[str] = set()
 
         def note(body: bytes) -> bool:
@@ -246,14 +253,24 @@ class RabbitMQQueues(Adapter):
             channel.queue_delete(self.topology.lock)
 
 
-def _at(queue: str, delayed: bool, message: Any) -> tuple[str, bool]:
-    return queue, delayed
+def _always(place: Place) -> Callable[[Any], Place]:
+    return lambda message: place
 
 
-def _note(records: list[bytes], places: Iterator[int], record: bytes) -> bool:
-    if next(places) >= 0:
-        records.append(record)
-    return False
+def _read(connection: Connection, queue: str, skip: int, most: int) -> list[bytes]:
+    """The bodies of so many messages after the first `skip`. All stay in the queue."""
+    bodies: list[bytes] = []
+    seen = 0
+
+    def note(body: bytes) -> bool:
+        nonlocal seen
+        seen += 1
+        if seen > skip:
+            bodies.append(body)
+        return False
+
+    _browse(connection, queue, note, skip + most)
+    return bodies
 
 
 def _browse(connection: Connection, queue: str, visit: Callable[[bytes], bool], most: int | None = None) -> None:

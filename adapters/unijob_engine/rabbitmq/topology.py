@@ -29,10 +29,11 @@ QUEUE_HEADER = "unijob-queue"
 RUNG_HEADER = "unijob-wait-"
 _ROUTED_HEADER = "unijob-routed"
 FRONT = 10
-"""A priority above the ten of jobs."""
+"""The priority of a job that has had its turn. It is above the ten that jobs can have."""
 
 _LONGEST_TIMEOUT_MS = 2**31 - 1  # 24 days
 _TICK_MS = 250
+_DUE = -1  # in place of a rung's number, for the exchange below the lowest
 _RUNGS = 25  # 97 days in all. A longer delay arrives early, and the worker sends it up the ladder again.
 _CLASSIC = {"x-queue-type": "classic"}  # named, since a virtual host may default to a type without ten priorities
 
@@ -83,12 +84,14 @@ class Topology:
 
     def queue_of(self, name: str) -> str | None:
         """The job queue that a failed queue's name stands for."""
-        inner = name.removeprefix(f"{self.namespace}:")
-        return inner.removesuffix(":failed") if inner != name and inner.endswith(":failed") else None
+        start, end = f"{self.namespace}:", ":failed"
+        if name.startswith(start) and name.removeprefix(start).endswith(end):
+            return name.removeprefix(start).removesuffix(end)
+        return None
 
     def shared_names(self) -> list[str]:
         """One name of each kind of queue and exchange that belongs to no job queue."""
-        ladder = [self._rung(0, _ladder_of(FRONT)), self._exchange(0), self._exchange(-1), self._arrivals]
+        ladder = [self._rung(0, _ladder_of(FRONT)), self._exchange(0), self._exchange(_DUE), self._arrivals]
         return [self.directory, self.lock, self.unrouted, self.holders, self.marker("running", "0"), *ladder]
 
     def rungs(self, recorded: set[str]) -> list[str]:
@@ -113,22 +116,25 @@ class Topology:
         return self.ready(queue), headers
 
     def declare(self, connection: Connection, queue: str) -> None:
-        if (ready := self.ready(queue)) not in self._declared:
+        """Declare a job queue's failed queue and its ready queue, and bind that to the ladder."""
+        ready = self.ready(queue)
+        if ready not in self._declared:
             self.declare_failed(connection, queue)
             self.declare_ready(connection, queue)
             self.bind(connection, queue)
             self._declared.add(ready)
 
     def declare_failed(self, connection: Connection, queue: str) -> None:
-        if (failed := self.failed(queue)) not in self._declared:
+        failed = self.failed(queue)
+        if failed not in self._declared:
             self._declare_queue(connection, failed, _CLASSIC)
             self._declared.add(failed)
 
     def bind(self, connection: Connection, queue: str) -> None:
         """Let delayed messages reach the ready queue."""
-        channel, due = connection.channel, self._exchange(-1)
+        channel, due = connection.channel, self._exchange(_DUE)
         if self._arrivals not in self._declared:
-            self._declare_exchange(connection, -1)
+            self._declare_exchange(connection, _DUE)
             self.declare_unrouted(connection)
             channel.exchange_declare(self.unrouted, "fanout", durable=True, auto_delete=False)
             channel.queue_bind(self.unrouted, self.unrouted)
@@ -140,22 +146,22 @@ class Topology:
             channel.queue_bind(self.ready(queue), exchange, arguments={QUEUE_HEADER: queue})
 
     def declare_unrouted(self, connection: Connection) -> int:
-        """Returns how many messages it holds."""
+        """Declare the unrouted queue, and return how many messages it holds."""
         declared = connection.channel.queue_declare(self.unrouted, durable=True, auto_delete=False, arguments=_CLASSIC)
         return int(declared.message_count)
 
     def declare_ready(self, connection: Connection, queue: str) -> None:
         # One that exists is left alone: it may be from before an upgrade of the server, with other arguments.
-        if sizes(connection, [self.ready(queue)])[self.ready(queue)] is None:
+        if not _exists(connection, self.ready(queue)):
             arguments = ready_arguments(connection.server_version)
             connection.channel.queue_declare(self.ready(queue), durable=True, auto_delete=False, arguments=arguments)
 
     def delete(self, connection: Connection, recorded: set[str]) -> None:
-        ready = [self.ready(queue) for name in recorded if (queue := self.queue_of(name))]
+        ready = [self.ready(queue) for queue in map(self.queue_of, recorded) if queue]
         ours = [name for name in recorded if name.startswith(f"{self.namespace}:")]
         for name in [*ours, *ready, self.unrouted, self.directory]:
             connection.channel.queue_delete(name)
-        for name in [*map(self._exchange, range(-1, _RUNGS)), self._arrivals, self.unrouted]:
+        for name in [*map(self._exchange, range(_DUE, _RUNGS)), self._arrivals, self.unrouted]:
             connection.channel.exchange_delete(name)
         self.forget()
 
@@ -170,7 +176,7 @@ class Topology:
         return f"{self.namespace}:wait-{_TICK_MS << rung}ms-{ladder}"
 
     def _exchange(self, rung: int) -> str:
-        if rung < 0:
+        if rung == _DUE:
             return f"{self.namespace}:due"
         return f"{self.namespace}:wait-{_TICK_MS << rung}ms-or-less"
 
@@ -190,16 +196,17 @@ class Topology:
 
     def _declare_exchange(self, connection: Connection, rung: int) -> None:
         """A rung's exchange passes on, to the one below, what doesn't stop at that rung."""
-        if (name := self._exchange(rung)) not in self._declared:
+        name = self._exchange(rung)
+        if name not in self._declared:
             arguments = {}
-            if rung >= 0:
+            if rung != _DUE:
                 self._declare_exchange(connection, rung - 1)
                 arguments["alternate-exchange"] = self._exchange(rung - 1)
             connection.channel.exchange_declare(name, "headers", durable=True, auto_delete=False, arguments=arguments)
             self._declared.add(name)
 
     def _declare_queue(self, connection: Connection, name: str, arguments: dict[str, Any]) -> None:
-        if sizes(connection, [name])[name] is None:
+        if not _exists(connection, name):
             # Recorded first: a name without a queue does no harm, but a queue without a name would be hidden.
             self.declare_directory(connection)
             connection.publish([(self.directory, amqp.Message(name.encode(), delivery_mode=2))])
@@ -235,6 +242,10 @@ def sizes(connection: Connection, names: Iterable[str], what: str = "message_cou
             except amqp.exceptions.NotFound:
                 found[name] = None
     return found
+
+
+def _exists(connection: Connection, name: str) -> bool:
+    return sizes(connection, [name])[name] is not None
 
 
 def show_holding(channel: Any, topology: Topology) -> None:

@@ -38,12 +38,13 @@ def borrow(backend: str, theirs: redis.Redis) -> tuple[BackendURL, redis.Redis]:
 
 def place_of(client: redis.Redis) -> Hashable:
     at = client.connection_pool.connection_kwargs
-    server = at.get("path") or getattr(client.connection_pool, "service_name", None)
-    return server or machine(at.get("host", "localhost")), int(at.get("port") or 6379), int(at.get("db") or 0)
+    socket_or_service = at.get("path") or getattr(client.connection_pool, "service_name", None)
+    server = socket_or_service or machine(at.get("host", "localhost"))
+    return server, int(at.get("port") or 6379), int(at.get("db") or 0)
 
 
 def durability_risks(client: Any) -> list[str]:
-    """Read from INFO, since managed servers block CONFIG."""
+    """The settings by which this server can lose jobs. They are read from INFO, since managed servers block CONFIG."""
     try:
         info = client.info()
     except redis.ResponseError:
@@ -61,7 +62,7 @@ def durability_risks(client: Any) -> list[str]:
 
 
 def fields_of(client: Any, key: str, pattern: str = "*") -> Iterator[str]:
-    """A hash's, in pages and without their values. HSCAN itself can leave those out only from Redis 7.4."""
+    """A hash's fields, read in pages and without their values. HSCAN itself can leave those out only from Redis 7.4."""
     cursor = None
     while cursor != b"0":
         cursor, *fields = client.eval(_FIELDS, 1, key, cursor or 0, pattern)

@@ -81,6 +81,8 @@ end
 
 @dataclass
 class RedisCursor:
+    """A `MessageCursor` over one key."""
+
     talking: Callable[[], AbstractContextManager[Any]]
     key: str
     kind: Literal["L", "R", "Z"]
@@ -89,10 +91,12 @@ class RedisCursor:
     """How the queue's own keys start."""
     read: Callable[[list[Entry]], Sequence[Waiting | None]]
     forget: Callable[[Any, bytes], None] = lambda pipe, item: None
-    """Adds the commands that delete what the backend stores of an item elsewhere."""
+    """It adds the commands that delete what the backend stores of an item elsewhere."""
     body_size: str = "0"
     timed: bool = False
+    """Whether it holds delayed messages, which may have come due."""
     _abandoned_at = 0.0
+    """The score of the batch that is set aside, which also tells it from other batches."""
 
     def size(self) -> int:
         with self.talking() as client:
@@ -100,14 +104,19 @@ class RedisCursor:
 
     def heads(self) -> Sequence[Waiting | None]:
         if self.kind != "Z" or self.timed:
-            return [waiting for _, waiting in self.page(None, 1)] if self.size() else []
+            if not self.size():
+                return []
+            return [waiting for _, waiting in self.page(None, 1)]
+        # This set is ordered by priority, so it takes the first item of each score.
         entries: list[Entry] = []
         with self.talking() as client:
             for _ in range(PRIORITY_LEVELS):
                 beyond = f"({entries[-1][1]!r}" if entries else "-inf"
-                if not (first := client.zrangebyscore(self.key, beyond, "+inf", 0, 1, withscores=True)):
+                first = client.zrangebyscore(self.key, beyond, "+inf", 0, 1, withscores=True)
+                if not first:
                     break
-                entries.append((first[0][0], float(first[0][1])))
+                [(item, score)] = first
+                entries.append((item, float(score)))
         return self.read(entries)
 
     def page(self, after: bytes | None, most: int) -> list[tuple[bytes, Waiting | None]]:
@@ -115,9 +124,11 @@ class RedisCursor:
         script = f"{_WINDOW} return (window(ARGV[3], {BATCH_BYTES}, {size}))"
         with self.talking() as client:
             reply = client.eval(script, 1, self.key, self.kind, after or "", most)
-        items = reply[::2] if self.kind == "Z" else reply
-        scores = map(float, reply[1::2]) if self.kind == "Z" else [0.0] * len(items)
-        return list(zip(items, self.read(list(zip(items, scores, strict=True))), strict=True))
+        if self.kind == "Z":
+            entries = [(item, float(score)) for item, score in zip(reply[::2], reply[1::2], strict=True)]
+        else:
+            entries = [(item, 0.0) for item in reply]
+        return [(item, waiting) for (item, _), waiting in zip(entries, self.read(entries), strict=True)]
 
     def set_aside(self, after: bytes | None, handles: Sequence[bytes]) -> list[int]:
         self._abandoned_at = time.time() + ASIDE

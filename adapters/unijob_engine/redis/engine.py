@@ -4,6 +4,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from functools import cache, lru_cache
 from itertools import islice
@@ -44,15 +45,21 @@ class RedisEngine(RedisQueues):
         format: type[RedisFormat],
         work: "Callable[[RedisEngine, Worker], None]",
     ) -> None:
-        self.url, self.name, self.namespace, self.client = url, str(url), namespace_of(url, prefix), connect(url)
-        self.format, self._work = format(self.namespace, self.draining), work
-        self.front, self.body_size = format.front, format.body_size
+        self.url = url
+        self.name = str(url)
+        self.namespace = namespace_of(url, prefix)
+        self.client = connect(url)
+        self.format = format(self.namespace, self.draining)
+        self.front = format.front
+        self.body_size = format.body_size
+        self._work = work
         self._translating = url.translating(RedisError, OSError)
         self._raw = RawPipeline(self.client)
         self._fetching = scripts.ack_and_fetch(format.front, format.body)
         self._without_ready_jobs = QuietQueues()
         self._with_nothing_due = QuietQueues()
         self._next_survey = 0.0
+        # What is the same for every job of a queue is built once.
         self._packed_queue = cache(self._pack_queue)
         self._leases = cache(self._leases_of)
         self._listening = lru_cache(2)(self._listen_to)
@@ -96,7 +103,7 @@ class RedisEngine(RedisQueues):
         return [*super().keys_in_use(queue), *ours, *the_formats]
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
-        """In no transaction, since each command leaves the keys in a state that workers can use."""
+        """It needs no transaction, since each command leaves the keys in a state that workers can use."""
         if not envelopes:
             return
         queues = {envelope.queue for envelope in envelopes}
@@ -105,7 +112,7 @@ class RedisEngine(RedisQueues):
             parts.append(Part(group, slice(len(packed), len(packed) + len(commands))))
             packed += map(pack, commands)
         packed += map(self._ringing, queues)
-        with self._translating if self._vetted else self.talking():
+        with self._talking_raw():
             replies = self._raw.replies(packed)
         self._require_taken(parts, replies)
 
@@ -139,6 +146,7 @@ class RedisEngine(RedisQueues):
     def destroy(self) -> None:
         self.sweep_parked(lambda parked: True)
         with self.talking() as client:
+            # Each job is taken and acknowledged, so that what the backend stores beside its list goes too.
             for queue in self.queues():
                 client.delete(self.key(queue, "delayed"), self.key(queue, "bell"))
                 client.delete(failed_index.index_of(self.key(queue, "failed")))
@@ -264,6 +272,7 @@ class RedisEngine(RedisQueues):
 
     def _leases_of(self, queue: str) -> RedisLeases:
         keys = [self.key(queue, kind) for kind in ("leases", "held", "crashes")] + self._ready_keys(queue)
+        # What is held is the priority's digit and then the item.
         push = f"redis.call('{self.front}PUSH', KEYS[4 + string.sub(held, 1, 1)], string.sub(held, 2))"
         return RedisLeases(self.draining, keys, f"{push} return string.sub(held, 2)")
 
@@ -283,8 +292,12 @@ class RedisEngine(RedisQueues):
         return self._run([header + pack_parts([b"EVAL", script.encode()]) + rest])
 
     def _run(self, packed: list[bytes]) -> Any:
-        with self._translating if self._vetted else self.talking():
+        with self._talking_raw():
             return self._raw.run(packed)
+
+    def _talking_raw(self) -> AbstractContextManager[Any]:
+        """`talking`, without the cost of a generator for each job."""
+        return self._translating if self._vetted else self.talking()
 
 
 @cache

@@ -29,7 +29,7 @@ local function ack(leases, held, crashes, token, digest)
     redis.call('HDEL', crashes, digest)
 end
 """
-"""Lua, for a script that pops an item. `hold` returns how often a run of it has crashed."""
+"""These Lua functions are for a script that pops an item. `hold` returns how often a run of it has crashed."""
 
 _RENEW = f"""{EVEN_WHEN_FULL} {NOW}
 for n = 2, #ARGV do
@@ -83,7 +83,7 @@ class RedisLeases:
         self._client.zadd(self.keys[0], {token: 0}, xx=True)
 
     def recover(self, overdue: Collection[str]) -> list[str]:
-        """See `Reaper.reap`."""
+        """Requeue what was given back or is `overdue`, and return the other expired tokens. See `Reaper.reap`."""
         return [token.decode() for token in self._recover(self.keys, [timings.lease, *overdue])]
 
     def count(self) -> int:

@@ -9,7 +9,8 @@ from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple, cast
+from itertools import islice
+from typing import Any, Literal, NamedTuple
 
 from redis import Redis, RedisError, ResponseError
 from redis.client import Pipeline
@@ -57,11 +58,12 @@ class RedisQueues(Adapter):
     namespace: str
     client: Redis
     _vetted = False
+    """Whether the server is known to be no cluster."""
 
     # What each backend says about its own format.
 
     front: Literal["L", "R"]
-    """The end of its lists that the backend pops."""
+    """The end of a list from which the backend pops."""
 
     body_size = "0"
     """A Lua expression for the bytes that the backend stores of `item` outside the list `key`."""
@@ -71,11 +73,11 @@ class RedisQueues(Adapter):
 
     @abstractmethod
     def push(self, pipe: Pipeline, envelope: Envelope) -> None:
-        """Add the commands that enqueue it, as the backend would."""
+        """Add the commands that enqueue the job, as the backend would."""
 
     @abstractmethod
     def read(self, queue: str, key: str, entries: list[Entry]) -> Sequence[Waiting | None]:
-        """What stands in one of its lists."""
+        """What these entries of one of the backend's lists hold. None stands for one that is gone."""
 
     def forget(self, key: str, pipe: Pipeline, item: bytes) -> None:
         """Add the commands that delete what the backend stores of an item outside its list."""
@@ -92,7 +94,7 @@ class RedisQueues(Adapter):
         return [*(self.cursor(queue, key, self.front) for key in self._ready_keys(queue)), delayed]
 
     def hold(self, pipe: Pipeline, envelope: Envelope, due: float) -> None:
-        """Add the commands that keep it until it is due."""
+        """Add the commands that keep the job until it is due."""
         pipe.zadd(self.key(envelope.queue, "delayed"), {envelope.dumps(): due})
 
     def on_park(self, pipe: Pipeline, field: str, parked: Parked) -> None:
@@ -172,16 +174,19 @@ class RedisQueues(Adapter):
     def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
         with self.talking() as client, client.pipeline() as pipe:
             for queue in queues:
-                pipe.zcount(self.key(queue, "delayed"), "-inf", time.time()).zcard(self.key(queue, "delayed"))
+                pipe.zcount(self.key(queue, "delayed"), "-inf", time.time())
+                pipe.zcard(self.key(queue, "delayed"))
                 pipe.hlen(self.key(queue, "failed"))
-                pipe.zcard(self.key(queue, "leases")).zcard(self.key(queue, "moving"))
+                pipe.zcard(self.key(queue, "leases"))
+                pipe.zcard(self.key(queue, "moving"))
                 for key in self._ready_keys(queue):
                     pipe.llen(key)
             replies = iter(pipe.execute())
         counts = {}
         for queue in queues:
-            due, delayed, failed, running, *ready = (next(replies) for _ in range(5 + len(self._ready_keys(queue))))
-            counts[queue] = Counts(sum(ready) + due, delayed - due, running, failed)
+            due, delayed, failed, running, moving = islice(replies, 5)
+            listed = sum(islice(replies, len(self._ready_keys(queue))))
+            counts[queue] = Counts(ready=listed + moving + due, delayed=delayed - due, running=running, failed=failed)
         return counts
 
     def risks(self, queues: Sequence[str]) -> list[str]:
@@ -211,16 +216,15 @@ class RedisQueues(Adapter):
         return cursors.heads(self.cursors(queue))
 
     def cursor(self, queue: str, key: str, kind: Literal["L", "R", "Z"]) -> RedisCursor:
-        read, forget = partial(self.read, queue, key), partial(self.forget, key)
         return RedisCursor(
             self.talking,
             key,
             kind,
-            self.key(queue, ""),
-            read,
-            forget,
-            self.body_size,
-            key not in self._ready_keys(queue),
+            stem=self.key(queue, ""),
+            read=partial(self.read, queue, key),
+            forget=partial(self.forget, key),
+            body_size=self.body_size,
+            timed=key not in self._ready_keys(queue),
         )
 
     def sweep_parked(self, visit: Callable[[Parked], bool]) -> None:
@@ -234,17 +238,18 @@ class RedisQueues(Adapter):
 
     def parked_page(self, after: str, most: int) -> tuple[list[Parked], str]:
         """`after` is HSCAN's cursor, and the queue that it is in."""
-        (position, _, first), found = after.partition(" "), list[Parked]()
-        for queue in sorted(queue for queue in self._sent_to() if queue >= first):
-            at = offset(position) if queue == first else 0
-            while len(found) < most:
+        position, _, first_queue = after.partition(" ")
+        found: list[Parked] = []
+        for queue in sorted(queue for queue in self._sent_to() if queue >= first_queue):
+            cursor = offset(position) if queue == first_queue else 0
+            while True:
+                if len(found) >= most:
+                    return found, f"{cursor} {queue}"
                 with self.talking() as client:
-                    at, records = client.hscan(self.key(queue, "failed"), at, count=most - len(found))
+                    cursor, records = client.hscan(self.key(queue, "failed"), cursor, count=most - len(found))
                 found += [Parked.loads(record, queue) for record in records.values()]
-                if not at:
+                if cursor == 0:
                     break
-            else:
-                return found, f"{at} {queue}"
         return found, ""
 
     def find_parked(self, id: str, visit: Callable[[Parked], bool]) -> None:
@@ -260,7 +265,10 @@ class RedisQueues(Adapter):
     def visit_parked(self, queue: str, field: str, visit: Callable[[Parked], bool]) -> None:
         with self.talking() as client:
             record = client.hget(self.key(queue, "failed"), field)
-        if record is not None and visit(parked := Parked.loads(record, queue)):
+        if record is None:  # another command has removed it
+            return
+        parked = Parked.loads(record, queue)
+        if visit(parked):
             with self.transaction() as pipe:
                 pipe.hdel(self.key(queue, "failed"), field)
                 failed_index.remove(pipe, self.key(queue, "failed"), field)
@@ -274,19 +282,24 @@ class RedisQueues(Adapter):
                 self._promote(queue)
 
     def _promote(self, queue: str) -> None:
-        delayed, client = self.key(queue, "delayed"), self.draining
-        while payloads := cast(Any, client.eval(scripts.DUE, 1, delayed, time.time(), _MOVED_AT_ONCE, BATCH_BYTES)):
+        delayed = self.key(queue, "delayed")
+        client: Any = self.draining
+        while payloads := client.eval(scripts.DUE, 1, delayed, time.time(), _MOVED_AT_ONCE, BATCH_BYTES):
             arguments = []
             for payload in payloads:
-                with client.pipeline() as pipe:
-                    pipe.multi()
-                    try:
-                        self.push(pipe, Envelope.loads(payload))
-                    except UnreadableMessage as error:
-                        self._park(pipe, Parked.unreadable(payload, queue, str(error)))
-                    commands = flatten([command for command, _ in pipe.command_stack])
+                commands = self._commands_when_due(queue, payload)
                 arguments += [payload, len(commands), *commands]
             client.eval(scripts.PROMOTE, 1, delayed, *arguments)
+
+    def _commands_when_due(self, queue: str, payload: bytes) -> list[Any]:
+        """The commands that enqueue a delayed job, or park an unreadable one. The pipeline only collects them."""
+        with self.draining.pipeline() as pipe:
+            pipe.multi()
+            try:
+                self.push(pipe, Envelope.loads(payload))
+            except UnreadableMessage as error:
+                self._park(pipe, Parked.unreadable(payload, queue, str(error)))
+            return flatten([command for command, _ in pipe.command_stack])
 
     # Keys and connections.
 
@@ -295,6 +308,7 @@ class RedisQueues(Adapter):
 
     @contextmanager
     def talking(self) -> Iterator[Any]:
+        """Gives the client for jobs that were accepted earlier, and turns its errors into `BrokerError`."""
         with self.url.translating(RedisError, OSError):
             if not self._vetted:
                 self._refuse_cluster()
