@@ -118,8 +118,8 @@ class AmqpConsumer(Consumer):
         connection = self._connection = Connection(self._engine.address, heartbeat=self._engine.address.heartbeat)
         connection.open()
         connection.channel.auto_decode = False
-        # One limit for all queues. It is slower than one for each, and RabbitMQ 4 is retiring it.
-        shared = len(self.worker.queues) > 1 and connection.server_version < (4,)
+        # One limit for all queues. It is slower than one for each, and RabbitMQ 4.3 denies it.
+        shared = len(self.worker.queues) > 1 and connection.server_version < (4, 3)
         connection.channel.basic_qos(0, self.worker.concurrency, shared)
         self._consumers, self._shows_holding = {}, False
         self._consume(connection, self.worker.unpaused())
