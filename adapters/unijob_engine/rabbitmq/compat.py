@@ -1,14 +1,37 @@
 """py-amqp's private names."""
 
 import ssl
+from contextlib import nullcontext
 from typing import Any
 
 import amqp
+
+_READ_AHEAD = 8192
+_FRAME_OVERHEAD = 8  # its type, channel and size before the payload, and one byte after it
 
 
 class _ContextTransport(amqp.transport.SSLTransport):  # type: ignore[misc]
     def _wrap_socket(self, sock: Any, context: Any = None, **options: Any) -> Any:
         return context.wrap_socket(sock, do_handshake_on_connect=False, **options)
+
+
+class BufferedTransport(amqp.transport.TCPTransport):  # type: ignore[misc]
+    """py-amqp's own takes five system calls for each frame, and a message has three frames."""
+
+    def _setup_transport(self) -> None:
+        super()._setup_transport()
+        receive = self.sock.recv
+        self._quick_recv = lambda least: receive(max(least, _READ_AHEAD))  # py-amqp keeps what it did not ask for
+
+    def has_a_frame(self) -> bool:
+        """Whether a whole one has been read already, so that the socket shows nothing of it."""
+        buffered = self._read_buffer
+        return len(buffered) >= _FRAME_OVERHEAD + int.from_bytes(buffered[3:7])
+
+    def having_timeout(self, timeout: float | None) -> Any:
+        if self.has_a_frame():
+            return nullcontext(self.sock)
+        return super().having_timeout(timeout)
 
 
 class ConnectionWithContext(amqp.Connection):  # type: ignore[misc]
@@ -17,4 +40,6 @@ class ConnectionWithContext(amqp.Connection):  # type: ignore[misc]
     def Transport(self, host: str, timeout: float, tls: Any, *timeouts: Any, **options: Any) -> Any:
         if isinstance(tls, dict) and isinstance(tls.get("context"), ssl.SSLContext):
             return _ContextTransport(host, connect_timeout=timeout, ssl=tls)
+        if not tls:
+            return BufferedTransport(host, connect_timeout=timeout)
         return super().Transport(host, timeout, tls, *timeouts, **options)

@@ -7,7 +7,6 @@ or leak a connection for each thread.
 import logging
 import re
 import select
-import ssl
 import sys
 import time
 import weakref
@@ -22,7 +21,7 @@ from unijob._fork import PerProcess
 from unijob.adapter import BackendURL
 from unijob.errors import BrokerError
 from unijob_engine.rabbitmq.address import Address
-from unijob_engine.rabbitmq.compat import ConnectionWithContext
+from unijob_engine.rabbitmq.compat import BufferedTransport, ConnectionWithContext
 from unijob_engine.timeouts import ANSWER_TIMEOUT, CONNECT_TIMEOUT
 
 log = logging.getLogger("unijob")
@@ -141,8 +140,9 @@ class Connection:
     def read(self) -> bool:
         """Handle one thing that the broker has said, without waiting. Returns whether there was one."""
         sock = self._connection.sock
-        decrypted_ahead = isinstance(sock, ssl.SSLSocket) and sock.pending()
-        if not (decrypted_ahead or readable(sock.fileno(), 0)):
+        transport = self._connection.transport
+        is_buffered = transport.has_a_frame() if isinstance(transport, BufferedTransport) else sock.pending()
+        if not (is_buffered or readable(sock.fileno(), 0)):
             return False
         try:
             self._connection.drain_events(timeout=_MOMENT)  # with none, py-amqp spins on half a frame
