@@ -117,11 +117,11 @@ def _change(before, now, measure):
 
 
 def many_queues(data):
-    return _costs(data["many_queues"])
+    return _costs(data.get("many_queues", []))
 
 
 def costs(data):
-    return _costs(data["costs"])
+    return _costs(data.get("costs", []))
 
 
 def _costs(rows):

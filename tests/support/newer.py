@@ -1,6 +1,6 @@
 """Runs the brokers' tests on RabbitMQ 4 and Valkey: `python3 run.py newer [pytest's arguments]`.
 
-It needs Debian, mmdebstrap, and root or user namespaces. The servers come from a newer release of Debian, by the mirror
+It needs Debian, mmdebstrap, and root. The servers come from a newer release of Debian, by the mirror
 that apt uses, and are unpacked into a folder of the checkout. They need that release's libraries, so they run in a
 chroot. TEST_SUITE names the release.
 """
@@ -52,14 +52,15 @@ def write_launchers(root, programs):
         inside.mkdir(parents=True, exist_ok=True)
         steps.append(shlex.join(["mount", "--rbind", shared, str(inside)]))
     steps.append(f'exec /usr/sbin/chroot {shlex.quote(str(root))} "$0" "$@"')
-    as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
     for name, program in PROGRAMS.items():
-        command = shlex.join(["unshare", "--mount", *as_root, "sh", "-c", " && ".join(steps), program])
+        command = shlex.join(["unshare", "--mount", "sh", "-c", " && ".join(steps), program])
         (programs / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
         (programs / name).chmod(0o755)
 
 
 def main(arguments):
+    if os.name != "posix" or os.geteuid() != 0:
+        sys.exit("This task runs its servers in a chroot, so it needs root on Debian, as in a container.")
     root, programs = FOLDER / "root", FOLDER / "bin"
     programs.mkdir(parents=True, exist_ok=True)
     if not root.exists():
