@@ -27,7 +27,7 @@ from unijob._features.schedules.scheduler import Schedules
 from unijob._features.sweeps import Sweeps
 from unijob._hooks.context import carry
 from unijob._hooks.events import Event, subscribe, unsubscribe
-from unijob._hooks.hooks import after_enqueue, around_perform, before_enqueue, on_failure
+from unijob._hooks.hooks import after_enqueue, around_perform, around_worker, before_enqueue, on_failure
 from unijob._job.debounce import Debounce
 from unijob._job.limit import Limit
 from unijob._job.rate import Rate
@@ -96,6 +96,7 @@ __all__ = [
     "after_enqueue",
     "aresult",
     "around_perform",
+    "around_worker",
     "astep",
     "before_enqueue",
     "cancel",

@@ -4,6 +4,7 @@ import time
 from datetime import UTC, datetime, timedelta
 from numbers import Real
 
+from unijob._real_time import real_datetime
 from unijob._runtime import runtime
 from unijob.errors import InvalidOption
 
@@ -21,7 +22,8 @@ class Clock:
 
 def now() -> datetime:
     ahead = runtime[Clock].ahead
-    return datetime.now(UTC) + ahead if ahead else datetime.now(UTC)
+    moment = real_datetime(datetime.now(UTC))
+    return moment + ahead if ahead else moment
 
 
 def sleep(seconds: float) -> None:

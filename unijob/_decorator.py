@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from datetime import datetime
-from typing import Any, Generic, ParamSpec, TypeAlias, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 from unijob._clock import Duration, duration
 from unijob._config import registry
@@ -15,6 +15,7 @@ from unijob._enqueue.aenqueue import aenqueue
 from unijob._enqueue.enqueue import enqueue
 from unijob._enqueue.prepared import Prepared, prepare
 from unijob._hooks.hooks import Hooks
+from unijob._hooks.plain_calls import call_plainly
 from unijob._job import checks, naming, options
 from unijob._job.options import GivenOptions, Options
 from unijob._serialization.envelope import Envelope
@@ -24,6 +25,19 @@ P = ParamSpec("P")
 R = TypeVar("R")
 # None comes only from a hook that raises Skip, so type checkers are not to demand a test for it everywhere.
 NoneIfSkipped: TypeAlias = Any
+
+
+# What those who come from Celery, RQ, Dramatiq or Huey will type, and what it is here.
+_HABITS = {
+    "delay": "enqueue(...)",
+    "delay_on_commit": "enqueue(...), which waits for the commit by itself",
+    "send": "enqueue(...)",
+    "apply_async": "using(wait=..., queue=...).enqueue(...)",
+    "send_with_options": "using(wait=..., queue=...).enqueue(...)",
+    "schedule": "using(wait=...).enqueue(...)",
+    "s": "prepare(...)",
+    "si": "prepare(...)",
+}
 
 
 class SendOptions(TypedDict, total=False):
@@ -77,11 +91,17 @@ class Sender(Generic[P]):
         return await aenqueue(self.prepare(*args, **kwargs))
 
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Prepared:
-        """Check and encode a call now, for `unijob.enqueue_all` to send."""
+        """Check and encode a call now, to send later by its own `enqueue` or by `unijob.enqueue_all`."""
         return prepare(self._declaration, self._using, args, kwargs)
 
     def __repr__(self) -> str:
         return f"<unijob job {self.name}>"
+
+    if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
+
+        def __getattr__(self, name: str) -> NoReturn:
+            hint = f" Write job.{_HABITS[name]}." if name in _HABITS else ""
+            raise AttributeError(f"A unijob job has no attribute {name!r}.{hint}")
 
 
 class Job(Sender[P], Hooks, Generic[P, R]):
@@ -103,7 +123,7 @@ class Job(Sender[P], Hooks, Generic[P, R]):
             )
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        result: R = self._declaration.function(*args, **kwargs)
+        result: R = call_plainly(self._declaration, args, kwargs)
         return result
 
 

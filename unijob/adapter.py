@@ -49,6 +49,7 @@ from unijob._execute.answer import Answer, JobFailed, NotSettled, log_failure, r
 from unijob._execute.deadline import CLEAN_UP_TIME
 from unijob._execute.deliver import deliver, report_death
 from unijob._execute.inline import InlineAdapter
+from unijob._execute.job_process import leave as end_job_process
 from unijob._execute.native import convert, deliver_native
 from unijob._execute.rules import MAX_CRASHES
 from unijob._middleware import Serving
@@ -119,6 +120,7 @@ __all__ = [
     "dead_letters",
     "deliver",
     "deliver_native",
+    "end_job_process",
     "envelope_in",
     "implements",
     "is_known_queue",

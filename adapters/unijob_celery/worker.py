@@ -7,7 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from celery import Celery, bootsteps, signals
 
-from unijob.adapter import AttachedAdapter, Serving, start_background
+from unijob.adapter import AttachedAdapter, Serving, end_job_process, start_background
 from unijob.errors import ConfigurationError
 from unijob_celery.host import our_name
 from unijob_celery.spawning import include_the_apps_modules, running_app
@@ -36,6 +36,7 @@ class HostsWorker:
         signals.worker_shutdown.connect(lambda sender, **details: self._note_worker(sender, running=False), weak=False)
         signals.worker_shutting_down.connect(lambda **details: self._begin_to_stop(), weak=False)
         signals.worker_init.connect(lambda **details: include_the_apps_modules(app), weak=False)
+        signals.worker_process_shutdown.connect(lambda **details: end_job_process(), weak=False)
         if adopt:  # both come after the worker has imported its modules
             signals.worker_init.connect(tasks.adopt, weak=False)
             signals.worker_process_init.connect(tasks.adopt, weak=False)

@@ -9,7 +9,7 @@ from redis import Redis, RedisError
 from rq import Worker
 from rq.job import Job
 
-from unijob.adapter import JobFailed, surviving_sigterm
+from unijob.adapter import JobFailed, end_job_process, surviving_sigterm
 from unijob_engine.redis.client import borrow
 
 FAILURE_KEPT = 1
@@ -22,13 +22,17 @@ _LOOK_EVERY = 0.25
 def in_a_stock_worker(job: Job) -> Iterator[Callable[[], bool]]:
     """Stand around a delivery, and give a test for whether the worker has been asked to stop."""
     asked = _AskedToStop(job)
+    in_a_work_horse = os.environ.get("RQ_JOB_ID") == job.id
     try:
-        with surviving_sigterm(in_a_child=os.environ.get("RQ_JOB_ID") == job.id) as signalled:
+        with surviving_sigterm(in_a_child=in_a_work_horse) as signalled:
             yield lambda: signalled() or asked()
     except JobFailed:
         # The core has seen to it. RQ is to log and count the failure, but neither retry the job nor keep it.
         job.retries_left, job.failure_ttl = 0, FAILURE_KEPT
         raise
+    finally:
+        if in_a_work_horse:  # it ends with its one job, and runs no exit handlers
+            end_job_process()
 
 
 class _AskedToStop:

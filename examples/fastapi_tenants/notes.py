@@ -41,7 +41,7 @@ class Note(Base):
 @unijob.job(timeout=30)
 async def summarise(note: Note) -> None:
     note.summary = f"{len(note.text.split())} words for {tenant.get()}"
-    await jobs_database.session().commit()
+    await jobs_database.async_session().commit()
 
 
 async def choose_tenant(x_tenant: Annotated[str, Header()]) -> None:

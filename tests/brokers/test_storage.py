@@ -25,14 +25,14 @@ def test_unreadable_messages_are_kept_and_the_jobs_behind_them_run(remote, monke
     for junk in [b"\xff hunter2", b'{"hunter2": 1}', b"[" * 100_000, pickle.dumps(Touches(evidence))]:
         raw.put(remote, junk)
     with monkeypatch.context() as patch:
-        patch.setattr(Envelope, "dumps", lambda self: '{"v": 3, "hunter2": 1}')
+        patch.setattr(Envelope, "dumps", lambda self: '{"v": 99, "hunter2": 1}')
         jobs.note.enqueue("from the future")
     jobs.note.enqueue("behind")
     log = remote.drain("-v").log
 
     assert remote.marks() == ["behind"]
     assert [(parked.job, parked.error.type) for parked in remote.parked()] == [(None, "UnreadableMessage")] * 5
-    assert b'{"v": 3, "hunter2": 1}' in [parked.payload for parked in remote.parked()]
+    assert b'{"v": 99, "hunter2": 1}' in [parked.payload for parked in remote.parked()]
     assert not evidence.exists()
     assert "hunter2" not in log
 

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import enum
-from collections import OrderedDict, namedtuple
+from collections import Counter, namedtuple
 from dataclasses import InitVar, dataclass, field
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from functools import cached_property
@@ -117,8 +117,8 @@ def test_format_version_1_opens_and_is_written_the_same():
     assert repr(codec().decode(envelope.arguments)) == "([(1, Decimal('1.10'))], {})"
     assert envelope.dumps() == STORED
     assert "1.10" not in repr(envelope)
-    with pytest.raises(UnreadableMessage, match="format version 3"):
-        unijob.Envelope.loads(STORED.replace('"v":1', '"v":3'))
+    with pytest.raises(UnreadableMessage, match="format version 99"):
+        unijob.Envelope.loads(STORED.replace('"v":1', '"v":99'))
 
 
 class Options(TypedDict):
@@ -232,8 +232,8 @@ class Summer(tzinfo):
     [
         ({"a": [0, object()]}, r"value\[item 0\]\[1\] is of the type object.*register_type"),
         (Line("a", Colour.RED, [Line(bytearray(), Colour.RED)]), r"value\.parts\[0\]\.sku is of the type bytearray"),
-        (OrderedDict(), "subclass that would arrive as a dict"),
-        (namedtuple("Point", "x")(1), "subclass that would arrive as a tuple"),
+        (Counter(), "subclass that would arrive as a dict"),
+        (namedtuple("Point", "x")(1), "annotation does not name"),
         (enum.StrEnum("Unnamed", "a").a, "annotation does not name"),
         (Sub("a", Colour.RED), "annotation does not name"),
         (Listed(), "is a Listed that cannot be encoded"),

@@ -49,7 +49,7 @@ EVERYWHERE = {
 ONCE = {
     "test_a_fractional_timeout_is_raised_in_the_job",
     "test_a_job_does_not_make_its_worker_serve_the_queue_it_sends_to",
-    "test_a_job_learns_within_a_second_of_a_signal_to_every_process",
+    "test_a_job_learns_of_a_signal_to_every_process",
     "test_a_job_that_kills_its_process_starts_five_times_and_spares_the_others",
     "test_a_job_that_runs_on_is_killed_before_its_retry_starts",
     "test_a_job_that_stays_unknown_for_half_an_hour_is_parked",

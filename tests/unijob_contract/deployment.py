@@ -11,9 +11,7 @@ from contextlib import suppress
 import pytest
 
 import unijob
-from unijob._admin.status import standing
-from unijob._config.settings import settings
-from unijob.adapter import Consuming, implements
+from unijob.adapter import Consuming, TellingIfDrained, implements, load_application
 from unijob_contract import journal
 from unijob_contract.waiting import wait_for
 
@@ -43,7 +41,7 @@ class Deployment:
         """Configure this process, and the commands that are started from now on."""
         self.options = {"queue_prefix": self.prefix, "queues": QUEUES, **options}
         unijob.configure(self.url, **self.options)
-        self.adapter = settings().adapter
+        self.adapter = load_application()
 
     @property
     def can(self):
@@ -134,7 +132,8 @@ class Deployment:
         """An adapter that counts no delayed jobs also has to say that it is not drained."""
         counted = self.counts(queue).delayed
         assert counted == count if self.counts_all else counted in (count, None)
-        assert standing(self.adapter).drained is not True
+        if not counted and implements(self.adapter, TellingIfDrained):
+            assert self.adapter.verdict([queue]).drained is not True
 
     def counts(self, queue="default"):
         return self.adapter.counts([queue])[queue]

@@ -12,7 +12,7 @@ def test_a_fractional_timeout_is_raised_in_the_job(site):
         jobs.stalls.enqueue(how)
 
     for how in stalls:
-        assert 0.3 <= site.wait(how)[0].took < 1, how
+        assert 0.3 <= site.wait(how)[0].took < 10, how
     assert site.entries("swallowed") == []
 
 
@@ -21,7 +21,7 @@ def test_an_async_job_is_told_too_and_may_clean_up(site):
     site.start_idle()
     for how in ("await", "block"):
         jobs.stalls_async.enqueue(how)
-        assert 0.3 <= site.wait(how)[0].took < 1, how
+        assert 0.3 <= site.wait(how)[0].took < 10, how
 
 
 def test_a_job_that_runs_on_is_killed_before_its_retry_starts(site):

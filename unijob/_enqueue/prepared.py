@@ -19,7 +19,7 @@ from unijob.errors import InvalidOption
 
 
 class Prepared(Struct, frozen=True, eq=False):
-    """A job with its arguments, ready for `unijob.enqueue_all`. Each time it is sent, it is a new job."""
+    """A job with its arguments, ready to be sent. Each time it is sent, it is a new job."""
 
     job: Declaration
     using: Mapping[str, Any]
@@ -46,6 +46,18 @@ class Prepared(Struct, frozen=True, eq=False):
 
     def __rich_repr__(self) -> list[tuple[str, object]]:
         return [("job", self.job.name)]
+
+    def enqueue(self) -> Envelope | Any:
+        """Send it, as `job.enqueue` would have. It gives None if a hook has skipped the job."""
+        from unijob._enqueue.enqueue import enqueue
+
+        return enqueue(self)
+
+    async def aenqueue(self) -> Envelope | Any:
+        """`enqueue`, without blocking the event loop."""
+        from unijob._enqueue.aenqueue import aenqueue
+
+        return await aenqueue(self)
 
     def replace(self, **changes: object) -> "Prepared":
         return structs.replace(self, **changes)

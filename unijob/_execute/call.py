@@ -13,6 +13,7 @@ from unijob._execute.deadline import CLEAN_UP_TIME, Deadline, Watchdog, deadline
 from unijob._execute.interrupt import Interrupt
 from unijob._execute.isolation import end_forked_child
 from unijob._hooks.flushing import flush_soon
+from unijob._serialization.loaded import LoadedArguments
 
 T = TypeVar("T")
 
@@ -21,13 +22,20 @@ class Call:
     def __init__(
         self,
         job: Declaration,
+        arguments: LoadedArguments,
         interrupt: Interrupt,
         timeout: timedelta | None,
         watchdog: Watchdog | None,
         on_timeout: Callable[[], object] | None,
     ) -> None:
+        self._job = job
+        self._arguments = arguments
+        self.interrupt = interrupt
+        self._timeout = timeout
+        self._watchdog = watchdog
         self._on_timeout = on_timeout
-        self._job, self.interrupt, self._timeout, self._watchdog = job, interrupt, timeout, watchdog
+        self.value: object = None
+        """What the job has returned."""
         self.deadline: Deadline | None = None
         self._watched: Any = None
         self._lock = threading.Lock()
@@ -35,9 +43,10 @@ class Call:
 
     def __enter__(self) -> None:
         """Start the clock. Call the job inside this."""
-        self._load, self._pid = self._job.codec.load(self.interrupt.envelope.arguments), os.getpid()
+        self._pid = os.getpid()
         if self._timeout:
-            self.deadline = Deadline(seconds := self._timeout.total_seconds(), self._on_timeout)
+            seconds = self._timeout.total_seconds()
+            self.deadline = Deadline(seconds, self._on_timeout)
             deadlines.set((*deadlines.get(), self.deadline))
             self._watch(seconds + CLEAN_UP_TIME)
         if self._watchdog:
@@ -69,7 +78,7 @@ class Call:
                 self._watch(max(self.deadline.at - time.monotonic(), 0) + CLEAN_UP_TIME)
 
     def _call(self) -> object:
-        args, kwargs = self._load()
+        args, kwargs = self._arguments.for_the_call()
         return self._job.function(*args, **kwargs)
 
     def _watch(self, seconds: float | None) -> None:

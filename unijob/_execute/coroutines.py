@@ -5,10 +5,11 @@ import inspect
 import threading
 import time
 from collections.abc import Coroutine, Generator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
 
+from unijob._execute.around import async_hook, plain_hook
 from unijob._execute.call import Call
 from unijob._execute.deadline import Deadline
 from unijob._execute.interrupt import Interrupt
@@ -25,13 +26,14 @@ async def perform(run: Run, hooks: list[Any], call: Call) -> object:
     async with AsyncExitStack() as entered:
         for hook in hooks:
             if inspect.isasyncgenfunction(hook):
-                await entered.enter_async_context(asynccontextmanager(hook)(run))
+                await entered.enter_async_context(async_hook(hook, run, call))
             else:
-                plain = contextmanager(hook)(run)
+                plain = plain_hook(hook, run, call)
                 await plainly(plain.__enter__)
                 entered.push_async_exit(partial(plainly, plain.__exit__))
         with call:
-            return await finish(call, await _begin(call))
+            call.value = await finish(call, await _begin(call))
+        return call.value
     return None  # a hook swallowed the job's error
 
 

@@ -51,7 +51,10 @@ def deliver(
 
     runner = partial(_run_unless_stopping, stopping, watchdog)
     try:
-        answer = execute(adapter, payload, queue, runner, crashes=crashes, redelivered=redelivered, hold=holds)
+        # A job that is only handed back takes no slot, and is not noted as begun.
+        answer = execute(
+            adapter, payload, queue, runner, crashes=crashes, redelivered=redelivered, hold=holds, starts=not stopping()
+        )
     except Exception:
         if not hold:
             raise

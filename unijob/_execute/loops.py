@@ -55,6 +55,15 @@ async def plainly(function: Callable[..., Any], *args: object) -> Any:
     return await thread.call(function, args) if thread else off_the_loop(function, *args)
 
 
+def shared_loop() -> asyncio.AbstractEventLoop:
+    return _shared_loop.get()
+
+
+def detached_task(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """Start a task that belongs to no run, and sees nothing of the one that may be going on."""
+    return Context().run(asyncio.get_running_loop().create_task, work)
+
+
 def on_own_loop() -> bool:
     return hasattr(_kept, "loops") and _own_loop().is_running()
 

@@ -3,7 +3,8 @@
 import inspect
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
+from contextvars import Context
 from functools import partial
 from types import CoroutineType
 
@@ -14,7 +15,8 @@ from unijob._config import registry
 from unijob._config.registry import Declaration
 from unijob._enqueue.aenqueue import callers_loop
 from unijob._enqueue.refusal import refusal
-from unijob._execute import rules
+from unijob._execute import job_process, rules
+from unijob._execute.around import plain_hook
 from unijob._execute.call import Call
 from unijob._execute.deadline import GREEN_FIX, Watchdog, timeout_level
 from unijob._execute.interrupt import Interrupt
@@ -22,11 +24,12 @@ from unijob._execute.isolation import current_directory, return_to
 from unijob._execute.reports import Reporter
 from unijob._execute.step_log import StepLog, current_step_log
 from unijob._hooks import context, monitors
-from unijob._hooks.hooks import hooks_for
+from unijob._hooks.hooks import hooks_for, worker_hooks
 from unijob._job.outcome import Outcome
 from unijob._job.run import Run, Stopping, never, running
 from unijob._middleware import middleware_around_run, middleware_for
 from unijob._serialization.envelope import Envelope
+from unijob._serialization.loaded import LoadedArguments
 from unijob._serialization.values import NotLoaded
 from unijob._threads import around_a_coroutine
 from unijob.errors import Skip
@@ -65,7 +68,8 @@ def _run(
             return Outcome.of("parked", envelope, refusal("timeout", job.name, adapter, GREEN_FIX))
         timeout = None
     steps = StepLog(job, envelope, stopping)
-    this = Run.of(job.name, envelope, adapter, stopping)
+    arguments = LoadedArguments(job.codec, envelope.arguments)
+    this = Run.of(job.name, envelope, adapter, stopping, arguments)
     if reporter := _reporter(job, envelope):
         this = structs.replace(this, _report=reporter)
     directory = scopes = None
@@ -73,14 +77,14 @@ def _run(
         directory = current_directory()
         scopes = monitors.watch(job.name, envelope)
     interrupt = Interrupt(envelope)
-    call = Call(job, interrupt, timeout, watchdog, on_timeout)
+    call = Call(job, arguments, interrupt, timeout, watchdog, on_timeout)
     try:
         with interrupt:
             value = context.fresh().run(_perform_watched, job, this, call, steps, scopes)
     except BaseException as error:
         if interrupt.requested:
             return Outcome("cancelled", envelope)
-        return structs.replace(rules.after_run(job, steps, adapter, error=error), scopes=scopes)
+        return structs.replace(rules.after_run(job, steps, adapter, error=error), scopes=scopes, arguments=arguments)
     finally:
         return_to(directory)
         if reporter:
@@ -107,6 +111,8 @@ def _perform_watched(
 def _perform(job: Declaration, this: Run, call: Call, steps: StepLog) -> object:
     """What it sets in its context stays there. `coroutines` is imported late, since asyncio is slow to import."""
     hooks, loop = hooks_for("around_perform", job.name), callers_loop.get()
+    if worker_hooks():
+        Context().run(job_process.enter_hooks, callers_loop=loop)
     running.set(this)
     current_step_log.set(steps)
     callers_loop.set(None)
@@ -119,8 +125,9 @@ def _perform(job: Declaration, this: Run, call: Call, steps: StepLog) -> object:
             return _call(call)
         with ExitStack() as entered:
             for hook in hooks:
-                entered.enter_context(contextmanager(hook)(this))
-            return _call(call)
+                entered.enter_context(plain_hook(hook, this, call))
+            call.value = _call(call)
+            return call.value
         return None  # a hook swallowed the job's error
 
 
@@ -143,7 +150,10 @@ def report_failure(outcome: Outcome, adapter: Adapter) -> None:
     if outcome.kind not in ("parked", "discarded") or error is None or isinstance(error, Skip):
         return
     job = registry.job_of(envelope)
-    this = Run.of(job.name if job else envelope.job, envelope, adapter, never)
+    arguments = outcome.arguments
+    if job and not arguments:  # it has not run in this process
+        arguments = LoadedArguments(job.codec, envelope.arguments)
+    this = Run.of(job.name if job else envelope.job, envelope, adapter, never, arguments)
     # Inline, the caller gets the error. A host that has seen it has reported it in its own way.
     if outcome.kind == "parked" and not this.inline and not outcome.host_knows:
         monitors.report(this.name, envelope, error, outcome.scopes)

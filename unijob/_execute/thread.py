@@ -13,6 +13,7 @@ from unijob._adapter.base import Adapter
 from unijob._adapter.capabilities import Capabilities, TimeoutLevel
 from unijob._adapter.url import BackendURL
 from unijob._compat import at_exit_before_executors
+from unijob._execute import job_process
 from unijob._execute.answer import JobFailed, log_failure
 from unijob._execute.deliver import deliver
 from unijob._fork import PerProcess
@@ -22,6 +23,7 @@ from unijob.errors import ConfigurationError
 
 log = logging.getLogger("unijob")
 
+_LOOK_EVERY = 0.2  # a test may move the clock past a delayed job
 _CAPABILITIES = Capabilities(timeout=TimeoutLevel.PYTHON, supplied=frozenset({"priority", "delay", "timeout", "retry"}))
 
 
@@ -61,6 +63,7 @@ class _Pool:
         self._ready: list[tuple[int, int, Envelope]] = []
         self._delayed: list[tuple[datetime, int, Envelope]] = []
         self._exiting = False
+        job_process.leave_at_exit()
         at_exit_before_executors(self._finish)
 
     def _finish(self) -> None:
@@ -88,6 +91,8 @@ class _Pool:
                 deliver(self._adapter, envelope.dumps(), envelope.queue)
             except JobFailed as failed:
                 log_failure(failed)
+            except Exception:  # if this thread ended, the process would wait for it at its exit
+                log.exception("%s[%s] is lost, since its delivery failed.", envelope.job, envelope.id)
 
     def _next(self) -> Envelope | None:
         with self._changed:
@@ -100,7 +105,7 @@ class _Pool:
                     return heapq.heappop(self._ready)[2]
                 if not self._delayed or self._exiting:
                     break
-                self._changed.wait(min((self._delayed[0][0] - now).total_seconds(), 60))
+                self._changed.wait(min((self._delayed[0][0] - now).total_seconds(), _LOOK_EVERY))
             self._threads -= 1
             self._changed.notify_all()
             if self._delayed and not self._threads:

@@ -14,6 +14,7 @@ from unijob.errors import ConfigurationError
 Hook = TypeVar("Hook", bound=Callable[..., Any])
 OnEnvelope = TypeVar("OnEnvelope", bound=Callable[[Envelope], object])
 Around = TypeVar("Around", bound="Callable[[Run], Iterator[Any] | AsyncIterator[Any]]")
+Lifespan = TypeVar("Lifespan", bound="Callable[[], Iterator[Any] | AsyncIterator[Any]]")
 OnFailure = TypeVar("OnFailure", bound="Callable[[Run, BaseException], object]")
 
 
@@ -21,6 +22,31 @@ OnFailure = TypeVar("OnFailure", bound="Callable[[Run, BaseException], object]")
 class Registered:
     hooks: list[tuple[str, str | None, Callable[..., Any]]] = field(default_factory=list)
     """Kind, job name or None for all, and function, in the order of registration."""
+
+
+@dataclass
+class AroundWorker:
+    hooks: list[Callable[..., Any]] = field(default_factory=list)
+
+
+def worker_hooks() -> list[Callable[..., Any]]:
+    return runtime[AroundWorker].hooks
+
+
+def around_worker(hook: Lifespan) -> Lifespan:
+    """Wrap the life of each process that runs jobs in a generator, plain or async.
+
+    @unijob.around_worker
+    async def http_client():
+        async with httpx.AsyncClient() as clients.http:
+            yield
+    """
+    is_generator = inspect.isgeneratorfunction(hook) or inspect.isasyncgenfunction(hook)
+    if not is_generator or not checks.accepts(hook):
+        raise ConfigurationError("An around_worker hook is a generator without parameters, which yields once.")
+    if not any(same_function(each, hook) for each in worker_hooks()):  # its module may be loaded twice
+        worker_hooks().append(hook)
+    return hook
 
 
 def any_hooks() -> bool:
@@ -48,12 +74,12 @@ class Hooks:
         return self._add("after_enqueue", hook, "envelope")
 
     def around_perform(self, hook: Around) -> Around:
-        """Wrap each run in a generator, plain or async, under `contextmanager`'s rules.
+        """Wrap each run in a generator, plain or async, under `contextmanager`'s rules. `yield` gives the job's value.
 
         @unijob.around_perform
         def timed(run):
             began = time.monotonic()
-            yield
+            value = yield
             statsd.timing(run.name, time.monotonic() - began)
         """
         if not (inspect.isgeneratorfunction(hook) or inspect.isasyncgenfunction(hook)):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta
 
 from unijob import _clock
+from unijob._real_time import real_datetime
 from unijob._serialization.envelope import JOB_NAME, PRIORITIES, QUEUE_NAME
 from unijob.errors import InvalidOption, suggestion
 
@@ -66,8 +67,7 @@ def instant(value: object, option: str = "wait_until") -> datetime:
         )
     if abs(value - _clock.now()) > _clock.LONGEST:
         raise InvalidOption(f"{option}={value.isoformat()} is more than 100 years away.")
-    # Rebuilt, since libraries such as Pendulum subclass datetime.
-    return datetime(*value.astimezone(UTC).timetuple()[:6], value.microsecond, tzinfo=UTC)
+    return real_datetime(value.astimezone(UTC))
 
 
 def flag(option: str, value: object) -> bool:

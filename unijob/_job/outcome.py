@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from unijob._serialization.envelope import Envelope
+from unijob._serialization.loaded import LoadedArguments
 from unijob._serialization.parked import Failure
 
 Kind = Literal["succeeded", "retried", "postponed", "blocked", "interrupted", "discarded", "cancelled", "parked"]
@@ -30,6 +31,8 @@ class Outcome(Struct, frozen=True):
     """Whether it runs again although its function was not called, as when its worker was stopping."""
     host_knows: bool = False
     """For a bridged task, whether its host has seen this outcome, and so has stored and reported it."""
+    arguments: LoadedArguments | None = None
+    """With `exception`, those of the run."""
     scopes: Any = None
     """With `exception`, what an error tracker has collected during the run."""
 

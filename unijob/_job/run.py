@@ -5,12 +5,14 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from datetime import datetime
 from functools import cache
+from typing import Any
 
 from msgspec import Struct
 
 from unijob._adapter.base import Adapter
 from unijob._clock import Duration, duration
 from unijob._serialization.envelope import Envelope
+from unijob._serialization.loaded import LoadedArguments
 from unijob.errors import NoCurrentJob
 
 Stopping = Callable[[], bool]
@@ -49,6 +51,7 @@ class Run(Struct, frozen=True, kw_only=True):
     inline: bool
     """Whether the job runs in its enqueuer or in a test, whose connections it then shares."""
     envelope: Envelope
+    _arguments: LoadedArguments | None = None
     _stopping: Stopping = never
     _report: Callable[[object, object, object], None] = _without_a_result
 
@@ -56,7 +59,9 @@ class Run(Struct, frozen=True, kw_only=True):
         return f"Run(id={self.id!r}, name={self.name!r}, queue={self.queue!r}, attempt={self.attempt})"
 
     @staticmethod
-    def of(name: str, envelope: Envelope, adapter: Adapter, stopping: Stopping) -> "Run":
+    def of(
+        name: str, envelope: Envelope, adapter: Adapter, stopping: Stopping, arguments: LoadedArguments | None
+    ) -> "Run":
         return Run(
             id=envelope.id,
             name=name,
@@ -66,8 +71,16 @@ class Run(Struct, frozen=True, kw_only=True):
             enqueued_at=envelope.enqueued_at,
             inline=adapter.in_caller or adapter.shares_callers_state,
             envelope=envelope,
+            _arguments=arguments,
             _stopping=stopping,
         )
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The job's arguments by parameter name, with their defaults. Reading this before the run loads them early."""
+        if self._arguments is None or self.envelope.sealed:  # this worker lacks the job, or its key
+            return {}
+        return self._arguments.by_name(in_a_message=bool(self.envelope.bridge))
 
     @property
     def stopping(self) -> bool:

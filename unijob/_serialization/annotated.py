@@ -9,11 +9,17 @@ from enum import Enum
 from functools import cached_property
 from typing import Any
 
+import msgspec
+
 
 def is_model(cls: type) -> bool:
     # A program that has a model has imported Pydantic, so unijob never needs to.
     pydantic = sys.modules.get("pydantic")
     return pydantic is not None and issubclass(cls, pydantic.BaseModel)
+
+
+def is_named_tuple(cls: type) -> bool:
+    return issubclass(cls, tuple) and hasattr(cls, "_fields")
 
 
 def label(cls: type) -> str:
@@ -119,9 +125,17 @@ def _members(cls: Any) -> list[tuple[object, dict[str, Any]]]:
             for field in vars(base).get("__dataclass_fields__", {}).values()
         }
         return [(field.type, homes[field]) for field in dataclasses.fields(cls)]
-    if hasattr(cls, "__required_keys__"):  # a TypedDict
-        return [(hint, _module_names(cls)) for hint in cls.__annotations__.values()]
+    if hasattr(cls, "__required_keys__") or is_named_tuple(cls) or issubclass(cls, msgspec.Struct):  # or a TypedDict
+        return [(hint, _module_names(base)) for base in cls.__mro__ for hint in _annotations_of(base).values()]
     return []
+
+
+def _annotations_of(cls: type) -> dict[str, Any]:
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format, get_annotations
+
+        return get_annotations(cls, format=Format.FORWARDREF)
+    return inspect.get_annotations(cls)
 
 
 def _module_names(cls: type) -> dict[str, Any]:

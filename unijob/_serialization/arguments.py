@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from unijob._real_time import real_datetime
 from unijob._serialization import registered, values
 from unijob._serialization.annotated import AnnotatedClasses, signature_of
 from unijob.errors import InvalidArguments, SerializationError
@@ -165,8 +166,8 @@ def _canonical(key: Any) -> object:
     """One spelling for numbers and instants that are equal."""
     if type(key) in (tuple, list):
         return [_canonical(part) for part in key]
-    if type(key) is datetime and key.utcoffset() is not None:
-        return key.astimezone(UTC)
+    if isinstance(key, datetime) and key.utcoffset() is not None:
+        return real_datetime(key.astimezone(UTC))
     if type(key) in (float, Decimal) and math.isfinite(key):
         return int(key) if key == int(key) else key.as_integer_ratio()
     return key

@@ -6,11 +6,12 @@ import os
 import re
 import time
 from datetime import datetime, timedelta
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 from msgspec import Meta, Raw
 
+from unijob._real_time import Real, real_datetime
 from unijob.errors import UnreadableMessage
 
 VERSION = 1
@@ -28,7 +29,10 @@ JOB_NAME = re.compile(r"\A[\w.:/<>@+-]{1,200}\Z")
 ABSENT = Raw()
 """An optional part that is not there. Only this very object is left out of the text."""
 
-Instant = Annotated[datetime, Meta(tz=True)]
+if TYPE_CHECKING:
+    Instant = datetime
+else:
+    Instant = Annotated[Real.datetime, Meta(tz=True)]
 Count = Annotated[int, Meta(ge=0)]
 
 
@@ -160,14 +164,9 @@ def is_own_id(id: str) -> bool:
     return bool(re.fullmatch("[0-9a-f]{32}", id))
 
 
-def made_at(id: str) -> float:
-    """The time in one of unijob's own ids. Any other counts as not yet made."""
-    return int(id[:16], 16) / 1e9 if is_own_id(id) else float("inf")
-
-
 _VERSIONS = range(VERSION, NEWEST_VERSION + 1)
 _FIELDS = frozenset(Envelope.__struct_fields__) - {"unknown_fields"}
-_encode = msgspec.json.Encoder().encode
+_encode = msgspec.json.Encoder(enc_hook=real_datetime).encode
 _decode = msgspec.json.Decoder(Envelope).decode
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 _decode_version = msgspec.json.Decoder(int | None).decode

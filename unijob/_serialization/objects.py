@@ -9,7 +9,9 @@ from enum import Enum, Flag
 from importlib import import_module
 from typing import Any
 
-from unijob._serialization.annotated import is_model
+import msgspec
+
+from unijob._serialization.annotated import is_model, is_named_tuple
 
 _SET, _EXTRA, _PRIVATE = "(set)", "(extra)", "(private)"
 
@@ -19,7 +21,11 @@ class Unfit(ValueError):
 
 
 def is_supported(cls: type) -> bool:
-    return issubclass(cls, Enum) or dataclasses.is_dataclass(cls) or is_model(cls)
+    return issubclass(cls, Enum) or dataclasses.is_dataclass(cls) or is_model(cls) or _has_plain_fields(cls)
+
+
+def _has_plain_fields(cls: type) -> bool:
+    return is_named_tuple(cls) or issubclass(cls, msgspec.Struct)
 
 
 def take_apart(value: Any) -> dict[str, Any]:
@@ -35,6 +41,8 @@ def take_apart(value: Any) -> dict[str, Any]:
         names = [field.name for field in dataclasses.fields(cls)]
         names += [name for name in getattr(value, "__dict__", ()) if _is_state(cls, name)]
         return {name: getattr(value, name) for name in names if hasattr(value, name)}
+    if _has_plain_fields(cls):
+        return {name: getattr(value, name) for name in _field_names(cls)}
     if is_model(cls):
         state = {name: vars(value)[name] for name in cls.model_fields if name in vars(value)}
         hidden = {_EXTRA: value.model_extra, _PRIVATE: value.__pydantic_private__}
@@ -55,7 +63,23 @@ def rebuild(cls: Any, state: dict[str, Any]) -> object:
         return _rebuild_dataclass(cls, state)
     if is_model(cls):
         return _rebuild_model(cls, state)
+    if is_named_tuple(cls):
+        return _rebuild_named_tuple(cls, state)
+    if issubclass(cls, msgspec.Struct):  # it can be made only by its constructor
+        return cls(**{name: state[name] for name in _field_names(cls) if name in state})
     return _type_adapter(cls).validate_json(state["json"])
+
+
+def _field_names(cls: Any) -> tuple[str, ...]:
+    return tuple(cls._fields if is_named_tuple(cls) else cls.__struct_fields__)
+
+
+def _rebuild_named_tuple(cls: Any, state: dict[str, Any]) -> object:
+    fields = cls._field_defaults | state
+    for name in cls._fields:
+        if name not in fields:
+            raise Unfit(f"the field {name!r} is missing and has no default")
+    return cls._make(fields[name] for name in cls._fields)
 
 
 def _is_state(cls: type, name: str) -> bool:

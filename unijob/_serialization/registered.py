@@ -4,11 +4,18 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+from unijob._real_time import Real, real_date, real_datetime
 from unijob._runtime import runtime
 from unijob._serialization.scalars import BUILT_IN
 from unijob.errors import ConfigurationError
 
 T = TypeVar("T")
+
+# By the package that a value's class comes from, which unijob then need not import.
+_STAND_INS: dict[str, dict[type, Callable[[Any], object]]] = {
+    "freezegun": {Real.datetime: real_datetime, Real.date: real_date},
+    "rest_framework": {dict: dict, list: list, str: str.__str__},
+}
 
 
 class Registered(NamedTuple):
@@ -35,7 +42,10 @@ def find(value: object) -> Registered | None:
 
 
 def find_plain(value: object) -> Callable[[Any], object] | None:
-    return next((convert for cls, convert in runtime[Types].plain.items() if isinstance(value, cls)), None)
+    """The function that gives the plain value which this one stands for, if it is only a stand-in."""
+    package = type(value).__module__.partition(".")[0]
+    stand_ins = runtime[Types].plain | _STAND_INS.get(package, {})
+    return next((convert for cls, convert in stand_ins.items() if isinstance(value, cls)), None)
 
 
 def register_type(

@@ -2,13 +2,14 @@
 
 from base64 import b64decode, b64encode
 from collections.abc import Callable
-from datetime import date, datetime, time, timedelta, timezone, tzinfo
+from datetime import datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+from unijob._real_time import Real
 from unijob._serialization.parked import Failure
 from unijob._serialization.previous import PREVIOUS, Previous
 
@@ -68,9 +69,9 @@ _LEAVES: list[tuple[type, str, Callable[[Any], object], Callable[[Any], object]]
     (type(Path()), "path", str, Path),
     (PurePosixPath, "posixpath", str, PurePosixPath),
     (PureWindowsPath, "windowspath", str, PureWindowsPath),
-    (date, "date", date.isoformat, date.fromisoformat),
+    (Real.date, "date", Real.date.isoformat, Real.date.fromisoformat),
     (time, "time", _dump_clocked, lambda data: _load_clocked(time, data)),
-    (datetime, "datetime", _dump_clocked, lambda data: _load_clocked(datetime, data)),
+    (Real.datetime, "datetime", _dump_clocked, lambda data: _load_clocked(Real.datetime, data)),
     (timedelta, "timedelta", lambda value: [value.days, value.seconds, value.microseconds], lambda d: timedelta(*d)),
     (Failure, "failure", lambda it: [it.type, it.message, it.traceback, it.path], lambda data: Failure(*data)),
     (Previous, "previous", lambda value: None, lambda data: PREVIOUS),

@@ -3,7 +3,8 @@
 What JSON lacks becomes `{"$": tag, "v": value}`. A dict that has a "$" key is written as pairs, so it stays a dict.
 """
 
-from collections.abc import Awaitable, Iterable
+from collections import OrderedDict, defaultdict
+from collections.abc import Coroutine, Iterable
 from inspect import iscoroutine
 from math import isfinite
 from typing import Any
@@ -74,9 +75,22 @@ class Encoder:
             return dict(pairs)  # type: ignore[arg-type]
         return {_TAG: "dict", "v": pairs}
 
+    def _special_dict(self, value: Any, named: AnnotatedClasses, depth: int) -> object:
+        items = self._dict(value, named, depth, "[item {position}]")
+        if type(value) is OrderedDict:
+            return {_TAG: "ordereddict", "v": items}
+        for name, factory in _FACTORIES.items():
+            if value.default_factory is factory:
+                return {_TAG: "defaultdict", "v": [name, items]}
+        if defaultdict in named.classes:
+            raise Refused("is a defaultdict whose factory cannot be sent; use a built-in one, or annotate it as a dict")
+        return items
+
     def _instance(self, value: object, named: AnnotatedClasses, depth: int) -> object:
         cls = type(value)
         custom = registered.find(value)
+        if not custom and (cls is OrderedDict or cls is defaultdict):
+            return self._special_dict(value, named, depth)
         if not custom and not _may_build(cls, named):
             if convert := registered.find_plain(value):
                 return self.encode(convert(value), named, depth)
@@ -102,11 +116,14 @@ class Encoder:
 class NotLoaded(BaseException):
     """A registered type's `decode` is async. Await it, and decode again with the same `loaded`."""
 
-    def __init__(self, loading: Awaitable[Any], loaded: dict[int, Any], key: int) -> None:
+    def __init__(self, loading: Coroutine[Any, Any, Any], loaded: dict[int, Any], key: int) -> None:
         self._loading, self._loaded, self._key = loading, loaded, key
 
     async def load(self) -> None:
         self._loaded[self._key] = await self._loading
+
+    def abandon(self) -> None:
+        self._loading.close()
 
 
 def decode(data: Any, named: AnnotatedClasses, loaded: dict[int, Any] | None = None) -> Any:
@@ -154,7 +171,17 @@ def _load(name: str, inner: object, loaded: dict[int, Any] | None, key: int) -> 
     return value
 
 
-_BUILD = {"dict": dict, **scalars.COLLECTIONS, **scalars.LOAD}
+_FACTORIES: dict[str | None, Any] = {
+    None: None,
+    **{cls.__name__: cls for cls in (bool, dict, float, int, list, set, str)},
+}
+_BUILD = {
+    "dict": dict,
+    "ordereddict": OrderedDict,
+    "defaultdict": lambda data: defaultdict(_FACTORIES[data[0]], data[1]),
+    **scalars.COLLECTIONS,
+    **scalars.LOAD,
+}
 
 
 def all_small(given: Iterable[Any]) -> bool:

@@ -47,7 +47,7 @@ def main(lifeline: int, stop_pipe: int, control_socket: int, *slot_sockets: int)
     start.app.load()
     gc.freeze()  # so that no collection goes through all that the application has imported
     set_up_logging(start.verbose)
-    job_process.enter()
+    job_process.enter(threaded=len(slot_sockets) > 1)
 
     def on_signal(number: int, frame: object) -> None:
         for each in interrupt.runs():

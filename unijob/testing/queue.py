@@ -1,10 +1,11 @@
 """`JobQueue`: real encoding, hooks and rules, on a queue that the test drains."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from copy import copy
 from dataclasses import replace
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any, Self
 
@@ -18,10 +19,13 @@ from unijob._config.registry import Declaration
 from unijob._config.settings import override_backend, settings
 from unijob._decorator import Sender
 from unijob._enqueue.aenqueue import to_thread
+from unijob._execute import job_process
 from unijob._execute.deliver import deliver
 from unijob._execute.execute import settle
 from unijob._execute.perform import run
 from unijob._execute.step_log import current_step_log
+from unijob._features.schedules.declaring import declared
+from unijob._features.schedules.scheduler import send_tick
 from unijob._job import checks
 from unijob._job.outcome import Outcome
 from unijob._middleware import handler_for
@@ -69,6 +73,7 @@ class JobQueue:
         return self
 
     def __exit__(self, *error: object) -> None:
+        job_process.leave()
         override_backend(self._backend_before)
         runtime[Clock] = self._clock_before
 
@@ -126,12 +131,18 @@ class JobQueue:
             raise AssertionError(f"Expected no {job.name if job else 'job'} to be enqueued. {self._inventory()}")
 
     def drain(
-        self, *, only: Iterable[Sender[...]] | None = None, advance: _clock.Duration = 0, raise_errors: bool = True
+        self,
+        *,
+        only: Iterable[Sender[...]] | None = None,
+        advance: _clock.Duration = 0,
+        schedules: bool = False,
+        raise_errors: bool = True,
     ) -> int:
         """Run the due jobs and those that they enqueue, most urgent first, and return the number of runs.
 
-        `advance` moves unijob's clock on by so much, and runs delayed jobs and retries as they fall due. An error
-        that parks a job is raised, unless `raise_errors` is off.
+        `advance` moves unijob's clock on by so much, and runs delayed jobs and retries as they fall due. With
+        `schedules`, each tick in that time is enqueued too. An error that parks a job is raised, unless
+        `raise_errors` is off.
         """
         __tracebackhide__ = True
         names = _names(only)
@@ -141,7 +152,13 @@ class JobQueue:
         ahead_at_the_end = clock.ahead + span
         stopped: set[str] = set()
         runs: Counter[str] = Counter()
-        while envelope := _next(self._eligible(names, stopped), horizon):
+        ticks = _Ticks(horizon if schedules else None)
+        while True:
+            envelope = _next(self._eligible(names, stopped), ticks.next_time() or horizon)
+            if envelope is None:
+                if ticks.send_next():
+                    continue
+                break
             if handler_for(envelope):
                 self._adapter.waiting.remove(envelope)
                 deliver(self._adapter, envelope.dumps(), envelope.queue)
@@ -211,6 +228,31 @@ class JobQueue:
         counts = Counter(envelope.job for envelope in self._adapter.jobs)
         listed = ", ".join(f"{name} ({count})" for name, count in counts.items())
         return f"Waiting: {listed or 'nothing'}."
+
+
+class _Ticks:
+    """The ticks of the declared schedules, from now until the end of a drain."""
+
+    def __init__(self, until: datetime | None) -> None:
+        self._until = until.timestamp() if until else 0
+        now = _clock.now().timestamp()
+        self._next = {name: schedule.timetable.after(now) for name, schedule in declared().items()}
+
+    def next_time(self) -> datetime | None:
+        tick = min(self._next.values(), default=math.inf)
+        return datetime.fromtimestamp(tick, UTC) if tick <= self._until else None
+
+    def send_next(self) -> bool:
+        """Move the clock on to the next tick, and send it. Returns False if there is none left."""
+        due = self.next_time()
+        if due is None:
+            return False
+        _clock.sleep((due - _clock.now()).total_seconds())
+        name = min(self._next, key=self._next.__getitem__)
+        schedule, tick = declared()[name], self._next[name]
+        send_tick(schedule, tick)
+        self._next[name] = schedule.timetable.after(tick)
+        return True
 
 
 def _name(job: object) -> str:

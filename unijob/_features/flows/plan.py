@@ -7,14 +7,14 @@ there, or removes one, so repeating it changes nothing.
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from datetime import datetime, timedelta
+from datetime import timedelta
 from enum import StrEnum
 from typing import Literal, TypeVar
 
 import msgspec
 
 from unijob._config.settings import settings
-from unijob._serialization.envelope import Envelope, new_id
+from unijob._serialization.envelope import Envelope, Instant, new_id
 from unijob._serialization.parked import Failure
 from unijob._serialization.previous import takes_previous, with_previous
 from unijob.errors import FlowError
@@ -78,7 +78,7 @@ class Node(msgspec.Struct, kw_only=True, omit_defaults=True):
 class Head(msgspec.Struct):
     """What holds for the whole flow."""
 
-    enqueued_at: datetime
+    enqueued_at: Instant
     keep_result: timedelta
     jobs: list[str]
     """The names of its jobs, whose annotations say which classes its value may hold."""

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection
-from datetime import datetime, timedelta
+from datetime import timedelta
 from typing import Literal
 
 import msgspec
@@ -17,7 +17,7 @@ from unijob._hooks.events import printable
 from unijob._job.outcome import Outcome
 from unijob._job.run import Report
 from unijob._middleware import Execution
-from unijob._serialization.envelope import JOB_ID, Envelope
+from unijob._serialization.envelope import JOB_ID, Envelope, Instant
 from unijob._serialization.parked import Failure
 from unijob._timings import timings
 from unijob.errors import ConfigurationError, MissingKey, StoreError
@@ -45,11 +45,11 @@ class StoredResult(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     job: str
     state: State
-    changed_at: datetime
-    kept_until: datetime
-    enqueued_at: datetime
-    started_at: datetime | None = None
-    attempted_at: datetime | None = None
+    changed_at: Instant
+    kept_until: Instant
+    enqueued_at: Instant
+    started_at: Instant | None = None
+    attempted_at: Instant | None = None
     workers: list[str] = []
     """The worker of each attempt."""
     errors: list[Failure] = []

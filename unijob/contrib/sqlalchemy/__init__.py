@@ -11,15 +11,16 @@ from sqlalchemy.orm import Session, sessionmaker
 
 from unijob._enqueue.outbox import Outboxes
 from unijob._hooks.hooks import around_perform
+from unijob._hooks.plain_calls import PlainCalls
 from unijob._runtime import runtime
 from unijob._serialization.registered import register_type
 from unijob.contrib.sqlalchemy import flask, records, sessions, transactions
 from unijob.contrib.sqlalchemy.installations import Installation, Installations
 from unijob.contrib.sqlalchemy.outbox import Databases, table_in
-from unijob.contrib.sqlalchemy.sessions import session
+from unijob.contrib.sqlalchemy.sessions import async_session, session
 from unijob.errors import ConfigurationError
 
-__all__ = ["install", "session"]
+__all__ = ["async_session", "install", "session"]
 
 
 def install(maker: Any, *, name: str = "default", outbox: bool = True, metadata: MetaData | None = None) -> None:
@@ -53,6 +54,8 @@ def _install(name: str, source: Any, outbox: bool, metadata: MetaData | None) ->
     if isinstance(source, async_sessionmaker | AsyncEngine):
         around_perform(sessions.close_async)
     around_perform(sessions.close_plain)
+    runtime[PlainCalls].plain["sqlalchemy"] = sessions.for_a_plain_call
+    runtime[PlainCalls].of_coroutines["sqlalchemy"] = sessions.for_an_awaited_call
     register_type(records.MappedInstance, "sqlalchemy", encode=records.key_of, decode=records.load, subclasses=True)
     transactions.watch(installation.session_class)
 

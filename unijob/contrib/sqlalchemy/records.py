@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session, object_session
 
 from unijob.contrib.sqlalchemy.compat import every_mapper
 from unijob.contrib.sqlalchemy.installations import installation_of
-from unijob.contrib.sqlalchemy.sessions import session
+from unijob.contrib.sqlalchemy.sessions import of_this_run
 from unijob.contrib.sqlalchemy.transactions import note_use
 from unijob.errors import ConfigurationError, RecordNotFound
 
@@ -43,7 +43,7 @@ def load(data: list[Any]) -> Any:
     found = [mapper.class_ for mapper in every_mapper() if _label(mapper) == label]
     if not found:
         raise ConfigurationError(f"No model is mapped as {label!r}; import it in a module that the worker loads.")
-    opened = session(name)
+    opened = of_this_run(name)
 
     def present(record: object) -> object:
         if record is None:
