@@ -140,6 +140,7 @@ def test_two_hosts_on_one_redis_keep_their_own_ticks_and_the_record_that_they_sh
     set_clock(start + timedelta(hours=1))
     for prefix in ("a:", "b:"):
         site = host(prefix)
+        site.adapter.send([jobs.mail.prepare("earlier").envelope()])  # a new host would get a store of its own
         Scheduler().look()
         assert len(ticks(site)) == 1
 
