@@ -1,4 +1,4 @@
-"""The jobs that wait or run."""
+"""Listing the jobs that wait or run."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -28,7 +28,7 @@ class Listed:
     queue: str
     state: State
     backend: str | None
-    """None for a blocked job, which is in the store."""
+    """It is None for a blocked job, which is in the store."""
     attempt: int
     enqueued_at: datetime | None = None
     due_at: datetime | None = None
@@ -57,7 +57,7 @@ def page(
     most: int = 100,
     searched: int | None = None,
 ) -> Page:
-    """The jobs after the first `skip` that match, in their order. With `searched`, it reads no more than that many."""
+    """Return the matching jobs after the first `skip`, in their order. With `searched`, read no more than so many."""
     found, matches = Page(), 0
     for read, each in enumerate(_in_state(adapters, state, queue, found.unknown)):
         if read == searched:
@@ -67,7 +67,8 @@ def page(
             if len(found.jobs) == most:
                 found.next = skip + most
                 break
-            if (matches := matches + 1) > skip:
+            matches += 1
+            if matches > skip:
                 found.jobs.append(each)
     return found
 
@@ -90,11 +91,11 @@ def _in_state(
 
 
 def _on_backend(name: str, adapter: Adapter, state: State, only: str | None) -> Iterator[Listed | None]:
-    for queue, waitlist in set_aside(adapter, pause_state()).items() if state == "ready" else ():
-        if only in (None, queue):
-            yield from (
-                _listed(each, state, name) for each in waiting_in(settings().require_store("Pausing"), waitlist)
-            )
+    if state == "ready":  # the jobs that a stock worker has set aside for a pause count as that
+        for queue, waitlist in set_aside(adapter, pause_state()).items():
+            if only in (None, queue):
+                for each in waiting_in(settings().require_store("Pausing"), waitlist):
+                    yield _listed(each, state, name)
     if not implements(adapter, Browsing):
         raise ConfigurationError(
             f"{adapter.name} cannot show waiting jobs without taking them. `unijob status` counts them."
@@ -106,8 +107,9 @@ def _on_backend(name: str, adapter: Adapter, state: State, only: str | None) -> 
 
 def _blocked() -> Iterator[Waiting]:
     store = settings().opened_store
-    for waitlist in store.map_names() if store and store.exists() else ():
-        assert store
+    if not store or not store.exists():
+        return
+    for waitlist in store.map_names():
         yield from waiting_in(store, waitlist)
 
 
@@ -128,17 +130,18 @@ def _running(adapters: Mapping[str, Adapter]) -> Iterator[Listed | None]:
 
 
 def _listed(waiting: Waiting, state: State, backend: str | None) -> Listed | None:
-    if not (it := envelope_of(waiting)) or handler_for(it):
+    envelope = envelope_of(waiting)
+    if not envelope or handler_for(envelope):
         return None
     return Listed(
-        id=it.id,
-        job=it.job,
-        queue=it.queue,
+        id=envelope.id,
+        job=envelope.job,
+        queue=envelope.queue,
         state=state,
         backend=backend,
-        attempt=it.attempt,
-        enqueued_at=it.enqueued_at,
-        due_at=it.due_at,
-        flow=it.flow,
-        envelope=it,
+        attempt=envelope.attempt,
+        enqueued_at=envelope.enqueued_at,
+        due_at=envelope.due_at,
+        flow=envelope.flow,
+        envelope=envelope,
     )

@@ -42,8 +42,8 @@ _IN_WORKERS = (
 _MOST_REASONS = 200  # an error's text may differ for each job
 
 
-class Row(NamedTuple):
-    """What a report counts jobs by."""
+class Category(NamedTuple):
+    """The report counts the jobs of each category."""
 
     queue: str
     job: str
@@ -53,6 +53,8 @@ class Row(NamedTuple):
 
 
 class _Stays(Exception):
+    """A message is not moved. It makes the migration incomplete only if it was `selected`."""
+
     def __init__(self, job: str, reason: str, *, selected: bool = True) -> None:
         self.job, self.reason, self.selected = job, reason, selected
 
@@ -66,9 +68,9 @@ class Migration:
     native: bool = False
     dry_run: bool = False
     advance: Callable[[], None] = lambda: None
-    """Called before each message is looked at. No job is on both backends then, so it may raise to stop."""
-    moved: Counter[Row] = field(default_factory=Counter)
-    left: Counter[Row] = field(default_factory=Counter)
+    """It is called before each message is looked at. No job is on both backends then, so it may raise to stop."""
+    moved: Counter[Category] = field(default_factory=Counter)
+    left: Counter[Category] = field(default_factory=Counter)
     _delayed_seen: Counter[str] = field(default_factory=Counter)
     _came_from: dict[str, str] = field(default_factory=dict)
 
@@ -95,10 +97,10 @@ class Migration:
 
     @property
     def complete(self) -> bool:
-        return not any(line.selected for line in self.left)
+        return not any(category.selected for category in self.left)
 
     def run(self, before: dict[str, Counts]) -> dict[str, Counts]:
-        """Takes the source's counts, and returns them as they are afterwards."""
+        """Move the jobs. `before` has the source's counts, and those from afterwards are returned."""
         with exclusively(self.source) as self._check_lock:
             for queue, waitlist in _set_aside_by(self.source):  # first, since they are older than those on the broker
                 if queue in self.queues:
@@ -107,20 +109,24 @@ class Migration:
             require(self.source, FailedSet).sweep_parked(self._move_parked)
         after = require(self.source, Inspecting).counts(self.queues)
         for queue in self.queues:
-            stayed = sum(n for line, n in self.left.items() if (line.queue, line.state) == (queue, "delayed"))
+            stayed = sum(
+                n for category, n in self.left.items() if (category.queue, category.state) == (queue, "delayed")
+            )
             unseen = min((before[queue].delayed or 0) - self._delayed_seen[queue], (after[queue].delayed or 0) - stayed)
             if unseen > 0:  # Celery's and Dramatiq's own delayed tasks wait inside a worker
-                self.left[Row(queue, _UNNAMED, "delayed", _IN_WORKERS, self.native)] = unseen
+                self.left[Category(queue, _UNNAMED, "delayed", _IN_WORKERS, self.native)] = unseen
         store = _own_store(self.source)
-        if store and (blocked := store.count_entries()):
+        blocked = store.count_entries() if store else 0
+        if blocked:
             reason = "they are blocked in this backend's own store; name that in store=, or let a worker run them"
-            self.left[Row(_UNNAMED, _UNNAMED, "blocked", reason)] = blocked
+            self.left[Category(_UNNAMED, _UNNAMED, "blocked", reason)] = blocked
         return after
 
     def _choose(self, waiting: Waiting) -> Envelope | None:
         self.advance()
         self._check_lock()
-        self._delayed_seen[waiting.queue] += waiting.delayed
+        if waiting.delayed:
+            self._delayed_seen[waiting.queue] += 1
         try:
             envelope = self._fitted(self._read(waiting.content, waiting.queue))
         except _Stays as stays:
@@ -130,7 +136,8 @@ class Migration:
             self._came_from[envelope.id] = waiting.queue
         if self.dry_run:
             self._count(envelope)
-        return None if self.dry_run else envelope
+            return None
+        return envelope
 
     def _move(self, envelopes: list[Envelope]) -> None:
         for target, its_envelopes in groupby(envelopes, self._target_for):
@@ -172,7 +179,7 @@ class Migration:
             return False
         if not self.dry_run:
             self.target.park(parked)
-        self.moved[Row(parked.queue, parked.job or _UNNAMED, "parked")] += 1
+        self.moved[Category(parked.queue, parked.job or _UNNAMED, "parked")] += 1
         return not self.dry_run
 
     def _read(self, content: str | bytes | Callable[[], Native | str], queue: str) -> Envelope:
@@ -194,7 +201,7 @@ class Migration:
 
     @cached_property
     def _own_cancels(self) -> Requests | None:
-        """The target's workers would not hear of those."""
+        """These are the cancels in the source's own store, of which the target's workers would not hear."""
         store = _own_store(self.source)
         return Requests(store).fresh() if store else None
 
@@ -209,7 +216,8 @@ class Migration:
     def _convert(self, native: Native, queue: str) -> Envelope:
         """A bridge carries the message whole. Without one, only a job of the same name can take its arguments."""
         job = registry.find(native.name)
-        self._select(native.name, *([job.name] if job else []))
+        names = [native.name, job.name] if job else [native.name]
+        self._select(*names)
         tasks = next((each for each in registry.bridges() if each.bridge.is_own(self.source)), None)
         if native.ties and not tasks:
             raise _Stays(native.name, f"it {native.ties}")
@@ -237,14 +245,15 @@ class Migration:
 
     def _count(self, envelope: Envelope) -> None:
         delayed = envelope.run_at and envelope.run_at > _clock.now()
-        note = (queue := self._came_from.pop(envelope.id, "")) and f"it was on the queue {queue}"
-        self.moved[Row(envelope.queue, envelope.job, "delayed" if delayed else "ready", note)] += 1
+        came_from = self._came_from.pop(envelope.id, None)
+        note = f"it was on the queue {came_from}" if came_from else ""
+        self.moved[Category(envelope.queue, envelope.job, "delayed" if delayed else "ready", note)] += 1
 
     def _leave(self, queue: str, state: str, stays: _Stays) -> None:
-        line = Row(queue, stays.job, state, stays.reason, stays.selected)
-        if line not in self.left and len(self.left) >= _MOST_REASONS:
-            line = line._replace(job=_UNNAMED, reason="other reasons")
-        self.left[line] += 1
+        category = Category(queue, stays.job, state, stays.reason, stays.selected)
+        if category not in self.left and len(self.left) >= _MOST_REASONS:
+            category = category._replace(job=_UNNAMED, reason="other reasons")
+        self.left[category] += 1
 
 
 def _own_store(source: Adapter) -> Store | None:

@@ -39,7 +39,7 @@ def resume(*queues: str) -> None:
 
 
 def _change(queues: Sequence[str], *, pauses: bool) -> tuple[Pauses, State]:
-    """Returns the view, and the state from before the change."""
+    """Add the rules. Return the view, and the state from before the change."""
     if not queues or not all(isinstance(each, str) and _QUEUE_OR_GLOB.fullmatch(each) for each in queues):
         raise InvalidArguments('Name one or more queues, or globs for them, as in pause("mail", "tenant-*").')
     if settings().adapter.in_caller and not settings().backends:

@@ -19,7 +19,7 @@ def pause_state() -> State:
 
 
 def set_aside(adapter: Adapter, state: State) -> dict[str, str]:
-    """By queue, the waitlists in which this backend's paused jobs are."""
+    """Return, by queue, the names of the waitlists that hold this backend's paused jobs."""
     return {each.queue: name for name, each in state.aside.items() if settings().named(backend_of(each)) is adapter}
 
 
@@ -28,13 +28,15 @@ def waiting_in(store: Store, waitlist: str, queue: str = "") -> Iterator[Waiting
 
 
 def heads_of(store: Store, waitlist: str, queue: str) -> list[Waiting]:
-    """Its entries start with their job's priority."""
+    """Return the oldest job of each priority. An entry starts with its job's priority."""
     firsts = (store.first_entries(waitlist, 1, str(priority)) for priority in PRIORITIES)
     return [Waiting(queue, payload) for first in firsts for _, payload in first]
 
 
 def envelope_of(waiting: Waiting) -> Envelope | None:
-    """None for a host's own task, which only its backend's decoder could read, and that may be pickle."""
+    """Return None for a host's own task, which only its backend's decoder could read, and that may be pickle."""
+    if callable(waiting.content):
+        return None
     with suppress(UnreadableMessage):
-        return None if callable(waiting.content) else Envelope.loads(waiting.content)
+        return Envelope.loads(waiting.content)
     return None

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import click
 
 from unijob._adapter.protocols import Counts, Inspecting, require
-from unijob._admin.migrate import Migration, Row
+from unijob._admin.migrate import Category, Migration
 from unijob._admin.status import standing, under_prefixes
 from unijob._cli.common import json_option, print_json, print_table, progress, split, with_app
 from unijob._worker.app import App
@@ -71,13 +71,13 @@ def _report(migration: Migration, held: dict[str, int | None] | None, as_json: b
         print_json({"dry_run": migration.dry_run, "moved": _items(moved), "left": _items(left), "held": held})
         return
     verb = "Would move" if migration.dry_run else "Moved"
-    rows = [[*line[:3], str(count), "0", ""] for line, count in sorted(moved.items())]
-    rows += [[*line[:3], "0", str(count), line.reason] for line, count in sorted(left.items())]
+    rows = [[*category[:3], str(count), "0", ""] for category, count in sorted(moved.items())]
+    rows += [[*category[:3], "0", str(count), category.reason] for category, count in sorted(left.items())]
     if rows:
         print_table(["Queue", "Job", "State", verb, "Left", "Reason"], rows)
     click.echo(f"From {migration.source.name}\nTo   {migration.target.name}")
     click.echo(f"{verb} {moved.total():,}" + ("." if held is None else f", and left {left.total():,}."))
-    if migration.pattern and not (moved or any(line.selected for line in left)):
+    if migration.pattern and not (moved or any(category.selected for category in left)):
         click.echo(f"No job matches {migration.pattern!r}.")
     if held is not None and not (moved or left) and (note := standing(migration.source).note):
         click.echo(note)
@@ -89,5 +89,5 @@ def _report(migration: Migration, held: dict[str, int | None] | None, as_json: b
         click.echo("It was cut short, and nothing is lost. Run it again to move the rest.")
 
 
-def _items(lines: Counter[Row]) -> list[dict[str, object]]:
-    return [{**line._asdict(), "count": count} for line, count in sorted(lines.items())]
+def _items(counts: Counter[Category]) -> list[dict[str, object]]:
+    return [{**category._asdict(), "count": count} for category, count in sorted(counts.items())]

@@ -28,7 +28,7 @@ log = logging.getLogger("unijob")
 
 
 class StoreMiddleware(Middleware):
-    """Provides an option that needs the store. While that is down, jobs are still sent, and wait on their broker."""
+    """The base of an option that needs the store. While that is down, jobs are sent, and wait on their broker."""
 
     option: str
 
@@ -46,7 +46,8 @@ class StoreMiddleware(Middleware):
         job, envelope, adapter = execution.job, execution.envelope, execution.adapter
         if refusal := self.refusal(job, adapter):
             return Outcome.of("parked", envelope, refusal)
-        if not (store := store_for(adapter)):
+        store = store_for(adapter)
+        if not store:  # the option is optional
             return proceed()
         try:
             return self.run(store, execution, proceed)
@@ -56,11 +57,11 @@ class StoreMiddleware(Middleware):
             return rules.after_error(job, envelope, failed.error, adapter)
 
     def run(self, store: Store, execution: Execution, proceed: Callable[[], Outcome]) -> Outcome:
-        """`around_run`, with the store. It may raise only before it proceeds."""
+        """This is `around_run`, with the store. It may raise only before it proceeds."""
         return proceed()
 
     def ours_in(self, batch: Batch, envelopes: Sequence[Envelope]) -> Iterator[tuple[Store, Declaration, Envelope]]:
-        """The jobs that have this option, for as long as the store answers."""
+        """Yield the jobs that have this option, for as long as the store answers."""
         store = settings().opened_store
         for envelope in envelopes:
             job = registry.find(envelope.job)
@@ -78,7 +79,7 @@ def key_of(function: Callable[..., object], job: Declaration, args: Sequence[Any
 
 
 def with_key(execution: Execution, field: str, function: Callable[..., object] | None) -> Envelope:
-    """For `run`. A job lacks its key if it was sent before it had the option, or with `unijob.PREVIOUS`."""
+    """Give a run's envelope its key. It lacks one if it was sent before its job had the option, or with `PREVIOUS`."""
     job, envelope = execution.job, execution.envelope
     if function and not getattr(envelope, field):
         try:
@@ -90,6 +91,7 @@ def with_key(execution: Execution, field: str, function: Callable[..., object] |
 
 
 def waiting_for_the_store(execution: Execution, error: Exception) -> Outcome:
+    """Return the outcome of a job that cannot start while the store is down. Inline, it has nowhere to wait."""
     if execution.adapter.in_caller:
         return Outcome.of("parked", execution.envelope, error)
     log.warning("%s[%s] waits for the store. %s", execution.job.name, execution.envelope.id, error)
@@ -104,17 +106,20 @@ ROUTED = "routed"
 
 
 def home(store: Store, adapter: Adapter) -> str:
-    """What a waitlist's name says of the backend to which its jobs go back."""
+    """Return the part of a waitlist's name that stands for the backend to which its jobs go back."""
     return ROUTED if settings().backends else digest(store.scoped(adapter.name))[:8]
 
 
 def store_for(adapter: Adapter) -> Store | None:
-    """None also for a backend without delays, on which no job could wait out the store's outage."""
-    return settings().opened_store if adapter.in_caller or adapter.capabilities("default").delay else None
+    """Return the store. A backend without delays has none, since no job could wait out an outage on it."""
+    if adapter.in_caller or adapter.capabilities("default").delay:
+        return settings().opened_store
+    return None
 
 
 @contextmanager
 def best_effort(what: str, batch: Batch | None = None) -> Iterator[None]:
+    """Log an outage in the block, and go on. A batch then asks the store no more."""
     try:
         yield
     except (StoreError, BrokerError) as error:
@@ -124,7 +129,7 @@ def best_effort(what: str, batch: Batch | None = None) -> Iterator[None]:
 
 
 def control_message(name: str, adapter: Adapter, queue: str, wait: float, content: object = ([], {})) -> Envelope:
-    """It passes any backlog, where the backend has priorities."""
+    """Make a message to a worker. It passes any backlog, where the backend has priorities."""
     now = _clock.now()
     return Envelope(
         v=VERSION,
@@ -139,7 +144,7 @@ def control_message(name: str, adapter: Adapter, queue: str, wait: float, conten
 
 
 def backend_name(adapter: Adapter) -> str:
-    """Its name in `configure`."""
+    """Return the adapter's name in `configure`."""
     return next((name for name in settings().backends if settings().named(name) is adapter), DEFAULT_BACKEND)
 
 

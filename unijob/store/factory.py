@@ -8,8 +8,10 @@ from unijob.store.memory import MemoryStore
 
 
 def implied_by(adapter: Adapter, prefix: str | None) -> Store | None:
+    """Return the store on the backend's own server or file, if it can have one there."""
     store: Store
-    if callable(where := adapter.store()):
+    where = adapter.store()
+    if callable(where):
         from unijob.store.redis import RedisStore
 
         store = RedisStore(adapter.name, BackendURL("redis://"), _namespace(prefix), where, adapter.store_key_prefix)

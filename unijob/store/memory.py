@@ -33,7 +33,7 @@ class MemoryStore(Store):
                 self._records.pop(key, None)
                 return True
             self._records[key] = new, now + (inf if seconds is None else seconds)
-            if len(self._records) > self._sweep_at:
+            if len(self._records) > self._sweep_at:  # each time that it has doubled, so the cost stays constant
                 self._records = {key: each for key, each in self._records.items() if each[1] > now}
                 self._sweep_at = 2 * len(self._records) + 1000
             return True

@@ -20,6 +20,7 @@ class Schedule:
 
     @property
     def gist(self) -> object:
+        """This is equal for two declarations of the same schedule."""
         return self.prepared.job.name, bytes(self.prepared.arguments), self.prepared.using, self.timetable
 
 

@@ -51,7 +51,7 @@ def last_tick(schedule: Schedule) -> float | None:
 
 
 def is_overdue(schedule: Schedule) -> bool:
-    """Whether no scheduler has seen it yet, or one has left a tick for longer than a send may take."""
+    """Return whether no scheduler has seen it yet, or one has left a tick for longer than a send may take."""
     store = settings().require_store("A schedule")
     stored = store.read(_key(store, schedule))
     since = msgspec.json.decode(stored, type=Ticks).since if stored else None
@@ -68,9 +68,11 @@ class Scheduler:
         self._tidies_at = 0.0
 
     def run(self, stop: threading.Event) -> None:
-        # Never for long, since the wall clock may jump.
-        while not stop.wait(min(max(self.look() - self._store.now(), 0.01), _SOON)):
-            pass
+        while True:
+            until_next = self.look() - self._store.now()
+            # It never waits for long, since the wall clock may jump.
+            if stop.wait(min(max(until_next, 0.01), _SOON)):
+                return
 
     def look(self) -> float:
         """Send what is due, and return when to look again."""
@@ -131,14 +133,18 @@ class Scheduler:
         # Only at the first look, or two releases would take turns.
         if schedule.name not in self._looked and ticks.timetable != str(timetable):
             ticks.timetable, ticks.since = str(timetable), at
-        if (ahead := max(ticks.since, ticks.claimed or 0) - at) > _CLOCKS_DIFFER:
+        ahead = max(ticks.since, ticks.claimed or 0) - at
+        if ahead > _CLOCKS_DIFFER:
             log.warning("The schedule %s last ran by a clock %.0f s fast; it goes on.", printable(schedule.name), ahead)
             ticks.since, ticks.claimed = min(self._looked.get(schedule.name, at), at), None
         if ticks.claimed is not None and ticks.claimed == self._sent.get(schedule.name):
-            ticks.since, ticks.last, ticks.claimed = max(ticks.since, ticks.claimed), ticks.claimed, None
+            ticks.since = max(ticks.since, ticks.claimed)
+            ticks.last = ticks.claimed
+            ticks.claimed = None
         if ticks.claimed is not None and ticks.claimed_until > at:
             return None, min(at + _SOON, timetable.after(at))
-        ticks.claimed, ticks.claimed_until = ticks.claimed or timetable.latest(ticks.since, at), at + _CLAIM
+        ticks.claimed = ticks.claimed or timetable.latest(ticks.since, at)  # a dead sender's tick comes first
+        ticks.claimed_until = at + _CLAIM
         return ticks.claimed, timetable.after(max(ticks.since, at))
 
     def _change(self, schedule: Schedule, function: Callable[[Ticks], T]) -> T:
@@ -157,12 +163,12 @@ def _key(store: Store, schedule: Schedule) -> str:
 
 
 def _unscoped(store: Store, schedule: Schedule) -> bytes | None:
-    """The record that 0.2.0 wrote, without a scope. A scoped one starts as its copy."""
+    """Return the record that 0.2.0 wrote, without a scope. A scoped one starts as its copy."""
     return store.read(f"schedule:{digest(schedule.name)}") if store.scope else None
 
 
 def send_tick(schedule: Schedule, tick: float) -> Envelope | None:
-    """Under today's options, which may be from after the declaration. A tick that is sent twice has one id."""
+    """Enqueue a tick under today's options, which may be from after the declaration. Sent twice, it has one id."""
     given = schedule.prepared
     id = digest(f"{schedule.name} {tick!r}")
     return enqueue(
@@ -173,9 +179,9 @@ def send_tick(schedule: Schedule, tick: float) -> Envelope | None:
 class Schedules(Middleware):
     @contextmanager
     def in_worker(self, role: Role) -> Iterator[None]:
+        if declared() and role.once:
+            Scheduler().look()
         if not declared() or role.once or role.stock:
-            if declared() and role.once:
-                Scheduler().look()
             yield
             return
         stop = threading.Event()

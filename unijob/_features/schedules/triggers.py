@@ -17,7 +17,7 @@ _WINDOWS = (3600, 86_400, 32 * 86_400, math.inf)
 
 @dataclass(frozen=True)
 class Every:
-    """At the multiples of its length, so that all workers agree, and a restart shifts nothing."""
+    """It ticks at the multiples of its length, so that all workers agree, and a restart shifts nothing."""
 
     milliseconds: int
 
@@ -43,7 +43,8 @@ class Cron:
     def latest(self, since: float, now: float) -> float | None:
         for window in _WINDOWS:  # so that a long downtime is not gone through tick by tick
             start = max(since, now - window)
-            if (ticks := list(takewhile(lambda tick: tick <= now, self._ticks(start)))) or start == since:
+            ticks = list(takewhile(lambda tick: tick <= now, self._ticks(start)))
+            if ticks or start == since:
                 break
         return ticks[-1] if ticks else None
 
@@ -64,7 +65,8 @@ def timetable(cron: object, every: object, zone: object) -> Every | Cron:
         return _cron(cron, _zone(zone))
     if zone is not None:
         raise InvalidOption("every counts real seconds, and has no time zone. For a time of day, use cron.")
-    if (length := duration("every", every)) < _SHORTEST:
+    length = duration("every", every)
+    if length < _SHORTEST:
         raise InvalidOption(f"every={every!r} is too short; give {_SHORTEST.total_seconds()} s or more.")
     return Every(round(length.total_seconds() * 1000))
 
