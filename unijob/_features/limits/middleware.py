@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from unijob._config.registry import Declaration
-from unijob._features.base import StoreMiddleware, best_effort, key_of, store_for, with_key, worker_name
+from unijob._features.base import StoreMiddleware, best_effort, key_of, store_for, with_key
 from unijob._features.gates.keys import limit_keys, rate_keys
 from unijob._features.limits.discarding import StandIns
 from unijob._features.limits.renewing import renewing
@@ -141,7 +141,7 @@ class _Claim:
         self._job, self._envelope = execution.job, execution.envelope
         self._semaphores = _semaphores(store, execution)
         self._taken: list[Semaphore] = []
-        self._holder = f"{worker_name()}:{self._envelope.id}:{os.urandom(4).hex()}"
+        self._holder = os.urandom(6).hex()  # short, since every change of a limit carries all its leases
         self._rate = " ".join(rate_keys(store, self._job, self._envelope))
         self._has_run = False
         self.blocked_by_its_rate = False

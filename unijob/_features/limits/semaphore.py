@@ -50,7 +50,7 @@ class Promise(msgspec.Struct, omit_defaults=True):
 
 class Slots(GateRecord):
     running: dict[str, Lease] = {}
-    """By holder: its machine, its process and its run."""
+    """By holder, which is a random name for one run."""
     woken: dict[str, Promise] = {}
     """By job."""
     admitted: dict[str, float] = {}
