@@ -52,6 +52,24 @@ def test_drain_runs_due_jobs_their_children_and_moves_the_clock(job_queue):
     assert (marks()[5:], job_queue.enqueued()) == (["in an hour"], [])
 
 
+def test_control_messages_are_served_but_neither_shown_nor_counted(job_queue, own_hooks):
+    ran = []
+
+    @unijob.job(name="hourly", rate=unijob.Rate(1, per=3600))
+    def hourly(number):
+        ran.append(number)
+
+    unijob.group(hourly.prepare(number) for number in range(3)).enqueue()
+    assert [each.job for each in job_queue.enqueued()] == ["hourly"] * 3
+
+    assert job_queue.drain() == 3
+    assert ran == [0]
+    assert {each.job for each in job_queue.enqueued()} <= {"hourly"}
+    job_queue.drain(only=[hourly], advance=2 * 3600 + 1)
+    assert ran == [0, 1, 2]
+    job_queue.assert_none_enqueued()
+
+
 def test_an_error_that_parks_is_raised_unless_asked_not_to(job_queue):
     jobs.fails.enqueue("first")
     jobs.fails.enqueue("second")
