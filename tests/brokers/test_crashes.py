@@ -6,6 +6,7 @@ import pytest
 
 import unijob
 from conftest import ON_REDIS
+from support import raw
 from support.servers import HastyRabbitMQ
 from unijob._timings import timings
 from unijob.adapter import MAX_CRASHES
@@ -71,6 +72,9 @@ def impatient(server, tmp_path_factory):
 def test_a_job_that_outlasts_the_consumer_timeout_runs_once(impatient, tmp_path):
     site = Deployment(f"celery+{impatient.url}", tmp_path, impatient)
     try:
+        with raw.channel(site) as channel:  # as from before 3.12, since a newer queue lifts the timeout
+            ready = site.adapter.topology.ready("default")
+            channel.queue_declare(ready, durable=True, auto_delete=False, arguments=ready_arguments((3, 10)))
         workers = [site.start_idle(), site.start_idle()]
         jobs.held.enqueue("long")
         site.until(lambda: any(":running-" in each for each in impatient.list_names()))
