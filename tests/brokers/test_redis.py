@@ -71,8 +71,9 @@ def test_the_rights_that_a_worker_lacks_are_named(make_site):
     with site.server.client() as client:
         before = set(client.keys())
         limit(site, *COMMANDS, "~unijob.*")
-        [problem] = site.adapter.missing_rights(["default"])
-        assert f"needs the keys rq:queue:{site.adapter.namespace}:default:0," in problem
+        problems = " ".join(site.report("check", code=1)["problems"])
+        assert f"needs the keys rq:queue:{site.adapter.namespace}:default:0," in problems
+        assert "needs the keys unijob-store" in problems
 
         limit(site, *COMMANDS, "~*", "-@scripting", "-bzpopmin", "-multi")
         [problem] = site.adapter.missing_rights(["default"])
