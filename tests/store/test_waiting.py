@@ -1,5 +1,7 @@
 """Where limits, rates and pauses meet each other, cancels, expiry, refusals and a broker that has lost its data."""
 
+import os
+import signal
 import threading
 import time
 from collections import Counter
@@ -449,7 +451,7 @@ def test_what_0_3_0_left_waiting_runs_and_lasts(hasty, make_site, released_0_3):
     site.command("pause", "mail", **release)
     jobs.alone.enqueue("holder", None)
     old = [site.start(**release)]
-    site.wait("holder")
+    [holder] = site.wait("holder")
     unijob.enqueue_all(jobs.alone.prepare("limited") for _ in range(3))
     plain.mail.enqueue("paused")
     old.append(site.start(**release))
@@ -458,6 +460,7 @@ def test_what_0_3_0_left_waiting_runs_and_lasts(hasty, make_site, released_0_3):
     site.until(lambda: settings().opened_store.count_entries() > 5)
     old[1].stop()
     old[0].kill()
+    os.kill(holder.pid, signal.SIGKILL)  # RQ gives a job's process a group of its own
     assert settings().opened_store.count_entries() > 3
 
     journal.open_gate()
