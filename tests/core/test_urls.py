@@ -11,7 +11,14 @@ from unijob_contract import jobs
 @pytest.mark.parametrize(
     ("url", "message"),
     [
-        ("celry+redis://h", r"Did you mean 'celery\+redis'.*Known schemes: celery\+amqp://.*thread://"),
+        ("celry+redis://h", r"Did you mean 'celery\+redis'.*such as celery\+redis://"),
+        ("celery+sqs://key:hunter2@", r"attach to a Celery app.*store=URL"),
+        ("postgres://u:hunter2@h/db", r'write procrastinate\+postgresql://, and run: pip install "unijob\[procr'),
+        ("huey+postgresql://h/db", r"write procrastinate\+postgresql://"),
+        ("rq+amqp://h", r"On that broker, use one of celery\+amqp://, dramatiq\+amqp://$"),
+        ("celery+rabbitmq://h", r"Write celery\+amqp://"),
+        ("celery+reddis://h", r"Did you mean 'celery\+redis'"),
+        ("dramatiq+kafka://h", r"For another broker, attach.*DramatiqAdapter"),
         ("redis://:hunter2@h", r"celery\+redis://, dramatiq\+redis://, huey\+redis://, rq\+redis://$"),
         ("huey://", r"huey\+redis://, huey\+rediss://, huey\+sqlite://, huey\+unix://$"),
         ("user:hunter2@localhost:6379", "does not start with a scheme"),
