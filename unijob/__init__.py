@@ -2,6 +2,7 @@
 
 from unijob._admin.cancel import acancel, cancel
 from unijob._admin.pause import pause, resume
+from unijob._admin.supports import supports
 from unijob._config.settings import configure
 from unijob._decorator import Job, job
 from unijob._enqueue.bulk import enqueue_all
@@ -115,5 +116,6 @@ __all__ = [
     "schedule",
     "step",
     "subscribe",
+    "supports",
     "unsubscribe",
 ]

@@ -41,7 +41,12 @@ class CeleryAdapter(AttachedAdapter):
         self.app = app
         self.adopts = adopt
         self.name = f"the Celery app {app.main or '__main__'!r}"
-        self._eager = InlineAdapter(self.name, "It runs tasks in the caller; turn task_always_eager off.")
+        self._eager = InlineAdapter(
+            self.name,
+            "It runs tasks in the caller; turn task_always_eager off.",
+            skips_delays=True,
+            propagates=lambda: bool(app.conf.task_eager_propagates),
+        )
         self._worker = HostsWorker(app, self, adopt=adopt)
         if "tenant_schemas_celery.task" in sys.modules:
             from unijob.contrib.django import tenants

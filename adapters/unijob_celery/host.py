@@ -68,11 +68,18 @@ def capabilities_of(app: Celery, queue: str, *, priority: bool, fix: str) -> Cap
     """`fix` says how the host could get priorities."""
     return Capabilities(
         queue=app.conf.task_create_missing_queues or queue_name(app, queue) in app.amqp.queues,
+        usual_worker_reads=queue == DEFAULT_QUEUE or queue_name(app, queue) in _task_queues(app),
         priority=priority,
         timeout=TimeoutLevel.PYTHON,  # the pool is chosen on the worker's command line
         supplied=_SUPPLIED,
         fixes={"queue": f"Add {queue!r} to task_queues, or turn task_create_missing_queues on.", "priority": fix},
     )
+
+
+def _task_queues(app: Celery) -> list[str]:
+    """Name the queues that a worker reads without -Q. `app.amqp.queues` also gains each one that is sent to."""
+    listed = app.conf.task_queues or ()
+    return [each if isinstance(each, str) else each.name for each in listed]
 
 
 def render_for(app: Celery, envelope: Envelope) -> message.Rendered:

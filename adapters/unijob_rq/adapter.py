@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -58,6 +59,7 @@ class RQAdapter(HostQueues):
             fixes={"priority": _FIX},
             supplied=frozenset({"priority", "delay", "timeout", "retry"}),
         )
+        self._can_elsewhere = replace(self._can, usual_worker_reads=False)
         self._in_worker = False
         around_work(self._working)
         if adopt:
@@ -73,7 +75,7 @@ class RQAdapter(HostQueues):
             self._in_worker = False
 
     def capabilities(self, queue: str) -> Capabilities:
-        return self._can
+        return self._can if queue == DEFAULT_QUEUE else self._can_elsewhere
 
     def push(self, pipe: Pipeline, envelope: Envelope) -> None:
         queue = self._rq_queue(envelope.queue, envelope.priority)

@@ -20,7 +20,9 @@ class DjangoRQAdapter(RQAdapter):
             raise ConfigurationError('RQ_QUEUES has no queue "default", which jobs use unless they name one; add it.')
         queue = import_module("django_rq").get_queue(DEFAULT_QUEUE)
         super().__init__(queue.connection, serializer=self._settings[DEFAULT_QUEUE].get("SERIALIZER"), adopt=adopt)
-        self._inline = InlineAdapter(self.name, "It runs jobs in the caller; take ASYNC=False out of RQ_QUEUES.")
+        self._inline = InlineAdapter(
+            self.name, "It runs jobs in the caller; take ASYNC=False out of RQ_QUEUES.", propagates=lambda: False
+        )
 
     @property
     def _settings(self) -> Any:
@@ -45,7 +47,7 @@ class DjangoRQAdapter(RQAdapter):
             "queue": f'Add {queue!r} to RQ_QUEUES, with the settings of "default".',
             "priority": "django-rq has none; use a queue.",
         }
-        return replace(super().capabilities(queue), queue=is_on_the_same_redis, fixes=fixes)
+        return replace(super().capabilities(queue), queue=is_on_the_same_redis, usual_worker_reads=True, fixes=fixes)
 
     def _redis_settings(self, queue: str) -> dict[str, object]:
         return {name: value for name, value in self._settings.get(queue, {}).items() if name not in _OWN}

@@ -98,7 +98,7 @@ def test_retries_and_the_failed_set_hold_on_the_command_that_check_prints(tmp_pa
 @pytest.mark.newest
 def test_django_rq_runs_jobs_in_the_caller_without_async(tmp_path, url):
     settings = HOSTS["django_rq"] + '; RQ_QUEUES["default"]["ASYNC"] = False; UNIJOB = {"backend": "django_rq"}'
-    assert "OSError" in Project(tmp_path, url, settings).enqueue(code=1)
+    assert "OSError" in Project(tmp_path, url, settings).enqueue()  # it is logged, and not raised
     assert journal.marks()
 
 

@@ -45,7 +45,6 @@ def test_jobs_run_beside_the_hosts_tasks_and_can_be_operated(make_site, name):
         ("celery+redis", {}, {"priority": 0}, "priority_steps"),
         ("celery+amqp", {}, {"priority": 0}, "task_queue_max_priority"),
         ("celery+amqp", {"conf": {"task_create_missing_queues": False}}, {"queue": "mail"}, "task_queues"),
-        ("celery+amqp", {"conf": {"task_always_eager": True}}, {"wait": 1}, "task_always_eager"),
         ("rq+redis", {}, {"priority": 0}, r"priorities=True"),
         ("dramatiq+redis", {}, {"priority": 0}, "max_priority"),
         ("dramatiq+amqp", {}, {"priority": 0}, r"RabbitmqBroker\(max_priority=9\)"),

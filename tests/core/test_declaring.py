@@ -85,7 +85,7 @@ def test_a_bad_option_fails_wherever_it_is_given(options, message):
         (lambda: unijob.Retry(then="drop"), "'park' or 'discard'"),
         (lambda: unijob.Later(float("nan")), "out of range"),
         (lambda: unijob.job(retry=3)(print), r"unijob\.Retry\(attempts"),
-        (lambda: unijob.job(optional=["wait"])(print), "never optional"),
+        (lambda: unijob.job(optional=["wait"])(print), "cannot be optional"),
         (lambda: unijob.job(lambda: 1), "give it name="),
         (lambda: unijob.job(jobs.note.__wrapped__, priority=1), "declared twice"),
         (lambda: unijob.job(name="wrapped")(contextmanager(lambda: (yield))), "generator"),

@@ -27,6 +27,10 @@ class Capabilities:
     """This is the least that any of its workers does."""
     queue_order: Literal["fair", "strict"] | None = None
     """Whether a worker's queues take turns or run in the order given, where the adapter can promise either."""
+    usual_worker_reads: bool = True
+    """Whether the host's usual worker reads this queue. If not, a job whose queue is optional stays out of it."""
+    skips_delays: bool = False
+    """Whether the host runs its own delayed tasks at once, as an eager Celery does. Every delay is then optional."""
     fixes: Mapping[str, str] = field(default_factory=dict)
     """For an option that it lacks, this holds a sentence on the setting that would give it."""
     supplied: frozenset[str] = frozenset({"timeout", "retry"})

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from unijob._adapter.base import Adapter
 from unijob._adapter.capabilities import TimeoutLevel
 from unijob._config.registry import Declaration
-from unijob._enqueue.refusal import needs
+from unijob._enqueue.refusal import can_use_queue, needs
 
 _TIMEOUTS = {
     TimeoutLevel.PYTHON: "is sure to stop only Python code",
@@ -22,9 +22,11 @@ def changes(job: Declaration, old: Adapter, new: Adapter) -> Iterator[str]:
     if job.bridge and job.bridge.is_own(old):  # its host's worker ran it, and not as a job
         yield from job.changes()
         return
-    asked = dict(reversed(needs(job.options, old)))
+    asked = dict(reversed(needs(job, old)))
     for option, queue in reversed(asked.items()):
         was, will = getattr(old.capabilities(queue), option), getattr(new.capabilities(queue), option)
+        if option == "queue":
+            was, will = (can_use_queue(queue, job.name, job.options, each) for each in (old, new))
         if will and not was:
             yield f"Its {option} would take effect."
         elif was and not will and option in job.options.optional:

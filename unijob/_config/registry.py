@@ -252,6 +252,11 @@ def is_known(queue: str) -> bool:
     return queue in _named_queues(current) or any(fnmatchcase(queue, pattern) for pattern in current.queues)
 
 
+def is_named_by_the_host(queue: str, job: str) -> bool:
+    """Whether the application's own settings name the queue, as against a job's declaration."""
+    return queue in runtime[Registry].frameworks_queues or settings().names_queue(queue, job)
+
+
 def unknown_queue(queue: str, *, computed: bool = False) -> InvalidOption:
     """It does not show a computed name, since that comes from the arguments."""
     named, shown = _named_queues(settings()), "its computed queue" if computed else f"the queue {queue!r}"

@@ -5,7 +5,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -42,12 +42,20 @@ class Settings:
     _opened: dict[str, Adapter] = field(default_factory=dict, init=False, repr=False)
 
     @property
-    def chosen(self) -> str | Adapter | None:
+    def given(self) -> str | Adapter | None:
         """The default backend as it was named: by `--url`, else `configure`, else UNIJOB_URL."""
         for named in (runtime[Config].overridden, self.backend):
             if named is not None:
                 return named
         return os.environ.get("UNIJOB_URL", "").strip() or None
+
+    @property
+    def chosen(self) -> str | Adapter | None:
+        """The default backend: the one that was named, or else the queue that a framework finds in its project."""
+        find_host = runtime[Config].find_host
+        if self.given is None and find_host:
+            return find_host()
+        return self.given
 
     @property
     def in_a_test(self) -> bool:
@@ -113,6 +121,18 @@ class Settings:
             option for pattern, changes in self.overrides.items() if fnmatchcase(job, pattern) for option in changes
         ]
 
+    def names_queue(self, queue: str, job: str) -> bool:
+        """Whether `queues` or an override names the queue. So does an override's function that computes the job's."""
+        if queue in self._overridden_queues or any(fnmatchcase(queue, pattern) for pattern in self.queues):
+            return True
+        return any(
+            callable(changes.get("queue")) and fnmatchcase(job, pattern) for pattern, changes in self.overrides.items()
+        )
+
+    @cached_property
+    def _overridden_queues(self) -> set[str]:
+        return {queue for changes in self.overrides.values() for queue in Options(**changes).named_queues()}
+
     def override(self, job: str, declared: Options) -> Options:
         for pattern, changes in self.overrides.items():
             if fnmatchcase(job, pattern):
@@ -124,6 +144,7 @@ class Settings:
 class Config:
     settings: Settings = field(default_factory=Settings)
     overridden: str | Adapter | None = field(default=None, repr=False)
+    find_host: Callable[[], Adapter | None] | None = None
 
 
 def settings() -> Settings:
@@ -135,6 +156,14 @@ def override_backend(backend: str | Adapter | None) -> str | Adapter | None:
     config = runtime[Config]
     earlier, config.overridden, config.settings = config.overridden, backend, replace(config.settings)
     return earlier
+
+
+def find_host_with(find: Callable[[], Adapter | None]) -> None:
+    """Let a framework give the backend where none is named. If it raises a ConfigurationError, so does `enqueue`."""
+    config = runtime[Config]
+    config.find_host = find
+    if config.settings.given is None:  # it may have settled on running jobs inline
+        config.settings = replace(config.settings)
 
 
 def configure(
@@ -180,8 +209,11 @@ def configure(
         keys=Keys([keys] if isinstance(keys, str | bytes) else keys),
         log_arguments=checks.flag("log_arguments", log_arguments),
     )
-    for name in new.names:
-        new.named(name)  # a bad URL fails here, and not at the first enqueue
+    # A bad URL fails here, and not at the first enqueue.
+    if new.given is not None:
+        new.named(DEFAULT_BACKEND)
+    for name in others:
+        new.named(name)
     for changes in new.overrides.values():
         if isinstance(changes.get("backend"), str):
             new.require_backend(changes["backend"])
@@ -192,6 +224,8 @@ def configure(
 
 def _require_djangos_app() -> None:
     """Without the app, nothing would read the setting, and jobs would run inside the request."""
+    if runtime[Config].find_host:  # a library has installed the integration
+        return
     theirs = getattr(sys.modules.get("django.conf"), "settings", None)
     if theirs is None or not (theirs.configured and getattr(theirs, "UNIJOB", None)):
         return

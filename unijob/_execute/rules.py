@@ -6,16 +6,19 @@ from unijob import _clock
 from unijob._adapter.base import Adapter
 from unijob._config.registry import Declaration, ambiguity
 from unijob._config.settings import settings
-from unijob._enqueue.refusal import refusal
+from unijob._enqueue.refusal import can_use_queue, refusal
 from unijob._execute.deadline import CLEAN_UP_TIME
 from unijob._execute.step_log import StepLog
 from unijob._job.outcome import Outcome
 from unijob._job.run import Later
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Failure
-from unijob.errors import JobCrashed, JobTimeout, Skip, StepError, UnknownJob
+from unijob.errors import JobCrashed, JobTimeout, Skip, StepError, UnknownJob, UnsupportedOption
 
 MAX_CRASHES = 5
+
+RUNS_WITHOUT_WAITING = 5
+"""Where nothing can wait, this ends a job that would otherwise run again without end."""
 
 _UNKNOWN_PATIENCE = timedelta(minutes=30)
 _UNKNOWN_WAITS = timedelta(seconds=2), timedelta(seconds=55)  # the longest leaves room for lateness within a minute
@@ -70,9 +73,7 @@ def after_error(job: Declaration, envelope: Envelope, error: BaseException, adap
     if all(isinstance(leaf, Later | Skip) for leaf in leaves):
         error = next((leaf for leaf in leaves if isinstance(leaf, Later)), leaves[0])
     if isinstance(error, Later):
-        if not can.delay:
-            return Outcome.of("parked", envelope, refusal("delay", job.name, adapter, can.fixes.get("delay")))
-        return Outcome("postponed", _after(error.wait, envelope))
+        return _after_later(job, envelope, error.wait, adapter)
     if isinstance(error, Skip):
         return Outcome("discarded", envelope)
     failure = Failure.of(error)
@@ -92,11 +93,28 @@ def after_error(job: Declaration, envelope: Envelope, error: BaseException, adap
     except Exception as broken:
         note = f"{failure.message} (not retried, because the rule's wait failed: {Failure.of(broken)})"
         return Outcome("parked", envelope, Failure(failure.type, note, failure.traceback, failure.path), error)
-    queue = rule.queue if rule.queue and adapter.capabilities(rule.queue).queue else envelope.queue
+    queue = envelope.queue
+    if rule.queue and can_use_queue(rule.queue, job.name, options, adapter):
+        queue = rule.queue
     moves = rule.priority is not None and adapter.capabilities(queue).priority
     priority = rule.priority if moves else envelope.priority
     retry = envelope.replace(attempt=envelope.attempt + 1, failures=tuple(failures), queue=queue, priority=priority)
     return Outcome("retried", _after(wait, retry), failure, error)
+
+
+def _after_later(job: Declaration, envelope: Envelope, wait: timedelta, adapter: Adapter) -> Outcome:
+    """Where nothing can wait, a job whose delay is optional runs again at once, and that uses an attempt."""
+    can = adapter.capabilities(envelope.queue)
+    if can.delay:
+        return Outcome("postponed", _after(wait, envelope))
+    fix = can.fixes.get("delay")
+    if "delay" not in job.options.optional and not can.skips_delays:
+        return Outcome.of("parked", envelope, refusal("delay", job.name, adapter, fix))
+    times_put_off = envelope.attempt - sum(envelope.failures)
+    if times_put_off >= RUNS_WITHOUT_WAITING:
+        reason = f"{job.name} raised Later {times_put_off} times, and {adapter.name} cannot wait."
+        return Outcome.of("parked", envelope, UnsupportedOption(f"{reason} {fix or 'Use a backend that has delays.'}"))
+    return Outcome("postponed", _after(timedelta(), envelope).replace(attempt=envelope.attempt + 1))
 
 
 def rule_for(job: Declaration, error: BaseException) -> int | None:

@@ -18,7 +18,7 @@ from unijob.errors import InvalidOption
 DEFAULT_BACKEND = "default"
 
 _NEED_A_STORE = ("limit", "rate", "debounce", "keep_result")
-_WISHES = ("queue", "priority", "timeout", "retry", *_NEED_A_STORE)
+_WISHES = ("queue", "priority", "delay", "timeout", "retry", *_NEED_A_STORE)
 
 
 class GivenOptions(TypedDict, total=False):
@@ -91,9 +91,7 @@ def _wishes(value: object) -> tuple[object, ...]:
     names = checks.several(value)
     for name in names:
         if name not in _WISHES:
-            raise InvalidOption(
-                f"{name!r} cannot be optional; choose from {', '.join(_WISHES)}. A delay is never optional."
-            )
+            raise InvalidOption(f"{name!r} cannot be optional; choose from {', '.join(_WISHES)}.")
     return names
 
 

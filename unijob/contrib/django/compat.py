@@ -1,10 +1,42 @@
-"""Django's and asgiref's private names."""
+"""The private names of Django, asgiref and Celery that the integration uses."""
 
+import sys
 import threading
+from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 from asgiref.sync import AsyncToSync, SyncToAsync
+from django.apps import apps
+from django.core.management import get_commands
+
+
+def when_set_up(call: Callable[[], None]) -> None:
+    """Call this at the end of `django.setup()`, or now if that is past. Django sends no signal, but sets an event."""
+    if apps.ready:
+        call()
+        return
+    set_event = apps.ready_event.set
+
+    def call_and_set() -> None:
+        vars(apps.ready_event).pop("set", None)
+        set_event()
+        call()
+
+    apps.ready_event.set = call_and_set
+
+
+def add_command(name: str, package: str) -> None:
+    """Django finds commands only in installed apps, and keeps what it has found in one dict."""
+    get_commands().setdefault(name, package)
+
+
+def celery_apps() -> list[Any]:
+    """List the Celery apps of this process, without the stand-in that Celery makes for a program that has none."""
+    state = sys.modules.get("celery._state")
+    if state is None:
+        return []
+    return [app for app in list(state._get_active_apps()) if app.main != "default" or app.set_as_current]
 
 
 def in_a_real_transaction(connection: Any) -> bool:

@@ -1,7 +1,8 @@
 """Attaching to the queue that a Django project has, from one `backend` value."""
 
-from functools import cache
+from collections.abc import Callable
 from importlib import import_module
+from types import ModuleType
 
 from django.conf import settings
 from django.utils.module_loading import import_string
@@ -21,14 +22,22 @@ _ADAPTERS = {
 _SET_UP = "unijob.contrib.django.setup"
 
 
-@cache  # an app takes one adapter
+_by_host: dict[tuple[int, bool], Adapter] = {}
+"""An app takes one adapter, whether it was found or named, and by whichever path."""
+
+
 def attached(path: str, *, adopt: bool = False) -> Adapter:
-    adapter: Adapter
-    if path == "django_rq":
-        adapter = import_string("unijob_rq.on_django.DjangoRQAdapter")(adopt=adopt)
-    else:
-        adapter = _attach(path, _find(path), adopt)
-    runtime[Framework].worker_commands[adapter] = lambda stock: _worker_command(path, stock)
+    host = import_module(path) if path == "django_rq" else _find(path)
+    return attached_to(host, lambda: path, adopt=adopt)
+
+
+def attached_to(host: object, path: Callable[[], str], *, adopt: bool = False) -> Adapter:
+    """`path` gives the value of `backend` that names the host. Only messages need it, and it may be slow to find."""
+    key = id(host), adopt
+    if key not in _by_host:
+        _by_host[key] = _attach(path, host, adopt)
+    adapter = _by_host[key]
+    runtime[Framework].worker_commands[adapter] = lambda stock: _worker_command(path(), stock)
     return adapter
 
 
@@ -61,17 +70,20 @@ def _library_of(host: object) -> str | None:
     return next((package for package in packages if package in _ADAPTERS), None)
 
 
-def _attach(path: str, host: object, adopt: bool) -> Adapter:
+def _attach(path: Callable[[], str], host: object, adopt: bool) -> Adapter:
+    adapter: Adapter
     if isinstance(host, Adapter):
         if adopt:
-            raise ConfigurationError(f"{path} is an adapter already; give it adopt=True where it is made.")
-        return host
-    library = _library_of(host)
-    if library is None:
+            raise ConfigurationError(f"{path()} is an adapter already; give it adopt=True where it is made.")
+        adapter = host
+    elif isinstance(host, ModuleType) and host.__name__ == "django_rq":
+        adapter = import_string("unijob_rq.on_django.DjangoRQAdapter")(adopt=adopt)
+    elif library := _library_of(host):
+        adapter = import_string(_ADAPTERS[library])(host, adopt=adopt)
+    else:
         raise ConfigurationError(
-            f"{path} is not a Celery app, a Dramatiq broker, a Huey, a Redis client or an adapter."
+            f"{path()} is not a Celery app, a Dramatiq broker, a Huey, a Redis client or an adapter."
         )
-    adapter: Adapter = import_string(_ADAPTERS[library])(host, adopt=adopt)
     return adapter
 
 

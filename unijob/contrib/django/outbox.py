@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from django.apps import apps
 from django.core import checks
 from django.db import DEFAULT_DB_ALIAS, Error, connections, router, transaction
 from django.db.models.signals import post_migrate, pre_migrate
@@ -20,9 +21,12 @@ from unijob._hooks import context
 from unijob._runtime import runtime
 from unijob._serialization.envelope import Envelope
 from unijob.contrib.django import tenants
-from unijob.contrib.django.models import OutboxRow
 from unijob.errors import ConfigurationError, MissingKey, StoreError, UnreadableMessage
 
+APP = "unijob.contrib.django"
+"""The table comes with this app, which a project that only has a library's `install()` lacks."""
+
+_MODEL = "unijob.OutboxRow"
 _PARAMETER = re.compile(r":(\w+)")
 
 
@@ -43,6 +47,8 @@ def install() -> None:
 def choose(given: object) -> None:
     """Give an outbox to the databases that `UNIJOB["outbox"]` names."""
     aliases: object
+    if given and not apps.is_installed(APP):
+        raise ConfigurationError(f'the outbox needs its table; add "{APP}" to INSTALLED_APPS, and migrate.')
     if isinstance(given, bool):
         aliases = [DEFAULT_DB_ALIAS] if given else []
     elif isinstance(given, str):
@@ -60,7 +66,7 @@ def check_routers(**details: Any) -> list[Any]:
     for alias in runtime[_Databases].by_alias:
         if not _outbox_of(alias) or tenants.has_schemas(connections[alias]):  # there, unijob makes the table itself
             continue
-        if not router.allow_migrate_model(alias, OutboxRow):
+        if not router.allow_migrate_model(alias, apps.get_model(_MODEL)):
             migrate = f"manage.py migrate --database {alias} unijob"
             hint = (
                 f'Let allow_migrate accept the app "unijob" there. If you have migrated already, run "{migrate} zero '
@@ -171,7 +177,7 @@ def _gather_in_the_public_schema(sender: Any, using: str, **details: Any) -> Non
         return
     if outbox.is_missing():
         with tenants.in_schema(tenants.public_schema()), connection.schema_editor() as editor:
-            editor.create_model(OutboxRow)
+            editor.create_model(apps.get_model(_MODEL))
     schema = connection.schema_name
     if schema == tenants.public_schema() or TABLE not in connection.introspection.table_names():
         return

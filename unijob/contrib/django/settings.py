@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from django.apps import apps
 from django.conf import settings as django_settings
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
@@ -16,14 +17,15 @@ from unijob.errors import ConfigurationError, UnijobError
 
 def apply() -> None:
     given = getattr(django_settings, "UNIJOB", None)
+    has_the_table = apps.is_installed(outbox.APP)
     if given is None:
-        outbox.choose(True)
+        outbox.choose(has_the_table)
         return
     try:
         if not isinstance(given, dict):
             raise ConfigurationError('it is a dict of configure\'s keywords, such as {"backend": "thread://"}.')
         options = {str(name).lower(): value for name, value in given.items()}
-        outbox.choose(options.pop("outbox", True))
+        outbox.choose(options.pop("outbox", has_the_table))
         adopt = options.pop("adopt", False)
         if not isinstance(adopt, bool):
             raise ConfigurationError(f"adopt={adopt!r} is not a switch; give True or False.")
@@ -56,7 +58,11 @@ def _backend(given: Any, adopt: bool) -> Any:
 
 
 def check(**details: Any) -> list[Any]:
-    if settings().chosen is None:
+    try:
+        backend = settings().chosen
+    except ConfigurationError as error:
+        return [checks.Error(str(error), id="unijob.E003")]
+    if backend is None:
         hint = 'Set UNIJOB = {"backend": URL}, or UNIJOB_URL. To run them inline on purpose, say "inline://".'
         return [checks.Warning("No backend is configured, so jobs run inline.", hint=hint, id="unijob.W001")]
     refused = [each for job in registry.jobs() for each in refused_on_its_routes(job)]

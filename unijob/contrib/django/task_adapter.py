@@ -53,7 +53,9 @@ class DjangoTasksAdapter(Adapter):
     def __init__(self, alias: str = DEFAULT_TASK_BACKEND_ALIAS) -> None:
         self._alias = alias
         self.name = f"TASKS[{alias!r}]"
-        self._inline = InlineAdapter(self.name, "ImmediateBackend runs tasks in the caller; use one with a worker.")
+        self._inline = InlineAdapter(
+            self.name, "ImmediateBackend runs tasks in the caller; use one with a worker.", propagates=lambda: False
+        )
 
     @property
     def in_caller(self) -> bool:  # type: ignore[override]
@@ -68,6 +70,7 @@ class DjangoTasksAdapter(Adapter):
         no_delay = "Use a backend that has supports_defer."
         return Capabilities(
             queue=not backend.queues or queue in backend.queues,
+            usual_worker_reads=queue == DEFAULT_QUEUE or queue in backend.queues,
             priority=backend.supports_priority,
             delay=backend.supports_defer,
             retry=backend.supports_defer,

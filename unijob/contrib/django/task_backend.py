@@ -186,9 +186,9 @@ def discover() -> None:
 
 
 def _capabilities() -> Capabilities:
-    if settings().chosen is None:  # tasks may be imported before unijob is configured
-        return Capabilities(delay=False)
     try:
+        if settings().chosen is None:  # tasks may be imported before unijob is configured
+            return Capabilities(delay=False)
         return settings().adapter.capabilities(DEFAULT_QUEUE)
     except ConfigurationError:  # the system check reports it, and so does each enqueue
         return Capabilities()
