@@ -7,6 +7,7 @@ python3 run.py oldest [pytest's arguments]
 python3 run.py newer [pytest's arguments]
 python3 run.py lint
 python3 run.py docs
+python3 run.py build
 python3 run.py matrix
 python3 run.py chaos
 python3 run.py simulate [first seed, last seed]
@@ -28,6 +29,7 @@ TASKS = {
     "example": ("all", [["python", str(ROOT / "examples" / "demo.py")]]),
     "dashboard": ("all", [["python", str(ROOT / "examples" / "dashboard_demo.py")]]),
     "docs": ("docs", [["mkdocs", "build", "--strict", "--quiet"]]),
+    "build": ("build", [["python", str(ROOT / ".ci" / "check_package.py")]]),
     "test": ("test", [PYTEST]),
     "oldest": ("oldest", [[*PYTEST, "--oldest"]]),
     "newer": ("test", [["python", str(ROOT / "tests" / "support" / "newer.py")]]),

@@ -78,14 +78,15 @@ class Middleware:
     option: str | None = None
     """The option that it provides. It is called only for the jobs that have it."""
 
-    envelope_field: str | None = None
-    """It also stands around the runs of all envelopes that have this field."""
-
     checks_start = False
     """Whether its `around_run` only decides if the job may start now, and so can be asked again after a wait."""
 
     control_messages: Mapping[str, Handler] = {}
     """Its messages to workers, by name. No hook sees them, and after a `BrokerError` a handler is called again."""
+
+    def applies_to(self, envelope: Envelope) -> bool:
+        """Whether it stands around this run even if the job lacks its option."""
+        return False
 
     def refusal(self, job: Declaration, adapter: Adapter) -> Exception | None:
         """Why its option cannot be honoured on that backend."""
@@ -159,16 +160,14 @@ def installed() -> list[Middleware]:
 
 
 def middleware_for(options: Options) -> Sequence[Middleware]:
-    return [each for each in installed() if each.option in options.features] if options.features else ()
+    if not options.features:  # as for most jobs, which this spares the loop
+        return ()
+    return [each for each in installed() if each.option in options.features]
 
 
 def middleware_around_run(options: Options, envelope: Envelope) -> Sequence[Middleware]:
     features = options.features
-    return [
-        each
-        for each in installed()
-        if each.option in features or (each.envelope_field and getattr(envelope, each.envelope_field))
-    ]
+    return [each for each in installed() if each.option in features or each.applies_to(envelope)]
 
 
 def check_again(execution: Execution, proceed: Callable[[], Outcome]) -> Outcome:
@@ -180,8 +179,10 @@ def check_again(execution: Execution, proceed: Callable[[], Outcome]) -> Outcome
 
 
 def handler_for(envelope: Envelope) -> Handler | None:
-    """For a control message. Those follow no route."""
-    for middleware in installed() if envelope.job.startswith("unijob.") else ():
+    """Return the handler if this is a control message. Those follow no route."""
+    if not envelope.job.startswith("unijob."):
+        return None
+    for middleware in installed():
         if handler := middleware.control_messages.get(envelope.job):
             return handler
     return None

@@ -32,8 +32,9 @@ def unanswered(adapter: Adapter, queues: Sequence[str], patience: timedelta) -> 
     obstacles: dict[str, None] = {}
 
     def collect(parked: Parked) -> bool:
-        for line in parked.error.traceback.splitlines() if parked.id in waiting else ():
-            obstacles[f"A worker of the queue {parked.queue} would not run its jobs: {line}."] = None
+        if parked.id in waiting:
+            for line in parked.error.traceback.splitlines():
+                obstacles[f"A worker of the queue {parked.queue} would not run its jobs: {line}."] = None
         abandoned = parked.job == PING and _clock.now() - parked.failed_at > patience  # by an interrupted check
         return waiting.pop(parked.id, None) is not None or abandoned
 

@@ -113,8 +113,10 @@ class _Stoppable:
         try:
             return self._call.stoppably(step)
         finally:
-            if (took := time.monotonic() - began) > _STALL:
-                self._stalled = _stalls.seconds = _stalls.seconds + took
+            took = time.monotonic() - began
+            if took > _STALL:  # the other jobs get that time back, and this one does not
+                _stalls.seconds += took
+                self._stalled = _stalls.seconds
 
     def _make_up_for_stalls(self) -> None:
         if _stalls.seconds > self._stalled:
@@ -123,9 +125,11 @@ class _Stoppable:
 
     def _watch_the_time(self) -> None:
         self._make_up_for_stalls()
-        if not (deadline := self._call.deadline):
+        deadline = self._call.deadline
+        if not deadline:
             return
-        if (left := deadline.at - time.monotonic()) > 0 or not self._timer:
+        left = deadline.at - time.monotonic()
+        if left > 0 or not self._timer:  # the first look only sets the timer, since the job has not begun
             self._timer = asyncio.get_running_loop().call_later(left, self._watch_the_time)
         else:
             self._wake(deadline, JobTimeout)

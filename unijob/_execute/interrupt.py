@@ -30,8 +30,11 @@ class Interrupt:
     """Any thread may request it. It rings once, so that the job can clean up undisturbed."""
 
     def __init__(self, envelope: Envelope) -> None:
-        self.envelope, self.began = envelope, time.time()
-        self.requested = self.rung = self._raised = False
+        self.envelope = envelope
+        self.began = time.time()
+        self.requested = False
+        self.rung = False
+        self._raised = False
         self.on_request: list[Callable[[], object]] = []
         self._inside: list[int] = []
         """The thread that is inside the job's own code. Whoever pops it decides whether the error is raised there."""
@@ -48,7 +51,8 @@ class Interrupt:
         if self.rung:
             return function()
         self._greenlet = sys.modules["gevent"].getcurrent() if is_green() and "gevent" in sys.modules else None
-        self._signalled = (thread := threading.get_ident()) == threading.main_thread().ident and listen()
+        thread = threading.get_ident()
+        self._signalled = thread == threading.main_thread().ident and listen()
         try:
             self._inside = [thread]
             if self.requested:
@@ -62,11 +66,14 @@ class Interrupt:
                     time.sleep(SOON)
 
     def request(self) -> None:
-        first, self.requested = not self.requested, True
-        for callback in tuple(self.on_request) if first else ():
-            callback()
+        is_first = not self.requested
+        self.requested = True
+        if is_first:
+            for callback in tuple(self.on_request):
+                callback()
         inside = self._inside
-        if self.rung or not (thread := inside[:1]):
+        thread = inside[:1]  # a copy, since the job's thread may empty the list at any moment
+        if self.rung or not thread:
             return
         if thread == [threading.get_ident()]:
             self._ring()

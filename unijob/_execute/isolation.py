@@ -10,15 +10,18 @@ from typing import NoReturn
 
 def end_forked_child(error: BaseException | None) -> NoReturn:
     """End it as a program would end, before it can run hooks or report an outcome."""
-    code = error.code if isinstance(error, SystemExit) else int(error is not None)
+    status = 0 if error is None else 1
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        status = error.code or 0
     with suppress(Exception):
-        if not isinstance(error, SystemExit | None):
+        if isinstance(error, SystemExit):
+            if not isinstance(error.code, int | None):
+                print(error.code, file=sys.stderr)
+        elif error is not None:
             traceback.print_exception(error)
-        elif not isinstance(code, int | None):
-            print(code, file=sys.stderr)
         sys.stdout.flush()
         sys.stderr.flush()
-    os._exit((code or 0) if isinstance(code, int | None) else 1)
+    os._exit(status)
 
 
 def current_directory() -> str | None:

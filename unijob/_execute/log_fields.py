@@ -17,10 +17,12 @@ class LogFields(logging.Filter):
     """
 
     def filter(self, record: logging.LogRecord) -> bool:
-        run, values = running.get(None), current_values()
-        carried = {name: printable(str(value)) for name, value in values.items() if value is not None}
-        fields = {name: carried.get(name, "-") if run else "-" for name in values}
-        fields |= {name: getattr(run, name, "-") for name in ("name", "id", "attempt")}
-        fields["context"] = (run and " ".join(f"{name}={value}" for name, value in carried.items())) or "-"
+        values = current_values()
+        fields: dict[str, object] = dict.fromkeys([*values, "name", "id", "attempt", "context"], "-")
+        if run := running.get(None):
+            carried = {name: printable(str(value)) for name, value in values.items() if value is not None}
+            context = " ".join(f"{name}={value}" for name, value in carried.items())
+            fields |= carried
+            fields |= {"name": run.name, "id": run.id, "attempt": run.attempt, "context": context or "-"}
         vars(record).update({f"job_{name}": value for name, value in fields.items()})
         return True

@@ -76,13 +76,16 @@ def _on_a_loop() -> bool:
 
 async def _supervise(work: Work) -> tuple[object, BaseException | None]:
     """Await it and return its value and its error, since SystemExit and its kin would tear through the loop."""
-    _runs_tasks.set(tasks := weakref.WeakSet[asyncio.Task[Any]]())
+    tasks = weakref.WeakSet[asyncio.Task[Any]]()
+    _runs_tasks.set(tasks)
     try:
         return await with_carried_values(work), None
     except BaseException as error:
         # What the run started must not overlap its retry.
-        if isinstance(error, JobTimeout | JobCancelled) and (started := [task for task in tasks if task.cancel()]):
-            await asyncio.wait(started, timeout=CLEAN_UP_TIME)
+        if isinstance(error, JobTimeout | JobCancelled):
+            started = [task for task in tasks if task.cancel()]
+            if started:
+                await asyncio.wait(started, timeout=CLEAN_UP_TIME)
         return None, error
 
 

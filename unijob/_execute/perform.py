@@ -165,7 +165,8 @@ def report_failure(outcome: Outcome, adapter: Adapter) -> None:
                 entered.enter_context(context.restored(envelope))
             except Exception:  # that may be the very failure to report
                 log.warning("The carried values of %s[%s] cannot be restored.", envelope.job, envelope.id)
-            if inspect.iscoroutine(result := hook(this, error)):
+            result = hook(this, error)
+            if inspect.iscoroutine(result):
                 from unijob._execute.loops import complete
 
                 with around_a_coroutine():

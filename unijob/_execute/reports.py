@@ -37,7 +37,8 @@ class Reporter:
     def _keep_writing(self) -> None:
         written, ended = None, False
         while True:
-            if (latest := self._latest) and latest is not written and self._store(*latest):
+            latest = self._latest
+            if latest and latest is not written and self._store(*latest):
                 written = latest
             if ended:
                 return

@@ -137,12 +137,15 @@ class StepLog:
             )
         if any(each.name == name for each in steps[: self._reached]):
             self._misused(f"the step {name!r} came twice; expected a name of its own for each step")
-        if self._reached < len(steps) and (expected := steps[self._reached].name) != name:
+        if self._reached >= len(steps):
+            return None
+        expected = steps[self._reached].name
+        if expected != name:
             self._misused(
                 f"its steps have changed since it was saved: expected {expected!r} as step {self._reached + 1}, "
                 f"and found {name!r}; restore the order, or discard it and enqueue it anew"
             )
-        return steps[self._reached] if self._reached < len(steps) else None
+        return steps[self._reached]
 
     def _saved(self) -> list[SavedStep]:
         if self._steps is None:

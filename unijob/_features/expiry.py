@@ -21,8 +21,10 @@ _KEPT = 365 * 86_400.0  # the record is deleted as its job ends, unless that is 
 
 
 class Expiry(Middleware):
-    envelope_field = "expires_at"
     checks_start = True
+
+    def applies_to(self, envelope: Envelope) -> bool:
+        return envelope.expires_at is not None
 
     def around_run(self, execution: Execution, proceed: Callable[[], Outcome]) -> Outcome:
         envelope = execution.envelope

@@ -20,6 +20,7 @@ from unijob._fork import PerProcess, between_forks
 from unijob._job.outcome import Outcome
 from unijob._middleware import Execution, Middleware, Role
 from unijob._runtime import runtime
+from unijob._serialization.envelope import Envelope
 from unijob.errors import ConfigurationError, StoreError
 from unijob.store.base import Store
 from unijob.store.memory import MemoryStore
@@ -173,9 +174,11 @@ V = TypeVar("V", bound=View)
 class ViewMiddleware(Middleware, Generic[V]):
     """Decides by a view whether a job may start. Until that has been read, none may."""
 
-    envelope_field = "id"  # it stands around every job
     checks_start = True
     view: type[V]
+
+    def applies_to(self, envelope: Envelope) -> bool:
+        return True
 
     def around_run(self, execution: Execution, proceed: Callable[[], Outcome]) -> Outcome:
         view = self.view.current()

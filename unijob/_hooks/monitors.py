@@ -70,8 +70,10 @@ def drop_repeats() -> None:
 @cache
 def _install(sdk: Any) -> None:
     def unless_reported(event: Any, hint: Any) -> Any:
-        error = (hint.get("exc_info") or [None] * 2)[1]
-        logged = getattr(hint.get("log_record"), "unijob_reported", False)
-        return None if logged or (hasattr(error, "in_full") and getattr(error, "reported", False)) else event
+        if getattr(hint.get("log_record"), "unijob_reported", False):
+            return None
+        _, error, _ = hint.get("exc_info") or (None, None, None)
+        is_job_failed = hasattr(error, "in_full")  # its class stands above this module
+        return None if is_job_failed and getattr(error, "reported", False) else event
 
     sdk.scope.add_global_event_processor(unless_reported)

@@ -51,7 +51,8 @@ class ArgumentCodec:
         self._star = {each.kind: each.name for each in parameters}
 
     def encode(self, args: Sequence[Any], kwargs: dict[str, Any], max_size: int) -> msgspec.Raw:
-        if (shape := (len(args), *kwargs)) not in self._fitting:
+        shape = (len(args), *kwargs)  # binding is slow, and only this decides whether a call fits
+        if shape not in self._fitting:
             self._require_fit(args, kwargs)
             if len(self._fitting) < _MOST_SHAPES:
                 self._fitting.add(shape)
@@ -74,7 +75,8 @@ class ArgumentCodec:
         own = [each for each in self._wrapper.parameters.values() if each.kind not in _VARIADIC]
         if any(each.kind != _Parameter.KEYWORD_ONLY for each in own):
             return self._wrapper.bind(*args, **kwargs)
-        if own and kwargs.keys() & (names := {each.name for each in own}):
+        names = {each.name for each in own}
+        if kwargs.keys() & names:  # the wrapper takes those for itself
             return self.bind(args, {name: value for name, value in kwargs.items() if name not in names})
         parameters = list(self.signature.parameters.values())
         for injected in range(1, len(self._positional) + 1):
@@ -121,7 +123,10 @@ class ArgumentCodec:
         """The same in every process for equal keys of a limit, a rate or a debounce."""
         from hashlib import sha256
 
-        named = AnnotatedClasses(*([] if registered.find_plain(key) else [(type(key), {})]), *self._hints)
+        hints = list(self._hints)
+        if not registered.find_plain(key):  # a key may be of a class that no annotation names
+            hints.append((type(key), {}))
+        named = AnnotatedClasses(*hints)
         return sha256(self._encode_one("the key", _canonical(key), named, max_size, "sorted")).hexdigest()[:32]
 
     def _encode_one(self, what: str, value: object, named: AnnotatedClasses, max_size: int, order: Any = None) -> bytes:

@@ -43,7 +43,9 @@ class Encoder:
 
     def encode(self, value: Any, named: AnnotatedClasses, depth: int = 0) -> object:
         cls = type(value)
-        self._room -= 1 + (len(value) if cls is str or cls is bytes else 0)
+        self._room -= 1
+        if cls is str or cls is bytes:
+            self._room -= len(value)
         if self._room < 0:
             raise TooLarge
         if _is_plain(value, cls):

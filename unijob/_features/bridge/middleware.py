@@ -39,7 +39,8 @@ def revocation_of(id: str) -> str:
 
 
 class Bridged(Middleware):
-    envelope_field = "bridge"
+    def applies_to(self, envelope: Envelope) -> bool:
+        return envelope.bridge is not None
 
     def around_run(self, execution: Execution, proceed: Callable[[], Outcome]) -> Outcome:
         task, envelope = execution.job, execution.envelope

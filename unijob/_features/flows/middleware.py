@@ -51,8 +51,10 @@ def _end_late(message: Envelope, plan: Plan, at: int, adapter: Adapter) -> None:
 
 
 class Flows(Middleware):
-    envelope_field = "flow"
     control_messages = {FLOW: handler(starting.start), ENDED: handler(_end_late), CANCELLED: handler(end_cancelled)}
+
+    def applies_to(self, envelope: Envelope) -> bool:
+        return envelope.flow is not None
 
     def around_send(self, batch: Batch, proceed: Callable[[], None]) -> None:
         """The plan is stored only now, so that a transaction which rolls back leaves nothing behind."""

@@ -15,6 +15,7 @@ from unijob._features.base import backend_name
 from unijob._features.heartbeats.records import Beat, Heartbeats, Running
 from unijob._job.outcome import Outcome
 from unijob._middleware import Execution, Middleware, Role
+from unijob._serialization.envelope import Envelope
 from unijob._threads import Periodic
 from unijob._timings import timings
 from unijob.errors import ConfigurationError, StoreError
@@ -28,7 +29,8 @@ _SUCCEEDED, _FAILED = 0, 1  # their places in a pulse's counts
 
 
 class Heartbeat(Middleware):
-    envelope_field = "id"
+    def applies_to(self, envelope: Envelope) -> bool:
+        return True
 
     def __init__(self) -> None:
         self._pulse: _Pulse | None = None

@@ -21,8 +21,11 @@ from unijob.store.base import Store
 
 class Results(StoreMiddleware):
     option = "keep_result"
-    envelope_field = "unknown_since"  # a job that this worker does not know may have a result too
     control_messages = {records.RECORD: past_pauses(records.record_late)}
+
+    def applies_to(self, envelope: Envelope) -> bool:
+        """A job that this worker does not know may have a result too."""
+        return envelope.unknown_since is not None
 
     def around_send(self, batch: Batch, proceed: Callable[[], None]) -> None:
         noted = []
