@@ -10,7 +10,7 @@ from unijob._adapter.base import Adapter
 from unijob._config.registry import Declaration
 from unijob._execute import rules
 from unijob._execute.deadline import Watchdog
-from unijob._execute.execute import execute
+from unijob._execute.execute import Runner, execute
 from unijob._execute.perform import run
 from unijob._execute.programs import Programs, kill_programs_of
 from unijob._hooks.flushing import flush_soon
@@ -49,11 +49,12 @@ def deliver(
     def holds() -> bool:
         return hold or (stopping is not never and not stopping())
 
-    runner = partial(_run_unless_stopping, stopping, watchdog)
+    # A job that is only handed back passes no middleware, so it takes no slot, and is not noted as begun.
+    starts = not stopping()
+    runner: Runner = partial(_run_unless_stopping, stopping, watchdog) if starts else _hand_back
     try:
-        # A job that is only handed back takes no slot, and is not noted as begun.
         answer = execute(
-            adapter, payload, queue, runner, crashes=crashes, redelivered=redelivered, hold=holds, starts=not stopping()
+            adapter, payload, queue, runner, crashes=crashes, redelivered=redelivered, hold=holds, starts=starts
         )
     except Exception:
         if not hold:
@@ -82,7 +83,7 @@ def _run_unless_stopping(
 ) -> Outcome:
     """Some workers take one more message on their way out."""
     if stopping():
-        return Outcome("interrupted", envelope, never_began=True)
+        return _hand_back(job, envelope, adapter)
     programs = Programs(envelope.id)
 
     def on_timeout() -> None:
@@ -92,6 +93,10 @@ def _run_unless_stopping(
 
     with programs:
         return run(job, envelope, adapter, stopping, watchdog, on_timeout)
+
+
+def _hand_back(job: Declaration, envelope: Envelope, adapter: Adapter) -> Outcome:
+    return Outcome("interrupted", envelope, never_began=True)
 
 
 def report_death(adapter: Adapter, payload: str | bytes, queue: str, *, timed_out: bool) -> None:
