@@ -1,6 +1,8 @@
 """What a bridge tells the core about a host's own tasks, which then travel and wait as jobs."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -9,11 +11,16 @@ from enum import Enum, auto
 from typing import Any, Protocol, TypeVar
 
 from unijob._adapter.base import Adapter
+from unijob._adapter.tasks import NativeSchedule
 from unijob._adapter.waiting import Native
 from unijob._serialization.envelope import DEFAULT_PRIORITY, DEFAULT_QUEUE
 from unijob._serialization.parked import Failure
 
 T = TypeVar("T")
+
+# Where each further level begins, on either side of the default priority. People choose round numbers.
+_MORE_URGENT = (2, 10, 50, 100)
+_LESS_URGENT = (10, 50, 100)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +70,8 @@ class Ending(Enum):
     """It has failed or been dropped in a way that the host expects, so it is not parked."""
     REQUEUED = auto()
     """The host's worker would have given the message back to its broker."""
+    POSTPONED = auto()
+    """Its function was not called, since a storage of the host's is down. It is tried again soon."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +79,8 @@ class TaskResult:
     ending: Ending
     value: object = None
     error: BaseException | None = None
+    content: bytes | None = None
+    """For a task that is requeued, its message as the host's broker would deliver it again."""
 
 
 class Stop(Enum):
@@ -96,6 +107,9 @@ class TaskRun(Protocol):
     """It is 1 again after `unijob failed retry`, whatever the message says."""
     revived: bool
     """Whether this is the first run after `unijob failed retry`, so that the message's count and age start anew."""
+
+    redelivered: bool
+    """Whether an earlier run of this message was cut off."""
 
     def own_code(self) -> AbstractContextManager[None]:
         """Call the task's function inside this. There, a send that fails raises.
@@ -162,7 +176,15 @@ class Bridge(ABC):
 
     @abstractmethod
     def tell(self, content: bytes, stop: Stop, error: Failure | None) -> None:
-        """Do what the host's worker does when a task ends in that way."""
+        """Do what the host's worker does when a task ends in that way. What this sends is watched, as in a run."""
+
+    def schedules(self) -> Iterable[NativeSchedule]:
+        """The periodic tasks that the host's worker sent. One without `times` is asked each minute."""
+        return ()
+
+    def tick(self, task: str, id: str, at: datetime | None) -> TaskMessage | None:
+        """Make the message of a periodic task, unless its own test rejects that moment. A run on request has none."""
+        return None
 
     def why_no_retry(self, content: bytes) -> str | None:
         """Why a task that the host has counted as failed cannot be sent again."""
@@ -176,6 +198,10 @@ class Bridge(ABC):
         """For `check`: a sentence for each thing that is still on the old broker's server, or that it cannot see."""
         return []
 
+    def worker_defaults(self) -> dict[str, int]:
+        """What the host's settings give for `unijob worker`: any of concurrency, max_jobs and max_memory (bytes)."""
+        return {}
+
     def around_worker(self) -> AbstractContextManager[object]:
         """Stands around the life of a worker."""
         return nullcontext()
@@ -183,3 +209,27 @@ class Bridge(ABC):
     def around_tasks(self) -> AbstractContextManager[object]:
         """Stands around the life of each process that runs tasks."""
         return nullcontext()
+
+    @staticmethod
+    def priority_for(urgency: float) -> int:
+        """Give our priority for a host whose own is any number. The larger runs first, and 0 is the default.
+
+        The scale is fixed, since each process may know other tasks. Two numbers can share a level, but never swap.
+        """
+        if urgency > 0:
+            return DEFAULT_PRIORITY - 1 - bisect(_MORE_URGENT, urgency)
+        if urgency < 0:
+            return DEFAULT_PRIORITY + 1 + bisect(_LESS_URGENT, -urgency)
+        return DEFAULT_PRIORITY
+
+    @classmethod
+    def notes_on_priorities(cls, urgencies: dict[str, float]) -> list[str]:
+        """Name the tasks whose different priorities become one."""
+        levels: dict[int, dict[str, float]] = defaultdict(dict)
+        for name, urgency in sorted(urgencies.items()):
+            levels[cls.priority_for(urgency)][name] = urgency
+        return [
+            f"{', '.join(tasks)}: Their different priorities all become {level}. To part them, override their priority."
+            for level, tasks in levels.items()
+            if len(set(tasks.values())) > 1
+        ]

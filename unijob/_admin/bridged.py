@@ -20,8 +20,8 @@ class Bridging:
         self._tasks = tasks.install(bridge)
 
     def is_native(self, name: str) -> bool:
-        """Whether a task is routed to its host's own adapter. If so, send it as if there were no bridge."""
-        return sending.is_all_native(self._tasks, name)
+        """Whether to send a task as if there were no bridge, since it is routed to its host's own adapter."""
+        return sending.is_sent_natively(self._tasks, name)
 
     def has_native_routes(self) -> bool:
         """Whether the host's own broker is still one of the backends."""
@@ -31,6 +31,10 @@ class Bridging:
     def send(self, message: TaskMessage, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """Send a message as a job. The arguments are those inside it. This raises as `enqueue` does."""
         sending.send_task(self._tasks, message, (args, kwargs))
+
+    def note_unsendable(self, error: Exception) -> None:
+        """Call it if the host cannot encode a message. A run that this message would continue is parked."""
+        sending.note_unsendable(error)
 
     def revoke(self, task_ids: Sequence[str], *, terminate: bool) -> None:
         """Keep these tasks from starting. With `terminate`, stop them if they run."""

@@ -22,7 +22,7 @@ def schedules() -> list[Listed]:
     return [
         Listed(
             each.name,
-            each.prepared.job.name,
+            each.job,
             str(each.timetable),
             datetime.fromtimestamp(each.timetable.after(now), UTC),
             None if (last := last_tick(each)) is None else datetime.fromtimestamp(last, UTC),
@@ -33,4 +33,4 @@ def schedules() -> list[Listed]:
 
 def run_now(name: str) -> Envelope | None:
     """Enqueue its job once more. Its ticks stay as they are."""
-    return send_tick(declared()[name], _clock.now().timestamp())
+    return send_tick(declared()[name], _clock.now().timestamp(), on_request=True)

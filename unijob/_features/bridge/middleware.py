@@ -11,9 +11,10 @@ from unijob._adapter.bridge import Stop
 from unijob._config import registry
 from unijob._execute import job_process
 from unijob._features.base import best_effort, later, store_for, waiting_for_the_store
-from unijob._features.bridge import running, starts
+from unijob._features.bridge import starts
+from unijob._features.bridge.content import content_of
 from unijob._features.bridge.running import RunningTask
-from unijob._features.bridge.tasks import BridgedTask, content_of
+from unijob._features.bridge.tasks import BridgedTask
 from unijob._features.cancel.requests import Requests
 from unijob._job.outcome import Outcome
 from unijob._middleware import Execution, Middleware, Role
@@ -81,11 +82,8 @@ class Bridged(Middleware):
         if not adapter.in_process:  # such as a test, which must not be set up as a worker
             job_process.enter()
         run = RunningTask(envelope, adapter)
-        token = running.current.set(run)
-        try:
+        with run.watching():
             outcome = proceed()
-        finally:
-            running.current.reset(token)
         return run.conclude(outcome)
 
     def amend(self, execution: Execution, outcome: Outcome) -> Outcome:
@@ -156,17 +154,23 @@ def _tell_the_host(execution: Execution, outcome: Outcome) -> Outcome:
         return outcome
     if not tasks or envelope.sealed:  # this process cannot read the message
         return outcome
+    telling = RunningTask(envelope, execution.adapter)
     try:
         content = content_of(envelope.arguments)
         if outcome.kind == "parked":
             outcome = structs.replace(outcome, envelope=envelope.replace(no_retry=tasks.bridge.why_no_retry(content)))
         if not outcome.host_knows:
-            tasks.bridge.tell(content, _stop(execution, outcome), outcome.error)
+            with telling.watching():  # an errback, or the callback of a chord that this end completes
+                tasks.bridge.tell(content, _stop(execution, outcome), outcome.error)
     except Exception as error:  # such as a result backend that is down
         log.warning("The host of %s[%s] has not heard of its end. %s", envelope.job, envelope.id, Failure.of(error))
         if outcome.kind != "parked" and not execution.started and not execution.adapter.in_caller:
             return Outcome("postponed", later(envelope, timings.store_retry))  # it will end in the same way then
         return outcome
+    finally:
+        telling.send_the_rest()
+    if telling.next_run and outcome.kind == "parked":  # one of the host's handlers has sent it again
+        return Outcome("retried", telling.next_run, outcome.error, host_knows=True)
     return structs.replace(outcome, host_knows=True)
 
 

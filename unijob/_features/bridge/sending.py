@@ -1,5 +1,7 @@
 """Sending a host's message as a job."""
 
+from msgspec import structs
+
 from unijob._adapter.bridge import TaskMessage
 from unijob._config.settings import settings
 from unijob._enqueue.enqueue import admit, enqueue, try_to_send
@@ -7,23 +9,30 @@ from unijob._enqueue.prepared import Prepared
 from unijob._features.bridge import running
 from unijob._features.bridge.running import RunningTask
 from unijob._features.bridge.tasks import Arguments, BridgedTasks
+from unijob._serialization.parked import Failure
 from unijob.errors import ConfigurationError, EnqueueError
 
 
-def is_all_native(tasks: BridgedTasks, name: str) -> bool:
-    """Whether every call of a task goes to the host's own broker, so that its message need not be looked at."""
+def is_sent_natively(tasks: BridgedTasks, name: str) -> bool:
+    """Whether the host can send this task to its own broker, as if there were no bridge."""
     current = settings()
     if current.chosen is None and not current.backends:
         raise ConfigurationError(
             "Tasks are bridged, and no backend is configured for them. Call unijob.configure(...), or set UNIJOB_URL."
         )
-    backend = tasks.for_sending(name).options.backend
-    return isinstance(backend, str) and tasks.bridge.is_own(current.named(backend))
+    run = running.current.get()
+    if run and (not run.in_own_code or name == run.envelope.job):
+        return False  # it may continue the run, so it has to be watched on a native route too
+    return tasks.is_all_native(name)
 
 
 def send_task(tasks: BridgedTasks, message: TaskMessage, arguments: Arguments) -> None:
     """Send it to the backend on its route. `arguments` are for the functions of its overrides."""
-    prepared = tasks.for_sending(message.name).prepare(message, arguments)
+    try:
+        prepared = tasks.for_sending(message.name).prepare(message, arguments)
+    except Exception as error:
+        note_unsendable(error)
+        raise
     run = running.current.get()
     if run and not run.next_run and (prepared.id, message.name) == (run.envelope.id, run.envelope.job):
         _note_next_run(run, prepared)
@@ -31,6 +40,16 @@ def send_task(tasks: BridgedTasks, message: TaskMessage, arguments: Arguments) -
         _send_or_keep(run, prepared)
     else:
         enqueue(prepared)
+
+
+def note_unsendable(error: Exception) -> None:
+    """Keep a run from succeeding if what continues it cannot be sent, since its host may swallow that error."""
+    run = running.current.get()
+    if run and not run.in_own_code:
+        cause = Failure.of(error)
+        run.unsendable = structs.replace(
+            cause, message=f"it has run, but what follows it was not sent: {cause.message}"
+        )
 
 
 def _note_next_run(run: RunningTask, prepared: Prepared) -> None:
@@ -43,7 +62,11 @@ def _note_next_run(run: RunningTask, prepared: Prepared) -> None:
 
 def _send_or_keep(run: RunningTask, prepared: Prepared) -> None:
     """The host's code would swallow an error here, and the chain or the chord would stand still for ever."""
-    routed = admit(prepared)
+    try:
+        routed = admit(prepared)
+    except Exception as error:  # a hook may raise anything
+        run.refused.append((prepared.envelope(), error))
+        return
     if routed is None:
         return
     if run.unsent:  # it would wait out the same outage, or overtake one that has to be sent first

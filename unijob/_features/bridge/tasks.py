@@ -1,12 +1,13 @@
 """The jobs that stand for a host's tasks. Each has one argument, which is the host's message."""
 
+import math
+import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from datetime import timedelta
-from functools import cached_property
+from datetime import UTC, datetime, timedelta
+from functools import cached_property, partial
 from hashlib import sha256
 from typing import Any
 
-import msgspec
 from msgspec import Raw
 
 from unijob._adapter.base import Adapter
@@ -16,38 +17,30 @@ from unijob._adapter.protocols import Consuming, implements, lacks
 from unijob._config import registry
 from unijob._config.registry import Declaration, Registry
 from unijob._config.settings import settings
+from unijob._enqueue.enqueue import enqueue
 from unijob._enqueue.prepared import Prepared, prepare
 from unijob._enqueue.routing import backend_for
 from unijob._features.base import store_for
+from unijob._features.bridge.content import as_arguments, content_of
 from unijob._features.bridge.running import run_task
+from unijob._features.schedules.declaring import HostSchedule, declare
+from unijob._features.schedules.triggers import covering
 from unijob._job import checks
 from unijob._job.options import Options
 from unijob._runtime import runtime
 from unijob._serialization.arguments import ArgumentCodec
 from unijob._serialization.envelope import ABSENT, DEFAULT_PRIORITY, JOB_ID, Envelope
 from unijob._serialization.parked import Parked
-from unijob.errors import BrokerError, ConfigurationError, SerializationError, UnsupportedOption
+from unijob.errors import BrokerError, ConfigurationError, UnsupportedOption
 
 Arguments = tuple[Sequence[Any], dict[str, Any]]
 
 _NO_ARGUMENTS = Raw(b"[[],{}]")
-_decode = msgspec.json.Decoder(tuple[tuple[Raw], Any]).decode
 
 
 def job_id(task_id: str) -> str:
     """The task's own id, wherever an envelope can have it."""
     return task_id if JOB_ID.match(task_id) else sha256(task_id.encode(errors="replace")).hexdigest()[:32]
-
-
-def as_arguments(content: bytes) -> Raw:
-    return Raw(b"[[%b],{}]" % content)
-
-
-def content_of(arguments: Raw) -> bytes:
-    try:
-        return bytes(_decode(arguments)[0][0])
-    except msgspec.DecodeError as error:
-        raise SerializationError(f"The job holds no message of its host's ({error}).") from error
 
 
 class _MessageCodec(ArgumentCodec):
@@ -158,6 +151,26 @@ class BridgedTasks:
             self._loaded = True
             self._declared.clear()
             runtime[Registry].named_queues = None
+            self._declare_schedules()
+
+    def _declare_schedules(self) -> None:
+        """A periodic task that is routed natively is still sent by its host's worker."""
+        for schedule in self.bridge.schedules():
+            timetable = covering(schedule.times, schedule.timezone)
+            ever_comes = timetable.after(time.time()) < math.inf  # 30 February does not
+            if ever_comes and not self.is_all_native(schedule.task):
+                declare(HostSchedule(schedule.name, schedule.task, timetable, partial(self._send_tick, schedule.task)))
+
+    def _send_tick(self, name: str, id: str, tick: float | None) -> Envelope | None:
+        message = self.bridge.tick(name, id, None if tick is None else datetime.fromtimestamp(tick, UTC))
+        return enqueue(self.for_sending(name).prepare(message, ((), {}))) if message else None
+
+    def is_all_native(self, name: str) -> bool:
+        """Whether every call of a task is routed to the host's own broker."""
+        current = settings()
+        backend = self.for_sending(name).options.backend
+        is_configured = current.chosen is not None or bool(current.backends)
+        return is_configured and isinstance(backend, str) and self.bridge.is_own(current.named(backend))
 
     def all(self) -> list[Declaration]:
         """None until they are loaded, since a process that only sends has no need to list them."""

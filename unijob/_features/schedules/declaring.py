@@ -1,5 +1,6 @@
 """`unijob.schedule`, and the schedules that are declared."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import tzinfo
 from typing import Never
@@ -9,6 +10,7 @@ from unijob._enqueue.prepared import Prepared
 from unijob._features.schedules.triggers import Cron, Every, timetable
 from unijob._job import checks
 from unijob._runtime import runtime
+from unijob._serialization.envelope import Envelope
 from unijob.errors import ConfigurationError, InvalidArguments, InvalidOption
 
 
@@ -19,17 +21,39 @@ class Schedule:
     timetable: Every | Cron
 
     @property
+    def job(self) -> str:
+        return self.prepared.job.name
+
+    @property
     def gist(self) -> object:
         """This is equal for two declarations of the same schedule."""
         return self.prepared.job.name, bytes(self.prepared.arguments), self.prepared.using, self.timetable
 
 
+@dataclass(frozen=True)
+class HostSchedule:
+    """A bridged host's periodic task. The host makes a new message for each tick."""
+
+    name: str
+    job: str
+    timetable: Cron
+    send: Callable[[str, float | None], Envelope | None]
+    """It takes the job's id and the tick, which is None for a run on request."""
+
+    @property
+    def gist(self) -> object:
+        return self.job, self.timetable
+
+
+AnySchedule = Schedule | HostSchedule
+
+
 @dataclass
 class _Declared:
-    by_name: dict[str, Schedule] = field(default_factory=dict)
+    by_name: dict[str, AnySchedule] = field(default_factory=dict)
 
 
-def declared() -> dict[str, Schedule]:
+def declared() -> dict[str, AnySchedule]:
     return runtime[_Declared].by_name
 
 
@@ -62,6 +86,11 @@ def schedule(
         new = Schedule(name, job, timetable(cron, every, timezone))
     except InvalidOption as error:
         raise InvalidOption(f"The schedule {name!r}: {error}") from None
-    if declared().get(name, new).gist != new.gist:  # the same one comes twice when its module also runs as __main__
-        raise ConfigurationError(f"Two different schedules are named {name!r}; give each its own name.")
-    declared()[name] = new
+    declare(new)
+
+
+def declare(new: AnySchedule) -> None:
+    earlier = declared().get(new.name, new)
+    if earlier.gist != new.gist:  # the same one comes twice when its module also runs as __main__
+        raise ConfigurationError(f"Two different schedules are named {new.name!r}; give each its own name.")
+    declared()[new.name] = new

@@ -12,7 +12,7 @@ from unijob._config.settings import settings
 from unijob._enqueue.enqueue import enqueue
 from unijob._enqueue.prepared import prepare
 from unijob._features.base import digest
-from unijob._features.schedules.declaring import Schedule, declared
+from unijob._features.schedules.declaring import AnySchedule, HostSchedule, declared
 from unijob._hooks.events import printable
 from unijob._middleware import Middleware, Role
 from unijob._serialization.envelope import Envelope
@@ -44,13 +44,13 @@ class Ticks(msgspec.Struct):
     """When it is removed, if no scheduler has its schedule any more. With a time to live, it could be evicted."""
 
 
-def last_tick(schedule: Schedule) -> float | None:
+def last_tick(schedule: AnySchedule) -> float | None:
     store = settings().require_store("A schedule")
     stored = store.read(_key(store, schedule)) or _unscoped(store, schedule)
     return msgspec.json.decode(stored, type=Ticks).last if stored else None
 
 
-def is_overdue(schedule: Schedule) -> bool:
+def is_overdue(schedule: AnySchedule) -> bool:
     """Return whether no scheduler has seen it yet, or one has left a tick for longer than a send may take."""
     store = settings().require_store("A schedule")
     stored = store.read(_key(store, schedule))
@@ -113,7 +113,7 @@ class Scheduler:
             if is_old and store.change(key, remove_if_forgotten):
                 store.remove_entry(_INDEX, key)
 
-    def _advance(self, schedule: Schedule) -> float:
+    def _advance(self, schedule: AnySchedule) -> float:
         while True:
             tick, again = self._change(schedule, lambda ticks: self._claim(schedule, ticks))
             self._looked[schedule.name] = self._store.now()
@@ -127,7 +127,7 @@ class Scheduler:
                 raise
             self._sent[schedule.name] = tick
 
-    def _claim(self, schedule: Schedule, ticks: Ticks) -> tuple[float | None, float]:
+    def _claim(self, schedule: AnySchedule, ticks: Ticks) -> tuple[float | None, float]:
         """Note the tick that was just sent, and claim the next. Returns that, or else when to look again."""
         at, timetable = self._store.now(), schedule.timetable
         # Only at the first look, or two releases would take turns.
@@ -147,7 +147,7 @@ class Scheduler:
         ticks.claimed_until = at + _CLAIM
         return ticks.claimed, timetable.after(max(ticks.since, at))
 
-    def _change(self, schedule: Schedule, function: Callable[[Ticks], T]) -> T:
+    def _change(self, schedule: AnySchedule, function: Callable[[Ticks], T]) -> T:
         def apply(old: bytes | None) -> tuple[bytes, None, T]:
             old, now = old or _unscoped(self._store, schedule), self._store.now()
             ticks = msgspec.json.decode(old, type=Ticks) if old else Ticks(str(schedule.timetable), now)
@@ -158,19 +158,21 @@ class Scheduler:
         return self._store.change(_key(self._store, schedule), apply)
 
 
-def _key(store: Store, schedule: Schedule) -> str:
+def _key(store: Store, schedule: AnySchedule) -> str:
     return f"schedule:{digest(store.scoped(schedule.name))}"
 
 
-def _unscoped(store: Store, schedule: Schedule) -> bytes | None:
+def _unscoped(store: Store, schedule: AnySchedule) -> bytes | None:
     """Return the record that 0.2.0 wrote, without a scope. A scoped one starts as its copy."""
     return store.read(f"schedule:{digest(schedule.name)}") if store.scope else None
 
 
-def send_tick(schedule: Schedule, tick: float) -> Envelope | None:
+def send_tick(schedule: AnySchedule, tick: float, *, on_request: bool = False) -> Envelope | None:
     """Enqueue a tick under today's options, which may be from after the declaration. Sent twice, it has one id."""
-    given = schedule.prepared
     id = digest(f"{schedule.name} {tick!r}")
+    if isinstance(schedule, HostSchedule):
+        return schedule.send(id, None if on_request else tick)
+    given = schedule.prepared
     return enqueue(
         prepare(given.job, given.using, *given.call, given.context).replace(id=id, arguments=given.arguments)
     )

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
 from itertools import takewhile
@@ -12,6 +12,7 @@ from unijob._clock import duration
 from unijob.errors import InvalidOption, suggestion
 
 _SHORTEST = timedelta(seconds=0.1)
+_FIELDS = (range(60), range(24), range(1, 32), range(1, 13), range(7))
 _WINDOWS = (3600, 86_400, 32 * 86_400, math.inf)
 
 
@@ -35,7 +36,8 @@ class Every:
 @dataclass(frozen=True)
 class Cron:
     expression: str
-    zone: tzinfo
+    zone: tzinfo | None
+    """None is the machine's own, which only a bridged host may go by."""
 
     def after(self, moment: float) -> float:
         return next(self._ticks(moment), math.inf)
@@ -55,7 +57,18 @@ class Cron:
         return (tick for tick in ticks if tick > after)  # in a repeated hour, it starts from the first pass
 
     def __str__(self) -> str:
-        return f"{self.expression} ({self.zone})"
+        return f"{self.expression} ({self.zone or 'local time'})"
+
+
+def covering(times: Sequence[Collection[int]], zone: str | None) -> Cron:
+    """Make a timetable with at least the ticks of a host's crontab. Without `times`, that is every minute."""
+    fields = ["*"] * len(_FIELDS)
+    for position, values in enumerate(times):
+        if not set(values) >= set(_FIELDS[position]):
+            fields[position] = ",".join(map(str, sorted(values)))
+    if fields[2] != "*":  # cron would take the day or the weekday, where the host needs both
+        fields[4] = "*"
+    return Cron(" ".join(fields), UTC if zone == "UTC" else None)
 
 
 def timetable(cron: object, every: object, zone: object) -> Every | Cron:
