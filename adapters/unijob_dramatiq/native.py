@@ -89,7 +89,17 @@ def call_in(message: Any, *, max_age: int | None = None) -> Native:
         expires=datetime.fromtimestamp((message.message_timestamp + max_age) / 1000, UTC) if max_age else None,
         ties="is in a pipeline or group, or has a callback" if is_linked else None,
         headers=hosts_options(message.options),
+        content=partial(as_content, message),
     )
+
+
+def as_content(message: Any) -> bytes:
+    """Give a message as it travels inside a job: what the host's encoder makes of it, as one JSON string."""
+    return msgspec.json.encode(message.encode())
+
+
+def message_in(content: bytes) -> Any:
+    return Message.decode(msgspec.json.decode(content, type=bytes))
 
 
 def _read(broker: Broker, body: bytes) -> Native | str:

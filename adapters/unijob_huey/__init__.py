@@ -6,9 +6,10 @@ from unijob._lazy import from_modules
 
 if TYPE_CHECKING:
     from unijob_huey.adapter import HueyAdapter
+    from unijob_huey.bridging import bridge
     from unijob_huey.leased import LeasedPriorityRedisHuey, LeasedRedisHuey, LeasedSqliteHuey
 
-__all__ = ["HueyAdapter", "LeasedPriorityRedisHuey", "LeasedRedisHuey", "LeasedSqliteHuey"]
+__all__ = ["HueyAdapter", "LeasedPriorityRedisHuey", "LeasedRedisHuey", "LeasedSqliteHuey", "bridge"]
 
 if not TYPE_CHECKING:
     __getattr__ = from_modules(
@@ -17,4 +18,5 @@ if not TYPE_CHECKING:
         LeasedPriorityRedisHuey="leased",
         LeasedRedisHuey="leased",
         LeasedSqliteHuey="leased",
+        bridge="bridging",
     )

@@ -6,13 +6,23 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlencode
 
-from huey import Huey
+from huey import Huey, exceptions
 from huey.consumer_options import ConsumerConfig
 
 log = logging.getLogger("unijob")
 
 GRACEFUL_AT_SIGTERM = ["--graceful-signal", "TERM"] if hasattr(ConsumerConfig(), "graceful_signal") else []
 """These options make the consumer stop gracefully at SIGTERM. An older one does so only at SIGINT."""
+
+TaskTimeout: type[Exception] = getattr(exceptions, "TaskTimeout", TimeoutError)
+"""Huey 2 has no timeouts."""
+
+EXPECTED_ERRORS = (
+    exceptions.CancelExecution,
+    exceptions.TaskLockedException,
+    getattr(exceptions, "RateLimitExceeded", exceptions.TaskLockedException),
+)
+"""With these a task declines to run, which Huey does not report as an error."""
 
 
 def replace_task(huey: Huey, name: str, task_class: type) -> None:
@@ -59,6 +69,39 @@ def postgresql_url(storage: Any) -> str | None:
 
 def task_classes(huey: Huey) -> dict[str, Any]:
     return dict(huey._registry._registry)
+
+
+def task_class(huey: Huey, name: str) -> Any:
+    return huey._registry._registry.get(name)
+
+
+def name_of(huey: Huey, task: Any) -> str:
+    return str(huey._registry.task_to_string(type(task)))
+
+
+def emit(huey: Huey, signal: str, task: Any) -> None:
+    huey._emit(signal, task)
+
+
+def execute_unchecked(huey: Huey, task: Any) -> None:
+    """Run a task, whether or not it is due, revoked or expired, and without the signal for its start."""
+    huey._execute(task, huey._get_timestamp())
+
+
+def skip_in_its_chord(huey: Huey, task: Any) -> None:
+    """Count a task that will not run. Huey 2 has no chords."""
+    if hasattr(huey, "_abort_chord_member"):
+        from huey.utils import SKIPPED
+
+        huey._abort_chord_member(task, SKIPPED)
+
+
+def startup_hooks(huey: Huey) -> dict[str, Callable[[], object]]:
+    return dict(huey._startup)
+
+
+def shutdown_hooks(huey: Huey) -> dict[str, Callable[[], object]]:
+    return dict(huey._shutdown)
 
 
 def handlers_of(huey: Huey) -> list[tuple[str, Callable[..., object]]]:

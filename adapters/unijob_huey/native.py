@@ -6,7 +6,7 @@ import time
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import cache, partial
 from itertools import islice
 from typing import Any
@@ -15,6 +15,7 @@ from huey import Huey
 from huey.api import Task
 
 from unijob.adapter import Native, envelope_in, job_names
+from unijob_huey import stored
 from unijob_huey.compat import is_in_a_chord, replace_task
 
 TASK = "unijob.run"
@@ -39,13 +40,8 @@ def is_due_later(huey: Huey, data: bytes) -> bool:
         *_, kind, eta = islice(values, 7)
         if kind == "datetime" and isinstance(eta, bytes):
             due = datetime(eta)  # type: ignore[call-arg, arg-type]  # noqa: DTZ001 (the way in which a pickle makes one)
-            return _aware(huey, due).timestamp() > time.time()
+            return stored.aware(huey, due).timestamp() > time.time()
     return False
-
-
-def _aware(huey: Huey, moment: datetime) -> datetime:
-    """Huey keeps times without a zone."""
-    return moment.replace(tzinfo=UTC) if huey.utc else moment.astimezone()
 
 
 def _decompressed(huey: Huey, data: bytes) -> bytes:
@@ -75,9 +71,7 @@ def adopt_tasks(huey: Huey, execute: Callable[[str, Any], object]) -> None:
     @cache
     def register() -> None:
         for name in job_names():
-            module, _, short = name.rpartition(".")
-            members = {"__module__": module, "execute": lambda task, name=name: execute(name, task)}
-            replace_task(huey, name, type(short, (Task,), members))
+            stand_in(huey, name, partial(execute, name))
 
     def deserialize_task(data: bytes) -> Any:
         register()
@@ -86,12 +80,19 @@ def adopt_tasks(huey: Huey, execute: Callable[[str, Any], object]) -> None:
     huey.deserialize_task = deserialize_task
 
 
+def stand_in(huey: Huey, name: str, execute: Callable[[Any], object]) -> None:
+    """Register a task class by which Huey reads the messages of that name."""
+    module, _, short = name.rpartition(".")
+    members = {"__module__": module, "execute": lambda task: execute(task)}  # noqa: PLW0108 (a partial is no method)
+    replace_task(huey, name, type(short, (Task,), members))
+
+
 def _read(huey: Huey, data: bytes) -> Native | str:
     message = huey.serializer.deserialize(data)
     if message.name == TASK:
         return str(message.args[1])
-    due = _aware(huey, message.eta) if message.eta else None
-    expires = _aware(huey, message.expires_resolved) if message.expires_resolved else None
+    whole = stored.of(huey, message, data)
     # Huey revokes one task, or all of a name.
     revoked = any(map(huey.storage.has_data_for_key, (f"r:{message.id}", f"rt:{message.name}")))
-    return call_in(message.name, message, ties="is revoked" if revoked else None, due=due, expires=expires)
+    ties = "is revoked" if revoked else None
+    return call_in(message.name, message, ties=ties, due=whole.due, expires=whole.expires, content=whole.dumps)
