@@ -8,6 +8,7 @@ import sys
 import uuid
 from contextlib import suppress
 
+import psutil
 import pytest
 
 import unijob
@@ -173,6 +174,12 @@ class Worker:
 
     def kill(self):
         if self.process.poll() is None:
+            children = []  # RQ's work horse has a process group of its own
+            with suppress(psutil.Error):
+                children = psutil.Process(self.process.pid).children()
             with suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)
+            for child in children:
+                with suppress(psutil.Error):
+                    child.kill()
         self.process.wait()
