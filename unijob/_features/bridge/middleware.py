@@ -91,7 +91,7 @@ class Bridged(Middleware):
         if outcome.host_knows and outcome.runs_again:
             return outcome
         if isinstance(task, BridgedTask) and task.at_most_once and outcome.runs_again:
-            if outcome.never_began and not _needs_a_store(execution):
+            if outcome.never_began and not (execution.started and _needs_a_store(execution)):
                 return outcome
             if outcome.never_began:  # its start is noted in the store already, so it needs a new message
                 envelope = outcome.envelope.replace(resumptions=outcome.envelope.resumptions + 1)

@@ -68,7 +68,9 @@ class RunningTask:
     def conclude(self, outcome: Outcome) -> Outcome:
         """Make the sends that have failed, and turn the outcome that a job would have into the task's."""
         self.send_the_rest()
-        if self.next_run and outcome.kind != "cancelled":
+        if self.next_run and outcome.kind == "cancelled":
+            return outcome  # its host expects another run, and has yet to hear that there is none
+        if self.next_run:
             kind: Kind = "retried" if self.next_run.attempt > self.attempt and outcome.error else "postponed"
             return Outcome(kind, self.next_run, outcome.error, host_knows=True)
         if self.ending in (Ending.REQUEUED, Ending.POSTPONED):

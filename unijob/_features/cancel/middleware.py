@@ -46,7 +46,8 @@ class Cancel(ViewMiddleware[Requests]):
         _note_met(requests, execution.envelope.id)
         if outcome.kind == "succeeded":
             return outcome
-        return Outcome("cancelled", execution.envelope)
+        # A bridged task's host must hear of one end. It has not yet, if it expects the task to run again.
+        return Outcome("cancelled", execution.envelope, host_knows=outcome.host_knows and not outcome.runs_again)
 
     def before_discard(self, parked: Parked, adapter: Adapter, *, cancelled: bool) -> None:
         requests = Requests.current()
