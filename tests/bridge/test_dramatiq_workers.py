@@ -108,7 +108,9 @@ def test_a_worker_does_what_dramatiqs_did(make_site, make_shop):
     worker.stop()
     assert site.marks()[0] == "process_boot"
     assert site.marks()[-2:] == ["notified", "worker_shutdown"]
-    assert (site.marks().count("process_boot"), site.marks().count("cancelled")) == (1, 1)
+    booted = [entry.pid for entry in site.entries("process_boot")]  # a cancel replaces the process
+    assert len(booted) == len(set(booted))
+    assert site.marks().count("cancelled") == 1
     assert [each.error.type for each in site.parked()] == ["TimeLimitExceeded"]
 
 
