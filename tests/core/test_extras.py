@@ -17,7 +17,7 @@ def closure(name, extras=()):
     return found
 
 
-@pytest.mark.parametrize("extra", ["", "celery", "rq", "dramatiq", "huey"])
+@pytest.mark.parametrize("extra", ["", "celery", "rq", "dramatiq", "huey", "procrastinate"])
 def test_an_extra_is_enough(extra):
     installed = closure("unijob", [extra])
     absent = [
