@@ -34,8 +34,6 @@ class HostOnRedis(HostOnAnyStorage):
     def missing_rights(self, queues: Sequence[str]) -> list[str]:
         with self._storage() as storage:
             keys = [storage.queue_key, storage.schedule_key, f"{self._stem}moving"]
-            if self.holding:
-                keys.append("unijob-store:format")
             return missing_rights(client.borrow("huey", storage.conn)[1], keys)
 
     def _push_to_front(self, storage: Any, data: bytes, priority: Any) -> None:

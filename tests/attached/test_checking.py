@@ -20,10 +20,12 @@ def test_it_names_the_keys_that_hueys_redis_user_lacks(make_site):
     site.url = f"redis://only-huey:secret@{site.url.partition('@')[2]}"
     try:
         site.configure(overrides={"*": {"queue": "default"}})
-        [problem] = [line for line in site.report("check", code=1)["problems"] if "needs the keys" in line]
+        problems = site.report("check", code=1)["problems"]
+        problem = " ".join(line for line in problems if "needs the keys" in line)
     finally:
         client.execute_command("ACL", "DELUSER", "only-huey")
-    assert "unijob-store:" in problem
+    assert problem.count("unijob-store:format") == 1
+    assert "unijob-attached.huey" in problem
     assert "huey.redis" not in problem
 
 

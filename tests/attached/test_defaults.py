@@ -164,8 +164,7 @@ def test_a_backend_that_is_too_old_is_refused_with_what_to_install(monkeypatch, 
     monkeypatch.setattr(metadata, "version", lambda package: "2.4.5")
     with pytest.raises(unijob.ConfigurationError, match=r'2\.4\.5 is installed. Run: pip install "huey>=2\.5"'):
         HueyAdapter(MemoryHuey())
-    with pytest.raises(unijob.ConfigurationError, match=r'pip install "huey>=3\.5\.5"'):
-        unijob.configure(f"huey+sqlite:///{tmp_path}/jobs.db")
+    unijob.configure(f"huey+sqlite:///{tmp_path}/jobs.db")  # which does not use Huey itself
 
 
 @pytest.mark.parametrize(
