@@ -33,7 +33,7 @@ def assert_shows(shown, printed):
     """Its lines come in that order. Ids, numbers with a unit and times may differ, and ... stands for anything."""
 
     def general(text):
-        return " ".join(re.sub(r"[0-9a-f]{32}|[\d-]{10} [\d:,]+|[\d.]+ ?s\b", "#", text).split())
+        return " ".join(re.sub(r"[0-9a-f]{32}|[\d-]{10}[ T][\d:,]+|[\d.]+ ?s\b", "#", text).split())
 
     lines = map(general, printed.splitlines())
     for line in filter(lambda line: line not in ("", "..."), map(general, shown.splitlines())):
@@ -65,17 +65,20 @@ def test_the_reference_is_what_the_docstrings_say():
     assert reference["PAGE"].read_text() == reference["rendered"]()
 
 
+def anchors_of(page):
+    text = BLOCK.sub("", page.read_text())  # a comment in an example looks like a heading
+    titles = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
 def test_links_lead_somewhere():
+    broken = []
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
-            assert target.exists(), (page, file)
-            if heading:
-                titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-                assert heading in [title.lower().replace(" ", "-").replace(",", "") for title in titles], (
-                    page,
-                    heading,
-                )
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert not broken, "\n".join(broken)
 
 
 @pytest.mark.parametrize("name", [*ONE_FOR_EACH_BROKER, "inline", "thread"])
