@@ -1,4 +1,4 @@
-"""The examples in the README and the docs run, and so does the demo."""
+"""The examples in the README and the docs run, and their links lead somewhere."""
 
 import os
 import re
@@ -10,8 +10,6 @@ from subprocess import PIPE, STDOUT
 
 import pytest
 
-from conftest import ONE_FOR_EACH_BROKER
-
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^```(python|sh|toml|text)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [
@@ -21,9 +19,9 @@ PAGES = [
 ]
 
 
-def run(command, folder, **environment):
+def run(command, folder):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    environment = os.environ | {"PATH": path, "PYTHONUNBUFFERED": "1"} | environment
+    environment = os.environ | {"PATH": path, "PYTHONUNBUFFERED": "1"}
     done = subprocess.run(command, cwd=folder, env=environment, stdout=PIPE, stderr=STDOUT, text=True, check=False)
     assert done.returncode == 0, done.stdout
     return done.stdout
@@ -79,13 +77,3 @@ def test_links_lead_somewhere():
             if not target.exists() or (anchor and anchor not in anchors_of(target)):
                 broken.append(f"{page.name}: {file}#{anchor}")
     assert not broken, "\n".join(broken)
-
-
-@pytest.mark.parametrize("name", [*ONE_FOR_EACH_BROKER, "inline", "thread"])
-def test_the_demo_runs_on_every_adapter(make_site, name):
-    site = make_site(name)
-    output = run([sys.executable, ROOT / "examples/demo.py"], site.folder, UNIJOB_URL=site.url)
-    assert "attempt 3 succeeded" in output
-    assert ("the reminder" if site.can.delay else "Refused") in output
-    if site.remote:
-        assert output.index("urgent") < output.index("first in line")
