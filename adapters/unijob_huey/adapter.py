@@ -54,7 +54,9 @@ class HueyAdapter(AttachedAdapter):
         self.adopts = adopt
         self.name = f"the Huey {huey.name!r}"
         self._variable = callers_name_for(huey) or "huey"
-        self._immediate = InlineAdapter(self.name, "It runs tasks in the caller; turn its immediate mode off.")
+        self._immediate = InlineAdapter(
+            self.name, "It runs tasks in the caller; turn its immediate mode off.", propagates=lambda: False
+        )
         self._task = self._register_task()
         self._hosts = {type(huey.storage): _host_for(huey, self._task)}
         self._stopping = stop_flag_of(huey)
