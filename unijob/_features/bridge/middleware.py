@@ -11,7 +11,7 @@ from unijob._adapter.bridge import Stop
 from unijob._config import registry
 from unijob._execute import job_process
 from unijob._features.base import best_effort, later, store_for, waiting_for_the_store
-from unijob._features.bridge import starts
+from unijob._features.bridge import running, starts
 from unijob._features.bridge.content import content_of
 from unijob._features.bridge.running import RunningTask
 from unijob._features.bridge.tasks import BridgedTask
@@ -54,6 +54,7 @@ class Bridged(Middleware):
             return _cut_off(envelope)
         if task.options.timeout and not envelope.timeout:  # its sender knew only its name
             execution.envelope = envelope.replace(timeout=task.options.timeout)
+        token = running.redelivered.set(bool(execution.redelivered))
         try:
             return proceed()
         except _Revoked:
@@ -67,6 +68,8 @@ class Bridged(Middleware):
             if execution.started:
                 raise
             return waiting_for_the_store(execution, error)
+        finally:
+            running.redelivered.reset(token)
 
     def before_start(self, execution: Execution) -> None:
         requests = Requests.current()

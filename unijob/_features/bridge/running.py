@@ -35,7 +35,7 @@ class RunningTask:
         self.envelope = envelope
         self.attempt = envelope.attempt
         self.revived = envelope.revived
-        self.redelivered = envelope.crashes > 0
+        self.redelivered = envelope.crashes > 0 or redelivered.get()
         self.taken_over = registry.find_job(envelope.job) is not None
         self.began = False
         self.in_own_code = False
@@ -118,6 +118,9 @@ class RunningTask:
         except SendRefused as refused:
             park_refused(self._adapter, routed.envelope, refused, lambda: True)
 
+
+redelivered: ContextVar[bool] = ContextVar("unijob.redelivered", default=False)
+"""What the broker says of the message, on a stock worker. That counts no crashes, but runs the task in this thread."""
 
 current: ContextVar[RunningTask | None] = ContextVar("unijob.task", default=None)
 
