@@ -14,7 +14,7 @@ from unijob._config import registry
 from unijob._config.registry import Declaration
 from unijob._config.settings import settings
 from unijob._enqueue.outbox import outboxes
-from unijob._enqueue.refusal import refusals
+from unijob._enqueue.refusal import queues_in_use, refusals
 from unijob._enqueue.routing import backends_of, refused_on_its_routes
 from unijob._features.schedules.declaring import declared
 from unijob._hooks import context
@@ -47,7 +47,7 @@ def check(app: App, against: str | None = None, patience: timedelta | None = Non
     risks: list[str] = []
     commands: list[str | None] = []
     for name, adapter in adapters.items():
-        queues = [queue for queue in registry.known_queues() if adapter.capabilities(queue).queue]
+        queues = queues_in_use(adapter)
         its_problems, its_risks = _examine(adapter, queues, patience)
         its_problems += problems_of_adoption(adapter)
         whose = f"{name}: " if len(adapters) > 1 else ""
