@@ -21,6 +21,8 @@ class StoredMessage:
     """Celery's name for it."""
     exchange: str
     routing_key: str
+    redelivered: bool = False
+    """Whether a run has given it back."""
 
     def dumps(self) -> bytes:
         """kombu's JSON keeps the types that a header may have, such as bytes and datetimes."""
@@ -55,4 +57,4 @@ def begun_anew(message: StoredMessage) -> StoredMessage:
     """With all of its retries before it, and without its expiry. Protocol 1 has those in its body, where they stay."""
     if "task" not in message.headers:
         return message
-    return replace(message, headers=message.headers | {"retries": 0, "expires": None, "eta": None})
+    return replace(message, headers=message.headers | {"retries": 0, "expires": None, "eta": None}, redelivered=False)

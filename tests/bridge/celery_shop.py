@@ -81,10 +81,10 @@ def make(**conf):
     def raises(name):
         raise {"KeyError": KeyError, "Ignore": Ignore, "OSError": OSError}[name]()
 
-    @task(name="rejects", acks_late=True)
-    def rejects(requeue):
+    @task(name="rejects", acks_late=True, bind=True)
+    def rejects(self, requeue):
         write("rejects")
-        if journal.marks().count("rejects") == 1:
+        if not self.request.delivery_info["redelivered"]:
             raise Reject("not now", requeue=requeue)
 
     @task(name="gated")
@@ -93,9 +93,10 @@ def make(**conf):
         journal.pass_gate(gate)
         return mark
 
-    @task(name="gated_late", acks_late=True)
-    def gated_late(mark):
-        return gated(mark)
+    @task(name="gated_late", acks_late=True, bind=True)
+    def gated_late(self, mark):
+        gated(mark)
+        return self.request.delivery_info["redelivered"]
 
     @task(name="slow", soft_time_limit=0.2, time_limit=0.6)
     def slow(runs_on):

@@ -4,6 +4,7 @@ from datetime import timedelta
 
 import celery
 import pytest
+from celery import bootsteps
 from celery.exceptions import MaxRetriesExceededError, TaskRevokedError
 from kombu import Exchange, Queue
 from kombu.common import Broadcast
@@ -128,6 +129,30 @@ def test_expired_and_revoked_tasks_are_revoked_in_the_hosts_eyes(shop, job_queue
     assert (journal.marks(), job_queue.parked) == ([], [])
 
 
+def test_a_call_with_a_connection_to_another_broker_goes_there(shop, job_queue):
+    with shop.app.connection_for_write("memory://") as elsewhere:
+        shop.app.send_task("theirs", queue="theirs", connection=elsewhere)
+        assert elsewhere.default_channel.basic_get("theirs", no_ack=True).headers["task"] == "theirs"
+    with shop.app.connection_for_write() as own:
+        shop.add.apply_async((1, 2), connection=own)
+    assert [each.job for each in job_queue.enqueued()] == ["add"]
+
+
+def test_what_stays_behind_with_celerys_worker_is_named(make):
+    shop = make(
+        worker_send_task_events=True,
+        task_queues=[Queue("celery", queue_arguments={"x-message-ttl": 5000, "x-max-priority": 3})],
+        beat_schedule={"nightly": {"task": "add", "schedule": 60, "options": {"queue": "nightly"}}},
+    )
+    shop.app.steps["worker"].add(type("Probe", (bootsteps.Step,), {}))
+    registry.load_for_workers()
+    flower, steps, queue = registry.bridge_named("celery").bridge.notes()
+    assert "Flower" in flower
+    assert steps.endswith("do not run: Probe.")
+    assert "no longer has x-message-ttl:" in queue
+    assert "nightly" in registry.known_queues()
+
+
 def test_only_a_limit_that_is_given_refuses_a_large_message(shop):
     shop.size.delay("x" * 2_000_000)
     unijob.configure(max_size=1024 * 1024)
@@ -210,6 +235,8 @@ def test_what_needs_the_old_broker_is_refused(make, shop):
         shop.app.control.inspect().stats()
     with pytest.raises(unijob.UnsupportedOption, match="purge"):
         shop.app.control.purge()
+    with pytest.raises(unijob.UnsupportedOption, match="not be sent SIGUSR1"):
+        shop.app.control.revoke("an id", terminate=True, signal="SIGUSR1")
     with pytest.raises(unijob.ConfigurationError, match="rpc://"):
         make(result_backend="rpc://").add.delay(1, 2)
 

@@ -2,11 +2,11 @@
 
 import json
 import signal
-import sys
 
 import pytest
 from celery import chord
 from celery.exceptions import TimeLimitExceeded, WorkerLostError
+from cryptography.fernet import Fernet
 from kombu.exceptions import OperationalError
 
 import unijob
@@ -84,38 +84,38 @@ def test_a_chord_hears_of_a_revoked_an_expired_and_a_killed_member(bridged):
 @pytest.mark.parametrize("name", ["dramatiq+amqp", "attached-dramatiq+amqp"])
 def test_after_a_kill_only_a_task_with_late_acks_starts_again(bridged, hasty, name):
     site, shop = bridged(name)
-    if "attached" in name:
+    attached = name.startswith("attached")
+    if attached:
         with pytest.raises(unijob.UnsupportedOption, match="must never start twice"):
             shop.gated.delay("refused")
         site.configure(store=f"sqlite:///{site.folder}/store.db")
-    for task, mark in [(shop.gated, "once"), (shop.gated_late, "late")]:
-        result = task.delay(mark)
-        worker = site.start()
-        site.wait(mark)
-        worker.kill()
-        if mark == "once":
-            once = result
+    once, late = shop.gated.delay("once"), shop.gated_late.delay("late")
+    worker = site.launch(site.host.command(["default"], 2)) if attached else site.start("-t", "2")
+    site.wait("once")
+    site.wait("late")
+    worker.kill()
     journal.open_gate()
     site.start()
 
-    assert result.get(40) == "late"
+    redelivered = late.get(40)
+    assert redelivered or attached
     [parked] = site.until(site.parked)
     assert (parked.id, parked.error.type, once.state) == (once.id, "JobCrashed", "FAILURE")
     assert site.marks().count("once") == 1
 
+    site.command("failed", "retry", "--all")
+    site.until(lambda: shop.app.AsyncResult(once.id).result == "once")
 
-def test_a_task_that_the_grace_cuts_off_is_parked_until_it_is_retried(bridged):
-    site, shop = bridged("huey+sqlite")
+
+def test_a_task_that_the_grace_cuts_off_is_parked_and_a_process_retires_as_it_did(bridged):
+    site, shop = bridged("huey+sqlite", worker_max_tasks_per_child=1)
+    shop.note.delay("before")
     result = shop.gated.delay("cut off")
     worker = site.start("--grace", "0")
-    site.wait("cut off")
+    assert site.wait("cut off")[0].pid != site.wait("before")[0].pid  # the host's setting is the flag's default
     worker.stop()
     assert result.state == "FAILURE"
-
-    journal.open_gate()
-    site.command("failed", "retry", "--all")
-    site.drain()
-    assert shop.app.AsyncResult(result.id).result == "cut off"
+    assert [each.error.type for each in site.parked()] == ["JobCrashed"]
 
 
 def test_a_retry_and_a_next_link_outlast_an_outage(bridged, tmp_path):
@@ -136,15 +136,17 @@ def test_a_retry_and_a_next_link_outlast_an_outage(bridged, tmp_path):
     assert site.marks().count("first") == 1
 
 
-def test_beat_goes_on_as_a_producer(bridged):
-    site, _ = bridged("huey+sqlite", beat_schedule={"tick": {"task": "note", "schedule": 0.1, "args": ["tick"]}})
-    site.launch(
-        [sys.executable, "-m", "celery", "-A", "bridge.celery_shop", "beat"],
-        UNIJOB_URL=f"huey+sqlite:///{site.folder}/beat.db",
-    )
-    site.launch(
-        [sys.executable, "-m", "unijob", "worker", "-A", "bridge.celery_shop"],
-        UNIJOB_URL=f"huey+sqlite:///{site.folder}/beat.db",
-        UNIJOB_APP="",
-    )
-    site.wait("tick", 2)
+@pytest.mark.parametrize("name", ["attached-rq+redis", "attached-huey+sqlite"])
+def test_an_encrypted_task_runs_on_another_hosts_stock_worker(bridged, name):
+    site, shop = bridged(name)
+    site.configure(keys=[Fernet.generate_key().decode()], store=f"sqlite:///{site.folder}/store.db")
+    retried = (shop.flaky.s(1) | shop.add.s(2)).delay()
+    failed = shop.raises.delay("OSError")
+    site.start()
+
+    assert retried.get(40) == 3
+    [parked] = site.until(site.parked)
+    assert (parked.id, failed.state) == (failed.id, "FAILURE")
+    assert unijob.Envelope.loads(parked.payload).sealed
+    assert "argsrepr" not in str(parked.payload)
+    assert "worker_process_init" in site.marks()

@@ -58,6 +58,14 @@ def _default_grace() -> float:
     return max([_GRACE, *(_LONGEST_GRACE if grace is None else grace for grace in graces)])
 
 
+def _hosts_defaults() -> dict[str, int]:
+    """A flag that is left out is as the settings of a bridged host give it."""
+    defaults: dict[str, int] = {}
+    for tasks in registry.bridges():
+        defaults |= tasks.bridge.worker_defaults()
+    return defaults
+
+
 def _reloading(command: Callable[..., None]) -> Callable[..., None]:
     """The process that watches loads no application, so it outlasts one that is broken."""
 
@@ -76,7 +84,7 @@ def _reloading(command: Callable[..., None]) -> Callable[..., None]:
 
 @click.command()
 @click.option("-q", "--queue", "given", multiple=True, metavar="QUEUE", help="Serve only this queue; repeatable.")
-@click.option("-c", "--concurrency", type=click.IntRange(min=1), default=1, metavar="N", help="Start N job processes.")
+@click.option("-c", "--concurrency", type=click.IntRange(min=1), metavar="N", help="Start N job processes (1).")
 @click.option(
     "-t", "--threads", type=click.IntRange(1, 1000), default=1, metavar="N", help="Run N jobs at once in each."
 )
@@ -96,7 +104,7 @@ def _reloading(command: Callable[..., None]) -> Callable[..., None]:
 def worker(
     app: App,
     given: Sequence[str],
-    concurrency: int,
+    concurrency: int | None,
     threads: int,
     burst: bool,
     http: tuple[str, int] | None,
@@ -129,6 +137,10 @@ def worker(
         busy(adapter, queues)  # a wrong address or password ends here, with one message
     if retirement["grace"] is None:
         retirement["grace"] = _default_grace()
+    defaults = _hosts_defaults()
+    concurrency = concurrency or defaults.get("concurrency", 1)
+    for limit in ("max_jobs", "max_memory"):
+        retirement[limit] = retirement[limit] or defaults.get(limit)
     slots, health = concurrency * threads, Health()
     with ExitStack() as running:
         folder = None

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from celery import Celery, states
+from celery.platforms import signals
 from celery.utils.functional import maybe_list
 from celery.utils.nodenames import NODENAME_DEFAULT, nodename
 
@@ -16,6 +17,7 @@ Replies = dict[str, Any]
 """Each worker's answer, by its name."""
 
 _WAITING = (states.PENDING, states.RECEIVED, states.RETRY, states.REJECTED)
+_ENDING_SIGNALS = ("TERM", "KILL", "INT", "QUIT")
 
 
 def intercept(app: Celery, bridging: Bridging) -> None:
@@ -27,12 +29,16 @@ def intercept(app: Celery, bridging: Bridging) -> None:
                 native = bridging.has_native_routes()
                 if command not in _COMMANDS and not native:
                     raise _refusal(command)
-                ours = _COMMANDS[command](app, bridging, arguments or {}) if command in _COMMANDS else {}
+                ours: Replies = {}
+                if command in _COMMANDS:
+                    ours = _COMMANDS[command](app, bridging, arguments or {})
                 replies = [{name: reply} for name, reply in ours.items() if not destination or name in destination]
                 if callback := options.get("callback"):
                     for reply in replies:
                         callback(reply)
-                theirs = super().broadcast(command, arguments, destination, *more, **options) if native else None
+                theirs = None
+                if native:
+                    theirs = super().broadcast(command, arguments, destination, *more, **options)
                 return _merged(theirs or [], replies) if options.get("reply") else None
 
             def purge(self, *args: Any, **options: Any) -> Any:
@@ -64,11 +70,18 @@ def _merged(theirs: list[Replies], ours: list[Replies]) -> list[Replies]:
 
 def _revoke(app: Celery, bridging: Bridging, arguments: dict[str, Any]) -> Replies:
     ids = [str(each) for each in maybe_list(arguments["task_id"]) or ()]
-    bridging.revoke(ids, terminate=bool(arguments.get("terminate")))
+    terminate, signal = bool(arguments.get("terminate")), arguments.get("signal")
     workers = bridging.workers()
+    running = {run.id for beat in workers for run in beat.runs}
+    only_signals = terminate and signal and signals.signum(signal) not in map(signals.signum, _ENDING_SIGNALS)
+    if only_signals and (running.intersection(ids) or not bridging.has_native_routes()):
+        raise UnsupportedOption(
+            f"A bridged task can be terminated, but not be sent {signal}. Leave out signal=, and let the task "
+            "clean up in a `finally`."
+        )
+    bridging.revoke(ids, terminate=terminate)
     if app.conf.result_backend:
         # As on Celery's worker, a caller learns of it now, and not only once the task is due.
-        running = {run.id for beat in workers for run in beat.runs}
         for id in ids:
             if id not in running and app.backend.get_state(id) in _WAITING:
                 app.backend.mark_as_revoked(id, "revoked", store_result=True)

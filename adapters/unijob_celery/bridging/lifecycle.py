@@ -80,7 +80,8 @@ class Lifecycle:
         if signals.setup_logging.send(sender=None, format=conf.worker_log_format, **details):
             return
         tracers = logging.getLogger("celery.app.trace")
-        if not tracers.level and not logging.getLogger("unijob").isEnabledFor(logging.DEBUG):
+        is_configured = tracers.level or logging.getLogger("celery").level
+        if not is_configured and not logging.getLogger("unijob").isEnabledFor(logging.DEBUG):
             tracers.setLevel(logging.WARNING)  # as on Celery's worker; below that, it logs each task's value
         signals.after_setup_logger.send(None, logger=logging.getLogger(), format=conf.worker_log_format, **details)
         task_logger = logging.getLogger("celery.task")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
-from celery import Celery
+from celery import Celery, signals
 from celery.utils.time import rate
 
 from unijob.adapter import Adapter, Bridge, Failure, HostTask, Stop, TaskMessage, TaskResult, TaskRun
@@ -16,6 +16,9 @@ from unijob_celery.bridging import routes, running
 from unijob_celery.bridging.lifecycle import Lifecycle
 from unijob_celery.bridging.publishing import RPC_IS_REFUSED, describe, publish_natively, uses_rpc
 from unijob_celery.host import hosts_queues, our_name, queue_name
+
+_HARMLESS_ARGUMENTS = {"x-max-priority", "x-queue-type", "x-queue-mode"}
+_QUEUE_LIMITS = ("message_ttl", "max_length", "max_length_bytes")
 
 
 class CeleryBridge(Bridge):
@@ -49,7 +52,8 @@ class CeleryBridge(Bridge):
         )
 
     def queues(self) -> Iterable[str]:
-        return [our_name(self.app, name) for name in hosts_queues(self.app) if not routes.is_broadcast(self.app, name)]
+        names = [*hosts_queues(self.app), *routes.queues_of_beat(self.app)]
+        return [our_name(self.app, name) for name in names if not routes.is_broadcast(self.app, name)]
 
     def is_own(self, adapter: Adapter) -> bool:
         return isinstance(adapter, CeleryAdapter) and adapter.app is self.app
@@ -83,7 +87,8 @@ class CeleryBridge(Bridge):
 
     def notes(self) -> list[str]:
         notes = []
-        results, broker = _server(self.app.conf.result_backend), _server(self.app.conf.broker_url)
+        results = _server(self.app.conf.result_backend)
+        broker = _server(self.app.conf.broker_url)
         if results and results == broker:
             notes.append(f"Celery's result backend is on the old broker's server, {results}. Keep that up, or move it.")
         if routes.has_router_functions(self.app):
@@ -91,7 +96,16 @@ class CeleryBridge(Bridge):
                 "A function in task_routes may give queues that are not listed here. For a worker to serve those, "
                 "name them in configure(queues=[...])."
             )
-        return notes
+        return notes + _left_behind(self.app)
+
+    def worker_defaults(self) -> dict[str, int]:
+        conf = self.app.conf
+        given = {
+            "concurrency": int(conf.worker_concurrency or 0),
+            "max_jobs": int(conf.worker_max_tasks_per_child or 0),
+            "max_memory": int(conf.worker_max_memory_per_child or 0) * 1024,
+        }
+        return {flag: value for flag, value in given.items() if value}
 
     def around_worker(self) -> AbstractContextManager[object]:
         return self._lifecycle.around_worker()
@@ -115,11 +129,33 @@ def _changes(app: Celery, task: Any) -> list[str]:
     changes = []
     if task.acks_late and not task.reject_on_worker_lost:
         changes.append("If its process dies, it runs again, up to five times. Celery would have failed it.")
+    if getattr(task, "retry_on_worker_lost", False):
+        changes.append("If its process dies, it runs again at once, up to five times, and not by max_retries.")
+    if task.acks_late and not getattr(task, "acks_on_timeout", task.acks_on_failure_or_timeout):
+        changes.append("At its hard time limit it is failed and parked. Celery would have queued it again.")
     if task.priority is not None and not routes.has_priorities(app):
         changes.append("Its priority has no effect, as it had none on the broker that broker_url names.")
     if task.Strategy != "celery.worker.strategy:default":
         changes.append("Its Strategy is not used, since that is a part of Celery's worker.")
     return changes
+
+
+def _left_behind(app: Celery) -> list[str]:
+    """Say what the application asks of Celery's worker or of RabbitMQ, beyond running its tasks."""
+    notes = []
+    if app.conf.worker_send_task_events or app.conf.task_send_sent_event:
+        notes.append("No Celery events are sent, so Flower does not see bridged tasks. Use `unijob dashboard`.")
+    steps = sorted(getattr(step, "__name__", str(step)) for part in ("worker", "consumer") for step in app.steps[part])
+    if steps:
+        notes.append(f"Bootsteps are parts of Celery's worker, and do not run: {', '.join(steps)}.")
+    if signals.heartbeat_sent.receivers:
+        notes.append("The signal heartbeat_sent is not sent. For a liveness probe, use `unijob worker --http`.")
+    for queue in app.amqp.queues.values():
+        arguments = sorted(set(queue.queue_arguments or ()) - _HARMLESS_ARGUMENTS)
+        arguments += [name for name in _QUEUE_LIMITS if getattr(queue, name, None)]
+        if arguments:
+            notes.append(f"The queue {queue.name!r} no longer has {', '.join(arguments)}: those were RabbitMQ's work.")
+    return notes
 
 
 def _server(url: object) -> str | None:

@@ -32,12 +32,15 @@ def uses_rpc(app: Celery) -> bool:
 
 def intercept(app: Celery, bridging: Bridging) -> None:
     def send_task(name: str, *args: Any, **options: Any) -> Any:
-        if uses_rpc(app) and name != TASK and not bridging.is_native(name):  # it would connect before the send
+        if _is_another_broker(app, options.get("connection")):
+            options["producer"] = _ToAnotherBroker(options.pop("connection"), auto_declare=False)
+        elif uses_rpc(app) and name != TASK and not bridging.is_native(name):  # it connects before the send
             raise ConfigurationError(RPC_IS_REFUSED)
         return type(app).send_task(app, name, *args, **options)
 
     def send_task_message(send: Any, producer: Any, name: str, message: Any, **options: Any) -> Any:
-        if name == TASK or bridging.is_native(name):  # the first is a job, on its way to this app's attached adapter
+        is_a_job = name == TASK  # on its way to this app's attached adapter
+        if is_a_job or isinstance(producer, _ToAnotherBroker) or bridging.is_native(name):
             return send(producer, name, message, **options)
         without_event = message._replace(sent_event=None)  # nobody listens on the old broker
         try:
@@ -53,6 +56,18 @@ def intercept(app: Celery, bridging: Bridging) -> None:
     app.send_task = send_task
     wrap_task_sender(app, send_task_message)
     signals.beat_init.connect(do_not_connect, weak=False, dispatch_uid=f"unijob-bridge-{id(app)}")
+
+
+class _ToAnotherBroker(Producer):
+    """The bridge replaces the app's own broker. A call that names another, such as another service's, goes there."""
+
+
+def _is_another_broker(app: Celery, connection: Any) -> bool:
+    if connection is None:
+        return False
+    own = app.connection_for_write()
+    addresses = [app.connection_for_write(url).as_uri() for url in own.alt]
+    return connection.as_uri() not in [own.as_uri(), *addresses]
 
 
 class _ToUnijob:

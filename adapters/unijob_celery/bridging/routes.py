@@ -33,7 +33,7 @@ def queue_for(app: Celery, task: str, exchange: str, routing_key: str, declared:
         for binding in getattr(queue, "bindings", None) or [queue]:
             bound_to = getattr(binding, "exchange", None)
             if bound_to and (any_exchange or bound_to.name == exchange) and _matches(binding, routing_key):
-                found.add(queue.name if not isinstance(queue, Broadcast) else None)
+                found.add(None if isinstance(queue, Broadcast) else queue.name)
     if len(found) != 1 or None in found:
         reaches = "every worker" if None in found else f"{len(found)} of the queues in task_queues"
         raise UnsupportedOption(
@@ -60,6 +60,12 @@ def is_broadcast(app: Celery, queue: str) -> bool:
 def has_router_functions(app: Celery) -> bool:
     routers = prepare(app.conf.task_routes)
     return not all(isinstance(router, MapRoute) for router in routers)
+
+
+def queues_of_beat(app: Celery) -> list[str]:
+    """List Celery's names for the queues that the entries of `beat_schedule` name."""
+    named = [(entry.get("options") or {}).get("queue") for entry in (app.conf.beat_schedule or {}).values()]
+    return [queue for queue in named if isinstance(queue, str)]
 
 
 def queue_of_task(app: Celery, task: Any) -> str:

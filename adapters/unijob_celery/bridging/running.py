@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import partial, wraps
 from typing import Any
 
@@ -51,14 +52,23 @@ def _as_delivered(app: Celery, stored: StoredMessage) -> Any:
         content_encoding=stored.content_encoding,
         headers=stored.headers,
         properties={"priority": 0, **stored.properties},
-        delivery_info={"exchange": stored.exchange, "routing_key": stored.routing_key},
+        delivery_info={
+            "exchange": stored.exchange,
+            "routing_key": stored.routing_key,
+            "redelivered": stored.redelivered,
+        },
         accept=serialization.prepare_accept_content(app.conf.accept_content),
     )
 
 
 def run(app: Celery, stored: StoredMessage, task_run: TaskRun) -> TaskResult:
-    if task_run.taken_over and (name := fields_of(app, stored)["task"]) not in app.tasks:
-        app.task(name=name, shared=False, lazy=False)(_stand_in)
+    """Do what Celery's worker and its pool do with a message, in this one process."""
+    if task_run.taken_over:
+        name = fields_of(app, stored)["task"]
+        if name not in app.tasks:
+            app.task(name=name, shared=False, lazy=False)(_stand_in)
+    if task_run.redelivered:
+        stored = replace(stored, redelivered=True)
     requeued: list[bool] = []
     request = request_for(app, stored, on_reject=lambda logger, errors, requeue: requeued.append(requeue))
     task = request.task
@@ -75,10 +85,10 @@ def run(app: Celery, stored: StoredMessage, task_run: TaskRun) -> TaskResult:
     if info is None:
         request.on_success((False, shown, seconds))
         return TaskResult(Ending.SUCCEEDED, value)
-    request.on_success((True, value, seconds))  # Celery's name for any end of a run
+    request.on_success((True, value, seconds))  # this is Celery's name for any end of a run; True means "failed"
     error = _error_in(info, value)
     if any(requeued):
-        return TaskResult(Ending.REQUEUED)
+        return TaskResult(Ending.REQUEUED, content=replace(stored, redelivered=True).dumps())
     if info.state == states.IGNORED:
         return TaskResult(Ending.EXPECTED)
     if info.state == states.FAILURE and isinstance(error, task.throws or ()):
@@ -153,6 +163,7 @@ def _call_body(task_run: TaskRun, request: Any, stored: StoredMessage, body: Cal
 
 
 def tell(app: Celery, stored: StoredMessage, stop: Stop, error: Failure | None) -> None:
+    """Store the state, call the errbacks and send the signals, as Celery's worker does for such an end."""
     if stop is Stop.UNKNOWN:
         _tell_unknown(app, stored)
         return
