@@ -41,7 +41,10 @@ def pytest_addoption(parser):
 
 def pytest_ignore_collect(collection_path, config):
     if config.option.oldest and collection_path.name.startswith("test_"):
-        wanted = collection_path.parent.name in ("attached", "unijob_contract") or collection_path.name == MONITORING
+        wanted = (
+            collection_path.parent.name in ("attached", "bridge", "unijob_contract")
+            or collection_path.name == MONITORING
+        )
         return None if wanted else True
     return None
 
@@ -55,9 +58,11 @@ def pytest_collection_modifyitems(config, items):
 
 
 def runs_on_the_oldest(item):
-    """All that is attached, what the backends' monitors see, and the main ways of a job on each kind of URL."""
+    """All that is attached or bridged, what monitors see, and the main ways of a job on each kind of URL."""
     if item.get_closest_marker("newest"):
         return False
+    if item.path.parent.name == "bridge":
+        return True
     return "attached" in item.nodeid or item.path.name == MONITORING or item.originalname in OLDEST_FROM_A_URL
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import unijob
 from bridge import celery_shop
+from live_move import LiveMove
 from unijob_celery import CeleryAdapter
 from unijob_contract.deployment import Deployment
 
@@ -46,11 +47,10 @@ class Move(Deployment):
         return self.report("migrate", "--from", source, "--to", target, "--native")
 
 
-@pytest.fixture(params=["redis", "amqp"])
-def move(request, server, tmp_path, monkeypatch, own_hooks):
+@pytest.fixture
+def move(server, tmp_path, monkeypatch, own_hooks):
     results = server("redis").url.removesuffix("/0") + "/3"
-    broker = results if request.param == "redis" else server("amqp").url
-    conf = {"broker_url": broker, "result_backend": results, "task_default_queue": f"shop-{os.urandom(4).hex()}"}
+    conf = {"broker_url": results, "result_backend": results, "task_default_queue": f"shop-{os.urandom(4).hex()}"}
     monkeypatch.setenv("TEST_CELERY_SHOP", json.dumps(conf))
     site = Move(f"huey+sqlite:///{tmp_path}/jobs.db", tmp_path, celery_shop.make(**conf))
     yield site
@@ -80,7 +80,15 @@ def test_a_chain_in_flight_moves_whole_and_comes_back(move):
     assert sorted(str(mark) for mark in move.marks() if not str(mark).startswith("worker_")) == ["30", "7", "delayed"]
 
 
-@pytest.mark.parametrize("move", ["redis"], indirect=True)
+def test_a_short_live_move_from_rabbitmq_and_back_loses_and_repeats_nothing(server, tmp_path):
+    results = server("redis").url.removesuffix("/0") + "/3"
+    new = f"huey+sqlite:///{tmp_path}/jobs.db"
+    found = LiveMove(tmp_path, old=server("amqp").url, new=new, results=results, pause=0.2, runs=2).run()
+    assert (found["lost"], found["repeated"]) == ([], [])
+    assert found["moved"] > 0
+    assert found["moved_back"] > 0
+
+
 def test_check_says_what_would_be_refused_or_change(move):
     assert move.report("check")["problems"] == []
 
