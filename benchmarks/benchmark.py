@@ -23,6 +23,7 @@ from pathlib import Path
 
 import psutil
 
+import bridged
 import ceilings
 import costs
 import outbox
@@ -137,7 +138,7 @@ def import_times():
 
 
 def fastest(lab, set_up, side, measure):
-    pools = POOLS[measure]["unijob" if side == "ours" else set_up.host]
+    pools = POOLS[measure]["unijob" if side in ("ours", "bridged") else set_up.host]
     if len(pools) == 1:
         return pools[0]
     return max(pools, key=lambda pool: lab.trial(set_up, side, "throughput", pool=pool)["drain"])
@@ -161,6 +162,23 @@ def throughput(lab, set_ups, rounds):
                 advance()
             from_a_url[set_up.title], attached[set_up.title] = rows["ours"], rows["attaching"]
     return {"rows": from_a_url, "attached": attached}
+
+
+def bridges(lab, rounds, set_ups=SET_UPS):
+    """Each host's own task, bridged and native, on the same broker. A host has no bulk call."""
+    rows = {}
+    for set_up in set_ups:
+        if set_up.host not in bridged.HOSTS:
+            continue
+        pools = {side: {each: fastest(lab, set_up, side, each) for each in POOLS} for side in ("bridged", "direct")}
+        row = rows[set_up.title] = _empty_row(set_up, pools["bridged"], pools["direct"])
+        for number in range(rounds):
+            order = list(pools) if number % 2 else reversed(pools)
+            figures = {side: _send_and_drain(lab, set_up, side, pools[side]) for side in order}
+            singles = lab.trial(set_up, "bridged", "singles")
+            row["ours"].append(figures["bridged"] | {"single": singles["bridged"]})
+            row["direct"].append(figures["direct"] | {"single": singles["direct"]})
+    return {"bridged": rows}
 
 
 def _empty_row(set_up, ours, stock):
@@ -222,6 +240,7 @@ def main():
     parser.add_argument("only", nargs="*", metavar="SET-UP", help="such as huey+redis; only throughput is measured")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--workers", action="store_true", help="jobs that wait, idle workers and importing")
+    parser.add_argument("--bridge", action="store_true", help="the hosts' own tasks, bridged and native")
     parser.add_argument("--costs", action="store_true", help="the outbox, and features together and at size")
     parser.add_argument("--features", action="store_true", help="rates and flows")
     parser.add_argument("--scale", action="store_true", help="the growth with the size of a backlog")
@@ -232,6 +251,7 @@ def main():
         parser.error(f"no set-up is named {', '.join(unknown)}; choose from {', '.join(names)}")
     sections = {
         "workers": partial(workers, rounds=given.rounds),
+        "bridge": partial(bridges, rounds=given.rounds),
         "costs": costs_of_features,
         "features": features,
         "scale": lambda lab: {"scale": scale(lab)},
@@ -243,6 +263,9 @@ def main():
             lab = Lab(Path(folder), stack)
             if given.only:
                 set_ups = [names[name] for name in given.only]
+                if given.bridge:
+                    print(report.bridged(bridges(lab, given.rounds, set_ups)))
+                    return
                 print(report.progress(shipped, throughput(lab, set_ups, given.rounds) | {"ceilings": lab.ceilings()}))
                 return
             for measure in chosen or [partial(main_sections, rounds=given.rounds)]:

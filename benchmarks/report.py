@@ -10,19 +10,20 @@ from unijob._matrix.tables import markdown_table
 PAGES = [Path(__file__).resolve().parents[1] / name for name in ("docs/performance.md", "README.md")]
 
 
-def throughput(data):
+def throughput(data, measures=tuple(MEASURES)):
     def cell(row, measure):
         each = ratios(row, measure)
         rates = " / ".join(f"{rate(row, side, measure):,.0f}" for side in ("ours", "direct"))
         return f"**{median(each):.2f}** ({min(each):.2f} to {max(each):.2f}); {rates}"
 
     rows = data["rows"]
-    lines = [[title, *(cell(row, measure) for measure in MEASURES)] for title, row in rows.items()]
-    return markdown_table([["Set-up", *MEASURES.values()], *lines, ["Median set-up, and range", *_spreads(rows)]])
+    lines = [[title, *(cell(row, measure) for measure in measures)] for title, row in rows.items()]
+    headings = ["Set-up", *(MEASURES[measure] for measure in measures)]
+    return markdown_table([headings, *lines, ["Median set-up, and range", *_spreads(rows, measures)]])
 
 
-def _spreads(rows):
-    medians = ([median(ratios(row, measure)) for row in rows.values()] for measure in MEASURES)
+def _spreads(rows, measures=tuple(MEASURES)):
+    medians = ([median(ratios(row, measure)) for row in rows.values()] for measure in measures)
     return [f"**{median(each):.2f}** ({min(each):.2f} to {max(each):.2f})" for each in medians]
 
 
@@ -61,6 +62,12 @@ def waiting(data):
 
 def attached(data):
     return throughput({"rows": data["attached"]})
+
+
+def bridged(data):
+    if "bridged" not in data:
+        return "This has not been measured yet.\n"
+    return throughput({"rows": data["bridged"]}, ("single", "drain", "drain_16"))
 
 
 def bulk_and_idle(data):

@@ -1,0 +1,25 @@
+"""A host's own task, as `direct` declares it, bridged to a URL on the same broker and run by `unijob worker`."""
+
+import runpy
+import sys
+from importlib import import_module
+
+import unijob
+import work
+
+# For each host that has a bridge, the object in `direct` that it takes.
+HOSTS = {"celery": "app"}
+
+if work.SPEC:  # without one, only `HOSTS` is wanted
+    backend = work.SPEC["backend"]
+    host = runpy.run_module("direct")  # a copy, since single sends are compared with the native ones in one process
+    unijob.configure(f"{backend}+{work.SPEC['broker']}", queue_prefix=work.SPEC["name"])
+    import_module(f"unijob_{backend}").bridge(host[HOSTS[backend]])
+    send = host["send"]
+
+command = [sys.executable, "-m", "unijob", "worker", "-A", "bridged", *work.POOL]
+
+
+def send_all(count):
+    for n in range(count):
+        send(n, 1)
