@@ -53,6 +53,8 @@ class Expiry(Middleware):
 
     def amend(self, execution: Execution, outcome: Outcome) -> Outcome:
         """A job that has begun no longer expires. A stopping worker may hand one back that has not."""
+        if outcome.host_knows and outcome.runs_again:
+            return outcome  # a bridged task's retry is a new message, with the expiry that its host gave it
         envelope = outcome.envelope
         checkpointed = envelope.resumptions != execution.delivered.resumptions
         handed_back = outcome.kind == "interrupted" and not checkpointed and not envelope.alone
