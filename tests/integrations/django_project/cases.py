@@ -198,6 +198,9 @@ class InATestsTransaction(WithJobQueue, TestCase):
             note.enqueue("at its end")
             self.assertEqual(self.waiting(), ["at once"])
         self.assertEqual(self.waiting(), ["at once", "at its end"])
+        with transaction.atomic(savepoint=False):  # as around the signals of delete()
+            note.enqueue("no savepoint")
+        self.assertEqual(self.waiting(), ["at once", "at its end", "no savepoint"])
 
     @override_settings(EMAIL_BACKEND="unijob.contrib.django.mail.EmailBackend")
     def test_mail_goes_to_a_domain_in_ascii(self):

@@ -40,8 +40,14 @@ def celery_apps() -> list[Any]:
 
 
 def in_a_real_transaction(connection: Any) -> bool:
-    """A TestCase's own transaction never commits, and doesn't count."""
-    return connection.in_atomic_block and not all(block._from_testcase for block in connection.atomic_blocks)
+    """A TestCase's own transaction never commits, and doesn't count.
+
+    Nor does a block inside it that has no savepoint, such as that of `delete()`: it has no commit or rollback either.
+    """
+    blocks = connection.atomic_blocks
+    if any(block._from_testcase for block in blocks):
+        return any(block.savepoint and not block._from_testcase for block in blocks)
+    return bool(connection.in_atomic_block and blocks)
 
 
 def set_return_value(result: Any, value: object) -> None:
