@@ -24,7 +24,7 @@ class Declaration:
     """A function with its name and options."""
 
     bridge: Bridge | None = None
-    """For a host's own task, the bridge that carries it."""
+    """For a host's own task, this is the bridge that carries it."""
 
     def __init__(self, name: str, function: Callable[..., Any], declared: Options, origin: str) -> None:
         self.name = name
@@ -55,11 +55,11 @@ class Declaration:
         return aliases[0] if aliases else self.name
 
     def refusals(self, adapter: Adapter) -> Iterable[Exception]:
-        """Why it cannot run on that backend at all, whatever the options of a call."""
+        """Say why it cannot run on that backend at all, whatever the options of a call."""
         return ()
 
     def changes(self) -> Sequence[str]:
-        """A sentence for each way in which a bridged task differs from what its host's worker did."""
+        """Give a sentence for each way in which a bridged task differs from what its host's worker did."""
         return ()
 
 
@@ -77,10 +77,10 @@ class HostsTasks(Protocol):
     def queues(self) -> Iterable[str]: ...
 
     def adapter_for(self, adapter: Adapter) -> Adapter:
-        """What sends the tasks that are routed to that backend. On the host's own, they become native again."""
+        """Return what sends the tasks that are routed to that backend. On the host's own, they become native again."""
 
     def carry(self, content: bytes, queue: str) -> Envelope:
-        """The job for a message that waits on the host's own broker."""
+        """Make the job for a message that waits on the host's own broker."""
 
 
 @dataclass
@@ -120,7 +120,7 @@ def add(job: Declaration) -> None:
 
 
 def jobs() -> list[Declaration]:
-    """The declared ones, and the bridged tasks once those are loaded."""
+    """List the declared jobs, and the bridged tasks once those are loaded."""
     found = list(runtime[Registry].jobs.values())
     for tasks in bridges():
         found += tasks.all()
@@ -136,12 +136,12 @@ def bridge_named(name: str | None) -> HostsTasks | None:
 
 
 def users_jobs() -> list[Declaration]:
-    """Without those that come with unijob."""
+    """List the jobs without those that come with unijob."""
     return [job for job in jobs() if not job.name.startswith("unijob.")]
 
 
 def find(name: str) -> Declaration | None:
-    """The job that has this name or alias, or else the bridged task."""
+    """Find the job that has this name or alias, or else the bridged task."""
     if job := find_job(name):
         return job
     for tasks in bridges():
@@ -159,9 +159,11 @@ def find_job(name: str) -> Declaration | None:
 
 
 def job_of(envelope: Envelope) -> Declaration | None:
-    """What a worker runs for this message. A job's arguments and a host's message cannot stand in for each other."""
-    if not envelope.bridge and (job := find_job(envelope.job)):
-        return job
+    """Find what a worker runs for this message. A job's arguments and a host's message cannot stand for each other."""
+    if not envelope.bridge:
+        job = find_job(envelope.job)
+        if job:
+            return job
     load_for_workers()
     tasks = bridge_named(envelope.bridge)
     if envelope.bridge:
@@ -170,13 +172,13 @@ def job_of(envelope: Envelope) -> Declaration | None:
 
 
 def options_of(name: str) -> Options:
-    """For a job that is not loaded here, those that the overrides give it."""
+    """Return a job's options. One that is not loaded here has those that the overrides give it."""
     job = find(name)
     return job.options if job else settings().override(name, Options())
 
 
 def job_names() -> list[str]:
-    """Every name and alias by which a message can ask for one of the user's jobs."""
+    """List every name and alias by which a message can ask for one of the user's jobs."""
     load_for_workers()
     return [name for job in users_jobs() if not job.bridge for name in (job.name, *job.options.aliases)]
 
@@ -202,7 +204,7 @@ def load_libraries() -> None:
 
 
 def import_in_workers(module: str) -> None:
-    """For a module that may declare jobs, and that a process which sends them has imported anyway."""
+    """Have workers import a module that may declare jobs. A process that sends them has imported it anyway."""
     runtime[Registry].workers_imports.append(module)
 
 
@@ -235,13 +237,13 @@ def ambiguity(job: Declaration) -> ConfigurationError:
 
 
 def name_queues(queues: Iterable[str]) -> None:
-    """For those that a framework's own settings name."""
+    """Make known the queues that a framework's own settings name."""
     runtime[Registry].frameworks_queues.update(queues)
     runtime[Registry].named_queues = None
 
 
 def known_queues() -> list[str]:
-    """The queues that the application and its libraries name."""
+    """List the queues that the application and its libraries name."""
     load_libraries()
     return sorted(_named_queues(settings()))
 
@@ -258,8 +260,9 @@ def is_named_by_the_host(queue: str, job: str) -> bool:
 
 
 def unknown_queue(queue: str, *, computed: bool = False) -> InvalidOption:
-    """It does not show a computed name, since that comes from the arguments."""
-    named, shown = _named_queues(settings()), "its computed queue" if computed else f"the queue {queue!r}"
+    """Make the error for an unknown queue. It does not show a computed name, since that comes from the arguments."""
+    named = _named_queues(settings())
+    shown = "its computed queue" if computed else f"the queue {queue!r}"
     return InvalidOption(
         f"{shown} is unknown.{suggestion(queue, named)} Known queues: {', '.join(sorted(named))}. "
         "Name a new one, or a glob for it, in configure(queues=[...])."
@@ -268,7 +271,8 @@ def unknown_queue(queue: str, *, computed: bool = False) -> InvalidOption:
 
 def _named_queues(current: Settings) -> frozenset[str]:
     known = runtime[Registry]
-    if (cached := known.named_queues) and cached[0] is current:
+    cached = known.named_queues
+    if cached and cached[0] is current:
         return cached[1]
     every = [options for job in jobs() for options in (job.declared, job.options)]
     every += [Options(**changes) for changes in current.overrides.values()]
@@ -280,7 +284,7 @@ def _named_queues(current: Settings) -> frozenset[str]:
 
 
 def idle_overrides() -> list[str]:
-    """A sentence for each override that changes no loaded job."""
+    """Give a sentence for each override that changes no loaded job."""
     return [
         f"The override {pattern!r} matches no job that is loaded."
         for pattern in settings().overrides
@@ -293,8 +297,11 @@ def compute(function: Any, job: Declaration, args: Sequence[Any], kwargs: dict[s
     bound = job.codec.bind(args, kwargs)
     bound.apply_defaults()
     injected = job.codec.signature.parameters.keys() - bound.signature.parameters.keys()
-    if injected and inspect.isfunction(function) and (named := injected & set(function.__code__.co_varnames[:1])):
-        raise InvalidOption(f"a function for queue, priority or key gets the call's arguments, without {named.pop()}.")
+    if injected and inspect.isfunction(function):
+        # A decorator injects these for the job alone. A function that starts with one would get the others shifted.
+        first = next(iter(function.__code__.co_varnames), None)
+        if first in injected:
+            raise InvalidOption(f"a function for queue, priority or key gets the call's arguments, without {first}.")
     if checks.accepts(function, *bound.args, **bound.kwargs):
         return function(*bound.args, **bound.kwargs)
     if checks.accepts(function, *args, **kwargs):  # it takes only what was passed

@@ -64,14 +64,17 @@ class Settings:
 
     @property
     def names(self) -> list[str]:
-        """Of the configured backends."""
-        return [*([] if self.chosen is None else [DEFAULT_BACKEND]), *self.backends]
+        """These are the names of the configured backends."""
+        if self.chosen is None:
+            return list(self.backends)
+        return [DEFAULT_BACKEND, *self.backends]
 
     @property
     def adapter(self) -> Adapter:
         return self.named(DEFAULT_BACKEND)
 
     def named(self, name: str) -> Adapter:
+        """Return the adapter of a backend, which is made at its first use."""
         if name not in self._opened:
             self.require_backend(name)
             if self.backend is None and runtime[Config].overridden is None:
@@ -197,11 +200,14 @@ def configure(
     if keys is None:  # an unset variable must not switch encryption off
         raise ConfigurationError("keys=None is not a Fernet key; is a variable unset? For no encryption, leave it out.")
     others = _backends(backends)
+    places = [backend, *others.values()]
+    if store:
+        places.append(store)
     new = Settings(
         backend=backend,
         backends=others,
         store=store,
-        queue_prefix=_prefix(queue_prefix, [backend, *others.values(), *([store] if store else [])]),
+        queue_prefix=_prefix(queue_prefix, places),
         overrides=_overrides(overrides),
         queues=_queues(queues or ()),
         max_size=max_size or _MIB,

@@ -25,7 +25,7 @@ _UNKNOWN_WAITS = timedelta(seconds=2), timedelta(seconds=55)  # the longest leav
 
 
 def before_run(job: Declaration | None, envelope: Envelope, adapter: Adapter) -> Outcome | None:
-    """The outcome of a job that is not to start."""
+    """Return the outcome of a job that is not to start, or None for one that is."""
     if job is None:
         return when_unknown(envelope, adapter)
     if job.ambiguous and not adapter.in_process:
@@ -36,7 +36,7 @@ def before_run(job: Declaration | None, envelope: Envelope, adapter: Adapter) ->
 def after_run(
     job: Declaration, progress: StepLog, adapter: Adapter, *, value: object = None, error: BaseException | None = None
 ) -> Outcome:
-    """What the steps noted counts even where the job swallowed it."""
+    """Decide what follows from a run. What the steps noted counts even where the job swallowed it."""
     if progress.misuse:
         return Outcome.of("parked", progress.envelope(), progress.misuse)
     if progress.interrupted and not isinstance(error, Exception):
@@ -69,7 +69,8 @@ def _after_interruption(job: Declaration, envelope: Envelope) -> Outcome:
 
 
 def after_error(job: Declaration, envelope: Envelope, error: BaseException, adapter: Adapter) -> Outcome:
-    options, can, leaves = job.options, adapter.capabilities(envelope.queue), _leaves(error)
+    options = job.options
+    leaves = _leaves(error)
     if all(isinstance(leaf, Later | Skip) for leaf in leaves):
         error = next((leaf for leaf in leaves if isinstance(leaf, Later)), leaves[0])
     if isinstance(error, Later):
@@ -80,10 +81,12 @@ def after_error(job: Declaration, envelope: Envelope, error: BaseException, adap
     if _covers(options.discard_on, error):
         return Outcome("discarded", envelope, failure, error)
     index = rule_for(job, error)
-    if index is None or not can.retry:
+    if index is None or not adapter.capabilities(envelope.queue).retry:
         return Outcome("parked", envelope, failure, error)
     rule = options.retry[index]
-    failures = [*envelope.failures, *[0] * (index + 1 - len(envelope.failures))]
+    failures = list(envelope.failures)  # each rule counts its own
+    while len(failures) <= index:
+        failures.append(0)
     failures[index] += 1
     if rule.attempts is not None and failures[index] >= rule.attempts:
         discards = rule.then == "discard" and _covers(rule.on, error)
@@ -96,8 +99,9 @@ def after_error(job: Declaration, envelope: Envelope, error: BaseException, adap
     queue = envelope.queue
     if rule.queue and can_use_queue(rule.queue, job.name, options, adapter):
         queue = rule.queue
-    moves = rule.priority is not None and adapter.capabilities(queue).priority
-    priority = rule.priority if moves else envelope.priority
+    priority = envelope.priority
+    if rule.priority is not None and adapter.capabilities(queue).priority:
+        priority = rule.priority
     retry = envelope.replace(attempt=envelope.attempt + 1, failures=tuple(failures), queue=queue, priority=priority)
     return Outcome("retried", _after(wait, retry), failure, error)
 
@@ -118,12 +122,12 @@ def _after_later(job: Declaration, envelope: Envelope, wait: timedelta, adapter:
 
 
 def rule_for(job: Declaration, error: BaseException) -> int | None:
-    """The place of the first retry rule that matches."""
+    """Find the place of the first retry rule that matches."""
     return next((index for index, rule in enumerate(job.options.retry) if _match(rule.on, error) is not None), None)
 
 
 def _leaves(error: BaseException) -> list[BaseException]:
-    """The errors that a task group has wrapped, or else the error itself."""
+    """List the errors that a task group has wrapped, or else the error itself."""
     if isinstance(error, BaseExceptionGroup):
         return [leaf for each in error.exceptions for leaf in _leaves(each)]
     return [error]
