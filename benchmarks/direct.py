@@ -43,6 +43,20 @@ elif backend == "dramatiq":
     )
     send = dramatiq.actor(work.small, queue_name=name).send
     command = [BIN / "dramatiq", "direct", *(work.POOL or ["--processes", "1", "--threads", "1"])]
+elif backend == "procrastinate":
+    import procrastinate
+
+    app = procrastinate.App(connector=procrastinate.PsycopgConnector(conninfo=url))
+    task = app.task(work.small, name="small")
+    if "procrastinate" not in Path(sys.argv[0]).name:  # its worker opens the app by itself
+        app.open()
+        if not app.check_connection():
+            app.schema_manager.apply_schema()
+
+    def send(a, b):
+        task.defer(a=a, b=b)
+
+    command = [BIN / "procrastinate", "--log-level", "warning", "--app", "direct.app", "worker", *work.POOL]
 else:
     from huey import RedisHuey, SqliteHuey
 
@@ -55,5 +69,8 @@ else:
 
 
 def send_all(count):
+    if backend == "procrastinate":  # the only one with a call for many
+        task.batch_defer(*({"a": n, "b": 1} for n in range(count)))
+        return
     for n in range(count):
         send(n, 1)

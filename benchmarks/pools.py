@@ -9,6 +9,7 @@ POOLS = {
         "rq": [f"worker {SIMPLE}"],
         "dramatiq": ["--processes 1 --threads 1"],
         "huey": ["-k thread -w 1", "-k process -w 1"],
+        "procrastinate": ["-c 1", "-c 1 --delete-jobs always"],
     },
     "drain_16": {
         "unijob": ["-t 16", "-c 2 -t 8"],
@@ -16,5 +17,6 @@ POOLS = {
         "rq": [f"worker-pool -n 16 {SIMPLE}"],
         "dramatiq": ["--processes 1 --threads 16", "--processes 2 --threads 8"],
         "huey": ["-k thread -w 16", "-k process -w 16"],
+        "procrastinate": ["-c 16", "-c 16 --delete-jobs always"],
     },
 }
