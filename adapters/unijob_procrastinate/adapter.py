@@ -51,7 +51,7 @@ class ProcrastinateAdapter(Adapter):
     # Sending and running.
 
     def capabilities(self, queue: str) -> Capabilities:
-        return Capabilities()
+        return Capabilities(queue_order="fair")
 
     def send(self, envelopes: Sequence[Envelope]) -> None:
         self.resend(envelopes)

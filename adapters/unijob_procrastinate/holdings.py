@@ -22,16 +22,9 @@ _GRACE = 6
 
 _IS_OURS = "status = 'doing' and worker_id = %(worker)s"
 _FINISH = f"delete from unijob.procrastinate_jobs where id = any(%(ids)s::bigint[]) and {_IS_OURS}"
-# The fetch is called only if a job is ready. To find none, it would read all the delayed ones.
-_FINISH_AND_FETCH = f"""
-    with finished as ({_FINISH})
+_FINISH_AND_FETCH = """
     select id, queue_name, coalesce(args->>'envelope', args::text), attempts
-    from unijob.procrastinate_fetch_job_v2(%(names)s::varchar[], %(worker)s)
-    where id is not null and (
-        select true from unijob.procrastinate_jobs
-        where status = 'todo' and priority >= 0 and queue_name = any(%(names)s::varchar[])
-        order by priority desc, id limit 1
-    )
+    from unijob.unijob_finish_and_fetch_v1(%(worker)s, %(ids)s::bigint[], %(names)s::text[])
 """
 _GIVE_BACK = f"""
     update unijob.procrastinate_jobs set status = 'todo', worker_id = null
@@ -86,7 +79,7 @@ class Holdings:
         self._stalled_since: dict[int, float] = {}
 
     def fetch(self, stored_names: Sequence[str], finished: TakenJob | None = None) -> TakenJob | None:
-        """Take the next job of these queues, and delete a finished one in the same transaction."""
+        """Take a job from the first of these queues that has one, and delete a finished one in the same step."""
         ids = [finished.row_id] if finished else []
         try:
             if not self._is_registered:

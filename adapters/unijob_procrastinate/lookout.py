@@ -13,28 +13,9 @@ from unijob_procrastinate.mapping import CHANNEL_START, DELAYED
 
 LOOK_EVERY = 0.25
 _LISTEN_FOR = 0.5
-_PROMOTED_AT_ONCE = 2000
 
-# The worker's clock decides what is due, as it does in the core. The fetch goes by the server's, which may be behind.
-_PROMOTE_AND_LOOK = f"""
-    with promoted as (
-        update unijob.procrastinate_jobs
-        set priority = priority + {DELAYED}, scheduled_at = least(scheduled_at, now())
-        where id = any(array(
-            select id from unijob.procrastinate_jobs
-            where status = 'todo' and priority < 0 and scheduled_at <= %(now)s and queue_name = any(%(names)s)
-            order by scheduled_at limit {_PROMOTED_AT_ONCE} for update skip locked
-        ))
-        returning id
-    )
-    select from promoted
-    union all (
-        select from unijob.procrastinate_jobs
-        where status = 'todo' and priority >= 0 and queue_name = any(%(names)s)
-        order by priority desc, id limit 1
-    )
-    limit 1
-"""
+# The worker's clock decides what is due, as it does in the core, which would send an early job back.
+_PROMOTE_AND_LOOK = f"select where unijob.unijob_promote_and_look_v1(%(names)s::text[], %(now)s, {DELAYED})"
 
 
 class Lookout:

@@ -10,7 +10,7 @@ TASK = "unijob.run"
 DELAYED = len(PRIORITIES)
 """A delayed job's priority is this much lower, and so below 0, until a worker finds it due.
 
-Procrastinate looks for the next job in the order of priority. Otherwise each fetch would read past all delayed jobs.
+That keeps it out of the index of ready jobs, where each fetch would have to read past it.
 """
 
 _START = "unijob."

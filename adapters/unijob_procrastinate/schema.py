@@ -4,25 +4,16 @@ They stand apart from the application's own Procrastinate, if it has one. That o
 queue by default, and would fail ours as unknown tasks.
 """
 
+from importlib.resources import files
+
 from psycopg import sql
 
 from unijob.errors import ConfigurationError
 from unijob_procrastinate.connections import Connection
+from unijob_procrastinate.mapping import DELAYED
 
 # Procrastinate gives a function a new name whenever it changes it.
-_FUNCTIONS_IN_USE = {"procrastinate_defer_jobs_v1", "procrastinate_fetch_job_v2"}
-
-_ADDITIONS = """
-    create table failed_jobs (
-        id bigint primary key generated always as identity,
-        queue_name text not null,
-        job_id text,
-        record bytea not null
-    );
-    create index on failed_jobs (queue_name);
-    create index on failed_jobs (job_id);
-    create index unijob_delayed on procrastinate_jobs (scheduled_at) where status = 'todo' and priority < 0;
-"""
+_DEFER_FUNCTION = "procrastinate_defer_jobs_v1"
 
 _HAS_TABLES = "select from pg_tables where schemaname = 'unijob' and tablename = 'failed_jobs'"
 _HAS_SCHEMA = "select from pg_namespace where nspname = 'unijob'"
@@ -65,7 +56,7 @@ def create(db: Connection) -> None:
             db.execute("create schema unijob")
         db.execute("set local search_path = unijob")
         db.execute(SchemaManager.get_schema())
-        db.execute(_ADDITIONS)
+        db.execute(files("unijob_procrastinate").joinpath("additions.sql").read_bytes())
         _tie_functions_to_the_schema(db)
         if earlier_schema:
             _take_over_jobs(db, earlier_schema)
@@ -95,10 +86,9 @@ def _any(db: Connection, query: str) -> bool:
 def _tie_functions_to_the_schema(db: Connection) -> None:
     """They name their tables without a schema, and a connection's own search path would not last behind PgBouncer."""
     functions = db.execute(_FUNCTIONS).fetchall()
-    missing = _FUNCTIONS_IN_USE - {name for name, _ in functions}
-    if missing:
+    if _DEFER_FUNCTION not in [name for name, _ in functions]:
         raise ConfigurationError(
-            f"This release of Procrastinate has no function {min(missing)}. "
+            f"This release of Procrastinate has no function {_DEFER_FUNCTION}. "
             'Upgrade unijob, or run: pip install "procrastinate==3.10.*"'
         )
     for _, signature in functions:
@@ -119,8 +109,15 @@ def _take_over_jobs(db: Connection, schema: str) -> None:
             delete from procrastinate_jobs where task_name = 'unijob.run' and status in ('todo', 'doing') returning *
         )
         insert into unijob.procrastinate_jobs (queue_name, task_name, priority, args, scheduled_at, attempts)
-        select queue_name, task_name, priority, args, scheduled_at, (status = 'doing')::int from moved order by id;
+        select
+            queue_name,
+            task_name,
+            case when scheduled_at > now() then priority - {delayed} else priority end,
+            args,
+            scheduled_at,
+            case when status = 'doing' then 1 else 0 end
+        from moved order by id;
         insert into unijob.failed_jobs (queue_name, record) select queue_name, record from unijob_failed order by id;
         drop table unijob_failed;
     """)
-    db.execute(statements.format(schema=sql.Identifier(schema)))
+    db.execute(statements.format(schema=sql.Identifier(schema), delayed=DELAYED))

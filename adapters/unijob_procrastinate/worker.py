@@ -36,6 +36,7 @@ class _Slots:
         self._holdings = Holdings(database, list(self._queues))
         self._lookout = Lookout(database)
         self._waiting = threading.Lock()  # one thread waits for a slot and a job, for all that are idle
+        self._served_last = ""
 
     def run(self) -> None:
         stopping, all_answered = self._worker.stopping, threading.Event()
@@ -70,7 +71,7 @@ class _Slots:
             while reservation := self._worker.reserve():
                 if may_be_ready.wait(_WAIT_WITH_A_SLOT) and reservation.renew():
                     may_be_ready.clear()
-                    if taken := self._fetch(self._unpaused()):
+                    if taken := self._fetch(self._in_turn()):
                         may_be_ready.set()  # there may be more, for the other idle threads
                         return reservation, taken
                 reservation.release()
@@ -78,7 +79,7 @@ class _Slots:
 
     def _run_and_take_the_next(self, reservation: Reservation, taken: TakenJob) -> TakenJob | None:
         if self._run(reservation, taken):
-            return self._fetch(self._unpaused() if reservation.renew() else [], finished=taken)
+            return self._fetch(self._in_turn() if reservation.renew() else [], finished=taken)
         try:
             self._holdings.give_back(taken)
         except BrokerError as error:
@@ -104,10 +105,21 @@ class _Slots:
 
     def _fetch(self, stored_names: list[str], finished: TakenJob | None = None) -> TakenJob | None:
         try:
-            return self._holdings.fetch(stored_names, finished)
+            taken = self._holdings.fetch(stored_names, finished)
         except BrokerError as error:
             log.warning("%s", error)
             return None
+        if taken:
+            self._served_last = taken.stored_name
+        return taken
+
+    def _in_turn(self) -> list[str]:
+        """The queue that was served last goes to the end, so that a full one starves no other."""
+        names, last = self._unpaused(), self._served_last
+        if last not in names:
+            return names
+        after = names.index(last) + 1
+        return names[after:] + names[:after]
 
     def _unpaused(self) -> list[str]:
         return [self._stored_names[queue] for queue in self._worker.unpaused()]

@@ -1,17 +1,10 @@
-"""The example adapter, installed as its own package, keeps the contract as any third party would show it."""
+"""The Procrastinate adapter keeps the contract, as any third party would show it."""
 
 import json
-import os
 
 import pytest
 
-from support.examples import install
 from unijob_contract.suite import *  # noqa: F403
-
-
-@pytest.fixture(scope="session")
-def package(tmp_path_factory):
-    return install("procrastinate_adapter", tmp_path_factory.mktemp("procrastinate"))
 
 
 @pytest.fixture
@@ -20,9 +13,7 @@ def broker(server):
 
 
 @pytest.fixture
-def backend_url(broker, package, monkeypatch):
-    monkeypatch.syspath_prepend(package)
-    monkeypatch.setenv("PYTHONPATH", str(package), prepend=os.pathsep)
+def backend_url(broker):
     return f"procrastinate+{broker.url}"
 
 
