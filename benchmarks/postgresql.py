@@ -1,4 +1,4 @@
-"""Measures `procrastinate+postgresql://` beside Procrastinate used directly, on a private server, and prints a table."""
+"""Measures `procrastinate+postgresql://` beside Procrastinate used directly, on a private server. It only prints."""
 
 import argparse
 import itertools

@@ -28,9 +28,9 @@ import click
 import psutil
 
 from regenerate import RESULTS, render
-from set_ups import SET_UPS
+from set_ups import SET_UPS, SetUp
 from subjects import Alone, Attached
-from support.servers import RabbitMQ, Redis
+from support.servers import PostgreSQL, RabbitMQ, Redis
 from unijob._cli.common import progress
 from unijob._matrix.actions import SPEC
 from unijob._matrix.harness import ProbeHarness
@@ -39,6 +39,7 @@ from unijob._matrix.subject import ThroughUnijob
 WORKERS = 2
 THREADED = "URL, -t 8"
 VIEWS = ["alone", "attached", "URL", THREADED]
+ON_POSTGRESQL = SetUp("Procrastinate, PostgreSQL", "procrastinate", "postgresql")
 
 
 @dataclass(frozen=True)
@@ -165,13 +166,13 @@ class Run:
 
     def fill(self):
         """Redis is above maxmemory, or RabbitMQ has a memory alarm."""
-        if self.server:
+        if isinstance(self.server, Redis | RabbitMQ):
             with self.server.full():
                 self.watch(self.plan.fault_length)
 
     def refuse_writes(self):
-        """Redis is a replica, or the SQLite file is locked."""
-        if isinstance(self.server, Redis):
+        """Redis is a replica, PostgreSQL is read-only, or the SQLite file is locked."""
+        if isinstance(self.server, Redis | PostgreSQL):
             with self.server.read_only():
                 self.watch(self.plan.fault_length)
         elif not self.server:
@@ -256,7 +257,7 @@ def _family(pid):
 def run_one(name, view, plan):
     host, _, broker = name.partition("+")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
-        kind = {"redis": Redis, "amqp": RabbitMQ}.get(broker)
+        kind = {"redis": Redis, "amqp": RabbitMQ, "postgresql": PostgreSQL}.get(broker)
         server = kind and stack.enter_context(kind(Path(folder, "server")))
         spec = {"name": "chaos", "folder": folder, "host": host, "broker": server.url if server else "sqlite"}
         if view == "URL":
@@ -296,6 +297,8 @@ def main(one, views, **options):
         return
     plan, file = Plan(**options), RESULTS.with_name("chaos.json")
     pairs = [(set_up, view) for set_up in SET_UPS for view in VIEWS]
+    pairs += [(ON_POSTGRESQL, view) for view in ("URL", THREADED)]
+    to_measure = [pair for pair in pairs if not views or pair[1] in views]
 
     def row(pair):
         set_up, view = pair
@@ -310,7 +313,7 @@ def main(one, views, **options):
         advance()
         return {"set_up": set_up.title, "view": view, **result}
 
-    with progress("Chaos", len(SET_UPS) * len(views or VIEWS)) as advance, ThreadPoolExecutor(7) as threads:
+    with progress("Chaos", len(to_measure)) as advance, ThreadPoolExecutor(7) as threads:
         rows = list(threads.map(row, pairs))
     data = asdict(plan) | {"date": f"{datetime.now(UTC):%Y-%m-%d}", "rows": rows}
     file.write_text(json.dumps(data, indent=1) + "\n")

@@ -294,9 +294,32 @@ class PostgreSQL(Server):
     def url(self):
         return f"postgresql://tests:{_ESCAPED}@127.0.0.1:{self.port}/postgres"
 
-    def stop(self, how=signal.SIGINT):  # at SIGTERM it would wait for its clients
+    def new_database(self, options=""):
+        """Give the URL of an empty one."""
+        name = f"db{os.urandom(6).hex()}"
+        with psycopg.connect(self.url, autocommit=True) as db:
+            db.execute(f"create database {name} {options}")
+        return self.url.removesuffix("postgres") + name
+
+    @contextmanager
+    def read_only(self):
+        """It refuses writes, as a standby does."""
+        with psycopg.connect(self.url, autocommit=True) as db:
+            db.execute("set default_transaction_read_only = off")
+            db.execute("alter system set default_transaction_read_only = on")
+            db.execute("select pg_reload_conf()")
+            try:
+                yield
+            finally:
+                db.execute("alter system reset default_transaction_read_only")
+                db.execute("select pg_reload_conf()")
+
+    def stop(self, how=signal.SIGTERM):
         if self.process:
-            self.process.send_signal(how)
+            if how == signal.SIGKILL:
+                self._signal(how)
+            else:  # at SIGTERM it would wait for its clients
+                self.process.send_signal(signal.SIGINT if how == signal.SIGTERM else how)
             self.process.wait(60)
             self.process = None
 
