@@ -40,8 +40,10 @@ def assert_shows(shown, printed):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_examples_run_and_print_what_the_page_shows(page, tmp_path):
+def test_the_examples_run_and_print_what_the_page_shows(page, tmp_path, server, monkeypatch):
     """A block that starts with a file's name is saved. The other Python blocks form one program, which runs last."""
+    if page.name == "postgresql.md":
+        monkeypatch.setenv("DATABASE_URL", server("postgresql").new_database())
     printed, program = None, ""
     for language, code in BLOCK.findall(page.read_text()):
         if language == "sh":
