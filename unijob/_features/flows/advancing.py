@@ -178,6 +178,7 @@ class Advance:
             node = self._plan.node(at)
         nodes = self._plan.nodes(at, node.end) if node.end > at + 1 else {at: node}
         sent = self._plan.sent(at, node.end)
+        ended = self._plan.ended(at, node.end)
         cancels = Requests.of(self._plan.store)
         cancels.look()
         dispatch, pending = self._dispatch(), [at]
@@ -197,6 +198,9 @@ class Advance:
                 envelope = _due(node)
                 if cancels.cover(envelope):  # sent, it could wait long before a worker drops it
                     self._todo.append(partial(self._end_unsent, at, envelope))
+                elif at in ended and self._plan.ending(at) == Ending("discarded"):
+                    # Its limit has dropped it, and what follows from that was cut short. It must not get in now.
+                    self._todo.append(partial(Advance(self._plan, self._here, at).end, Ending("discarded")))
                 else:
                     dispatch.add(at, node, envelope)
         self._send(dispatch)

@@ -61,6 +61,9 @@ class Agenda:
             if entry != agenda._index_entry(agenda._expected()) and entry < _stamp(store.now()):
                 agenda.keep_swept()  # its sender died on the way
                 store.remove_entry(agenda._index, entry)
+                expected = agenda._expected()
+                if entry == agenda._index_entry(expected):  # its sender was only slow
+                    agenda._add_to_index(expected)
             yield agenda
 
     def book(self, at: float, appointment: Appointment) -> str:
@@ -117,7 +120,10 @@ class Agenda:
             self.adapter.resend([message])
         except Exception:
             # It counts as lost from now on, so that a worker or the next blocked job sends another.
-            self._replace(expected, ExpectedSweep(message.id, at, self.store.now() - 1, misses))
+            # It is no miss, since it cannot fill the queue, and a long refusal would add up to an hour's patience.
+            lost = ExpectedSweep(message.id, at, self.store.now() - 1, old.misses)
+            self._replace(expected, lost)
+            self._add_to_index(lost)  # its entry was overdue from the start, so `all` may have taken it for a stray one
             raise
 
     def _end(self, old: ExpectedSweep) -> None:
@@ -127,10 +133,13 @@ class Agenda:
 
     def _replace(self, old: ExpectedSweep, new: ExpectedSweep) -> None:
         if new.id:
-            self.store.add_entries(self._index, {self._index_entry(new): self.queue.encode()})
+            self._add_to_index(new)
         self.store.change(self._key, lambda stored: (msgspec.json.encode(new), None if new.id else 0, None))
         if old.id and self._index_entry(old) != self._index_entry(new):
             self.store.remove_entry(self._index, self._index_entry(old))
+
+    def _add_to_index(self, expected: ExpectedSweep) -> None:
+        self.store.add_entries(self._index, {self._index_entry(expected): self.queue.encode()})
 
     def _expected(self) -> ExpectedSweep:
         return msgspec.json.decode(self.store.read(self._key) or b"{}", type=ExpectedSweep)
