@@ -83,3 +83,23 @@ def test_a_dropped_member_is_not_sent_when_its_refused_on_failure_is_tried_again
     assert job_queue.drain(advance=60) == 1  # the alert
     assert unijob.result(discarded[0]).state == "discarded"
     assert unijob.result(flow.id).state == "discarded"
+
+
+def test_a_member_that_is_sent_again_after_it_has_ended_keeps_its_result(job_queue, own_hooks, monkeypatch):
+    def skip():
+        raise unijob.Skip
+
+    skipping = unijob.job(skip, name="skipping", keep_result=600)
+    sibling = unijob.job(lambda: None, name="sibling").using(wait=30)
+    adapter, unconfirmed = settings().adapter, []
+
+    def send(envelopes, send=adapter.send):
+        send(envelopes)
+        if envelopes[0].job == "skipping" and not unconfirmed:
+            unconfirmed.append(envelopes[0].id)
+            raise BrokerError("it did not answer")
+
+    monkeypatch.setattr(adapter, "send", send)
+    unijob.group(skipping.prepare(), sibling.prepare()).enqueue()
+    job_queue.drain(advance=60)
+    assert unijob.result(unconfirmed[0]).state == "discarded"

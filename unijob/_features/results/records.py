@@ -74,7 +74,7 @@ def read(store: Store, id: str) -> StoredResult | None:
 
 def note(store: Store, job: Declaration, envelope: Envelope, state: State) -> StoredResult:
     """Note a job's state, and return its record as it now is."""
-    return write(store, envelope.id, _news(job, envelope, state), envelope.attempt)
+    return write(store, envelope.id, _news(job, envelope, state), envelope.attempt, in_flow=bool(envelope.flow))
 
 
 def amend(store: Store, id: str, states: Collection[State], **changes: object) -> None:
@@ -172,7 +172,9 @@ def _news(job: Declaration, envelope: Envelope, state: State) -> StoredResult:
     )
 
 
-def write(store: Store, id: str, news: StoredResult, attempt: int = 1, *, late: bool = False) -> StoredResult:
+def write(
+    store: Store, id: str, news: StoredResult, attempt: int = 1, *, late: bool = False, in_flow: bool = False
+) -> StoredResult:
     """Merge the news into the job's record, and return the record as it now is."""
 
     def merge(stored: bytes | None) -> tuple[bytes, float, StoredResult]:
@@ -195,6 +197,8 @@ def write(store: Store, id: str, news: StoredResult, attempt: int = 1, *, late: 
             new = old  # a later run has written, or a send that was not confirmed did arrive
         if news.state not in FINISHED and (old.cancelled or (old.state, news.state) == ("succeeded", "waiting")):
             new = old  # it was cancelled as it waited, or has been sent a second time
+        if in_flow and (old.state, news.state) == ("discarded", "waiting"):
+            new = old  # its flow will not run this second copy, so nothing would end the record again
         return *_encode(new), new
 
     return store.change(f"result:{id}", merge)
