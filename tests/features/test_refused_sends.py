@@ -86,20 +86,17 @@ def test_a_dropped_member_is_not_sent_when_its_refused_on_failure_is_tried_again
 
 
 def test_a_member_that_is_sent_again_after_it_has_ended_keeps_its_result(job_queue, own_hooks, monkeypatch):
-    def skip():
-        raise unijob.Skip
-
-    skipping = unijob.job(skip, name="skipping", keep_result=600)
+    doomed = unijob.job(lambda: 1 / 0, name="doomed", discard_on=ZeroDivisionError, keep_result=600)
     sibling = unijob.job(lambda: None, name="sibling").using(wait=30)
     adapter, unconfirmed = settings().adapter, []
 
     def send(envelopes, send=adapter.send):
         send(envelopes)
-        if envelopes[0].job == "skipping" and not unconfirmed:
+        if envelopes[0].job == "doomed" and not unconfirmed:
             unconfirmed.append(envelopes[0].id)
             raise BrokerError("it did not answer")
 
     monkeypatch.setattr(adapter, "send", send)
-    unijob.group(skipping.prepare(), sibling.prepare()).enqueue()
+    unijob.group(doomed.prepare(), sibling.prepare()).enqueue()
     job_queue.drain(advance=60)
     assert unijob.result(unconfirmed[0]).state == "discarded"
