@@ -40,7 +40,10 @@ class HostsWorker:
         if adopt:  # both come after the worker has imported its modules
             signals.worker_init.connect(tasks.adopt, weak=False)
             signals.worker_process_init.connect(tasks.adopt, weak=False)
-        app.steps["worker"].add(_background_step(app, adapter))
+        # Django's set-up may have attached already. Of two steps with one name, Celery would start either.
+        steps = app.steps["worker"]
+        steps -= {step for step in steps if getattr(step, "__module__", None) == __name__}
+        steps.add(_background_step(app, adapter))
 
     def _note_worker(self, sender: Any, *, running: bool) -> None:
         """These signals are sent for every app in the process. A spawned child runs a copy of ours."""

@@ -5,6 +5,8 @@ import sys
 import pytest
 
 from unijob_contract import journal
+from unijob_contract.deployment import Worker
+from unijob_contract.waiting import wait_for
 
 from .test_django_hosts import HOSTS, Project, url  # noqa: F401
 
@@ -69,7 +71,11 @@ def test_a_librarys_job_runs_on_the_usual_worker(tmp_path, url, settings, worker
         project.manage("migrate")
     project.manage("shell", "-c", ENQUEUE)
     assert journal.marks() == []
-    project.work_until_parked(worker)
+    working = Worker(["sh", "-c", worker], project.environment, tmp_path / "worker.log")
+    try:
+        wait_for(lambda: len(journal.read()) >= 2, 60, lambda: working.log)
+    finally:
+        working.kill()
     assert [run.attempt for run in journal.read()] == [1, 2]
 
 

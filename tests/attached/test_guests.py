@@ -37,11 +37,12 @@ def test_an_eager_celery_skips_delays_and_keeps_errors_unless_it_propagates(capl
         jobs.fails.enqueue("raised", ["OSError"])
 
 
-def test_an_immediate_huey_runs_no_delayed_job_early():
+def test_an_immediate_huey_keeps_errors_and_runs_no_delayed_job_early():
     unijob.configure(HueyAdapter(MemoryHuey(immediate=True)))
+    jobs.fails.enqueue("kept", ["OSError"])
     with pytest.raises(unijob.UnsupportedOption, match=r"immediate mode.*optional=\['delay'\]"):
         jobs.note.using(wait=3600).enqueue("delayed")
-    assert marks() == []
+    assert marks() == ["kept"]
 
 
 def test_an_eager_host_does_not_hide_that_a_job_could_not_start():
@@ -50,6 +51,16 @@ def test_an_eager_host_does_not_hide_that_a_job_could_not_start():
     unijob.configure(adapter, store="redis://localhost:1", overrides=limited)
     with pytest.raises(unijob.StoreError):
         jobs.note.enqueue("never")
+
+
+def test_an_app_that_is_attached_again_has_one_background_step():
+    """Django's set-up may have attached to it before the project's own call."""
+    app = celery_app()
+    CeleryAdapter(app)
+    [first] = app.steps["worker"]
+    CeleryAdapter(app)
+    [second] = app.steps["worker"]
+    assert second is not first
 
 
 @pytest.fixture
