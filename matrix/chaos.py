@@ -27,6 +27,7 @@ from pathlib import Path
 import click
 import psutil
 
+import live_move
 from regenerate import RESULTS, render
 from set_ups import SET_UPS, SetUp
 from subjects import Alone, Attached
@@ -322,6 +323,8 @@ def main(one, views, **options):
         sys.exit("unijob lost or stranded a job; see compat_matrix.md.")
     if breaches := [f"{each['set_up']}, {each['view']}: {it}" for each in rows for it in each.get("breaches", [])]:
         sys.exit("\n".join(["Features did not hold together:", *breaches]))
+    if not views:
+        live_move.main()
 
 
 if __name__ == "__main__":

@@ -16,8 +16,8 @@ create index unijob_ready on procrastinate_jobs (queue_name, priority desc, id) 
 create index unijob_delayed on procrastinate_jobs (queue_name, scheduled_at) where status = 'todo' and priority < 0;
 drop index if exists procrastinate_jobs_priority_idx_v1, procrastinate_jobs_id_lock_idx_v1;
 
--- Delete the worker's finished jobs, and give it the most urgent job of the first of these queues that has one.
-create function unijob_finish_and_fetch_v1(worker bigint, finished bigint[], queues text[])
+-- Delete the worker's finished job, if any, and give it the most urgent job of the first of these queues that has one.
+create function unijob_finish_and_fetch_v1(worker bigint, finished bigint, queues text[])
     returns setof procrastinate_jobs
     language plpgsql
     set enable_seqscan = off set enable_sort = off set jit = off
@@ -25,7 +25,9 @@ as $$
 declare
     queue text;
 begin
-    delete from procrastinate_jobs where id = any(finished) and status = 'doing' and worker_id = worker;
+    if finished is not null then
+        delete from procrastinate_jobs where id = finished and status = 'doing' and worker_id = worker;
+    end if;
     foreach queue in array queues loop
         return query
             update procrastinate_jobs set status = 'doing', worker_id = worker

@@ -24,7 +24,7 @@ _IS_OURS = "status = 'doing' and worker_id = %(worker)s"
 _FINISH = f"delete from unijob.procrastinate_jobs where id = any(%(ids)s::bigint[]) and {_IS_OURS}"
 _FINISH_AND_FETCH = """
     select id, queue_name, coalesce(args->>'envelope', args::text), attempts
-    from unijob.unijob_finish_and_fetch_v1(%(worker)s, %(ids)s::bigint[], %(names)s::text[])
+    from unijob.unijob_finish_and_fetch_v1(%(worker)s, %(finished)s, %(names)s::text[])
 """
 _GIVE_BACK = f"""
     update unijob.procrastinate_jobs set status = 'todo', worker_id = null
@@ -80,13 +80,12 @@ class Holdings:
 
     def fetch(self, stored_names: Sequence[str], finished: TakenJob | None = None) -> TakenJob | None:
         """Take a job from the first of these queues that has one, and delete a finished one in the same step."""
-        ids = [finished.row_id] if finished else []
+        finished_id = finished.row_id if finished else None
+        values = {"worker": self._worker_id, "finished": finished_id, "names": list(stored_names)}
         try:
             if not self._is_registered:
                 self._beat()
-            rows = self._database.write(
-                _FINISH_AND_FETCH, {"worker": self._worker_id, "ids": ids, "names": list(stored_names)}
-            )
+            rows = self._database.write(_FINISH_AND_FETCH, values)
         except BrokerError:
             if finished:
                 self._unacknowledged.add(finished)

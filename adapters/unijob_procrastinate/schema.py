@@ -55,7 +55,8 @@ def create(db: Connection) -> None:
         if not _any(db, _HAS_SCHEMA):  # `if not exists` would ask for the right to make one, even where there is one
             db.execute("create schema unijob")
         db.execute("set local search_path = unijob")
-        db.execute(SchemaManager.get_schema())
+        # A comment in it has a dash that some encodings of a database lack.
+        db.execute(SchemaManager.get_schema().encode("ascii", errors="replace"))
         db.execute(files("unijob_procrastinate").joinpath("additions.sql").read_bytes())
         _tie_functions_to_the_schema(db)
         if earlier_schema:
