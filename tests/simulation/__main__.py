@@ -24,6 +24,9 @@ def main():
         for invariant in trial.breaches:
             if options.only in (None, invariant):
                 failures[invariant].append(trial)
+                print(f"Seed {seed} breaks {invariant}.", file=sys.stderr)  # a long run may be cut short
+        if (seed + 1) % 100 == 0:
+            print(f"Tried the seeds up to {seed}.", file=sys.stderr)
 
     for invariant, trials in list(failures.items())[: options.shrink]:
         shortest = min(trials, key=lambda trial: len(trial.lines))
