@@ -21,6 +21,7 @@ class HostOnAnyBroker(StoreBackedAdapter):
         self._app = app
         self._options = connection.transport_options
         scheme = f"celery+{connection.transport.driver_type}"
+        self._is_in_memory = connection.transport.driver_type == "memory"
         self._url = url_of(scheme, connection.hostname or "", None, connection.password, "")
         self.name = str(self._url)
         self._idle = PerProcess[SimpleQueue[Any]](SimpleQueue)
@@ -28,6 +29,9 @@ class HostOnAnyBroker(StoreBackedAdapter):
 
     def capabilities(self, queue: str) -> Capabilities:
         return capabilities_of(self._app, queue, priority=False, fix="This broker has none; use Redis or RabbitMQ.")
+
+    def store(self) -> str | None:
+        return "memory://" if self._is_in_memory else None
 
     def queues(self) -> list[str]:
         return [*self.holding.queues(), *(our_name(self._app, name) for name in hosts_queues(self._app))]

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from dramatiq.brokers.stub import StubBroker
+
 from unijob.adapter import (
     BackendURL,
     Capabilities,
@@ -45,6 +47,9 @@ class HostOnAnyBroker(StoreBackedAdapter):
 
     def capabilities(self, queue: str) -> Capabilities:
         return capabilities_of(queue, priority=False, fix="This broker has none; use RabbitmqBroker(max_priority=9).")
+
+    def store(self) -> str | None:
+        return "memory://" if isinstance(self._broker, StubBroker) else None
 
     def counts(self, queues: Sequence[str]) -> dict[str, Counts]:
         return {queue: replace(self.holding.counts(queue), ready=None, running=None) for queue in queues}

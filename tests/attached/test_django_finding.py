@@ -106,7 +106,7 @@ with django.db.transaction.atomic():
             f"{HOSTS['shop.celery.app']}; {HOSTS['huey.contrib.djhuey']}",
             '"huey.contrib.djhuey" or "shop.celery.app"',
         ),
-        ('CELERY_BROKER_URL = "memory://"', 'UNIJOB = {"store": URL}'),
+        ('CELERY_BROKER_URL = "filesystem://"', 'UNIJOB = {"store": URL}'),
         pytest.param(
             'INSTALLED_APPS += ["django_rq"]; RQ_QUEUES = {"mail": {"URL": URL}}',
             'RQ_QUEUES has no queue "default"',

@@ -59,7 +59,7 @@ def test_what_the_settings_cannot_honour_is_refused_with_the_fix(make_site, name
 
 
 def test_eager_modes_run_inline_for_as_long_as_they_are_on():
-    app, huey = Celery(set_as_current=False, broker="memory://"), MemoryHuey(immediate=True)
+    app, huey = Celery(set_as_current=False, broker="filesystem://"), MemoryHuey(immediate=True)
     unijob.configure(CeleryAdapter(app))
     app.conf.task_always_eager = True
     jobs.note.enqueue("eager")

@@ -97,7 +97,7 @@ def test_celery_on_a_unix_socket(tmp_path, monkeypatch):
 
 def test_dramatiq_on_a_broker_of_its_own(tmp_path):
     broker = StubBroker()
-    unijob.configure(DramatiqAdapter(broker), store=f"sqlite:///{tmp_path}/store.db")
+    unijob.configure(DramatiqAdapter(broker))  # a broker in memory has its store there too
     jobs.ruled.using(wait=0.2).enqueue("retried", ["OSError"])
     worker = dramatiq.Worker(broker, worker_timeout=50)
     worker.start()

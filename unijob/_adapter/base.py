@@ -80,7 +80,10 @@ class Adapter(ABC):
         return []
 
     def store(self) -> str | Callable[[], object] | None:
-        """Say where the store is by default, as a SQLAlchemy URL or a function that gives a Redis client."""
+        """Say where the store is by default, as a SQLAlchemy URL or a function that gives a Redis client.
+
+        A broker that lives in this process, as a test's does, says "memory://".
+        """
         return None
 
     def store_key_prefix(self) -> str:

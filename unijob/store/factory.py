@@ -15,6 +15,8 @@ def implied_by(adapter: Adapter, prefix: str | None) -> Store | None:
         from unijob.store.redis import RedisStore
 
         store = RedisStore(adapter.name, BackendURL("redis://"), _namespace(prefix), where, adapter.store_key_prefix)
+    elif where == "memory://":
+        store = MemoryStore()
     elif where:
         store = from_url(where, prefix)
     else:

@@ -65,10 +65,10 @@ def usable_host() -> Adapter | None:
     """Return the project's one queue, or None if it has none. Raise if there are several, or it cannot take jobs."""
     adapter = _host()
     behind = adapter.behind if isinstance(adapter, AttachedAdapter) else adapter
-    if adapter and isinstance(behind, StoreBackedAdapter) and settings().store is None:
+    if adapter and isinstance(behind, StoreBackedAdapter) and not (settings().store or behind.store()):
         raise ConfigurationError(
             f"This project's queue, {adapter.name}, cannot keep delayed and failed jobs. Name a Redis or a database "
-            'for them with UNIJOB = {"store": URL}. In tests, set UNIJOB = {"backend": "inline://"}.'
+            'for them with UNIJOB = {"store": URL}.'
         )
     return adapter
 
