@@ -20,7 +20,7 @@ def runs():
         while adapter.sent:
             count += 1
             assert count < 20
-            answers = chain([False, False], repeat(stopping))  # a worker that is stopping already starts nothing
+            answers = chain([False], repeat(stopping))  # a worker that is stopping already starts nothing
             with suppress(JobFailed):
                 deliver(adapter, adapter.sent.pop().dumps(), "default", stopping=answers.__next__)
         return adapter, count

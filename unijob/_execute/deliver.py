@@ -49,9 +49,9 @@ def deliver(
     def holds() -> bool:
         return hold or (stopping is not never and not stopping())
 
-    # A job that is only handed back passes no middleware, so it takes no slot, and is not noted as begun.
+    # Some workers take one more message on their way out. It passes no middleware, so it takes no slot.
     starts = not stopping()
-    runner: Runner = partial(_run_unless_stopping, stopping, watchdog) if starts else _hand_back
+    runner: Runner = partial(_run_here, stopping, watchdog) if starts else _hand_back
     try:
         answer = execute(
             adapter, payload, queue, runner, crashes=crashes, redelivered=redelivered, hold=holds, starts=starts
@@ -78,12 +78,10 @@ def _send_again_later(adapter: Adapter, envelope: Envelope, crashes: int) -> Non
             time.sleep(timings.reconnect)
 
 
-def _run_unless_stopping(
+def _run_here(
     stopping: Stopping, watchdog: Watchdog | None, job: Declaration, envelope: Envelope, adapter: Adapter
 ) -> Outcome:
-    """Some workers take one more message on their way out."""
-    if stopping():
-        return _hand_back(job, envelope, adapter)
+    """A job that has passed its middleware runs even if a stop has come since, as it now counts as begun."""
     programs = Programs(envelope.id)
 
     def on_timeout() -> None:
