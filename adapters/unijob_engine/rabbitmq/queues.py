@@ -1,11 +1,11 @@
 """Sending to RabbitMQ and operating on it, the same for every backend, from a URL or attached."""
 
+import logging
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import amqp
@@ -22,19 +22,24 @@ from unijob.adapter import (
     Parked,
     Verdict,
     envelope_in,
-    offset,
 )
 from unijob.errors import BrokerError, UnreadableMessage
 from unijob_engine.rabbitmq.address import Address
 from unijob_engine.rabbitmq.connection import Addressed, Connection, ConnectionPool, body_of
-from unijob_engine.rabbitmq.export import Export, Place, copy_of, give_back, present_messages
+from unijob_engine.rabbitmq.export import Export, Place, copy_of, present_messages
 from unijob_engine.rabbitmq.rights import missing_rights
 from unijob_engine.rabbitmq.sending import Addressing, Sending
 from unijob_engine.rabbitmq.topology import FRONT, QUEUE_HEADER, Topology, sizes
 from unijob_engine.timeouts import machine
 
+log = logging.getLogger("unijob")
+
 _PERSISTENT = 2
-_LOCK_PATIENCE = 30.0
+# How long to wait for a lock, in seconds. The directory is read in a moment, and a large failed set takes minutes.
+_DIRECTORY_PATIENCE = 30.0
+_FAILED_SET_PATIENCE = 1800.0
+_COUNTING_PATIENCE = 2.0
+_REQUEUE_PATIENCE = 30.0
 _UNLISTED = "That is of these queues: AMQP cannot list them. Name any other of the host's in configure(queues=[...])."
 
 CONSUMER_TIMEOUT_RISK = (
@@ -120,30 +125,42 @@ class RabbitMQQueues(Adapter):
         self.promote_due()
         with self._alone() as connection:
             names = self._directory(connection)
+        with self.pool.acquire() as connection:
             # All queues share the ladder, so it tells only whether anything is delayed.
             on_the_ladder = any(sizes(connection, topology.rungs(names)).values())
             held = sizes(connection, [topology.holders], "consumer_count")[topology.holders]
+            # Only queues that may exist are asked for, since the server logs an error for each other one.
+            declared = [queue for queue in queues if topology.failed(queue) in names]
+            failed = self._count_failed(connection, declared)
 
             def counts_of(queue: str) -> Counts:
-                # Only queues that may exist are asked for, since the server logs an error for each other one.
-                declared, own = topology.failed(queue) in names, self.own_delays(queue)
-                waiting = [topology.ready(queue), *own] if declared or topology.borrowed else []
-                failed = [topology.failed(queue)] if declared else []
+                own = self.own_delays(queue)
+                waiting = [topology.ready(queue), *own] if queue in failed or topology.borrowed else []
                 consumed = held or any(sizes(connection, waiting, "consumer_count").values())
-                size = sizes(connection, waiting + failed)
+                size = sizes(connection, waiting)
                 return Counts(
                     ready=size.get(topology.ready(queue)) or 0,
                     delayed=None if on_the_ladder else sum(size[name] or 0 for name in own),
                     running=None if consumed else 0,
-                    failed=size.get(topology.failed(queue)) or 0,
+                    failed=failed.get(queue, 0),
                 )
 
             return {queue: counts_of(queue) for queue in queues}
+
+    def _count_failed(self, connection: Connection, queues: Sequence[str]) -> dict[str, int | None]:
+        """The counts are unknown during a long reading, since RabbitMQ leaves out what the reader holds."""
+        with _locked(connection, self._failed_set_lock, _COUNTING_PATIENCE) as is_ours:
+            if not is_ours:
+                return dict.fromkeys(queues)
+            size = sizes(connection, map(self.topology.failed, queues))
+        return {queue: size[self.topology.failed(queue)] or 0 for queue in queues}
 
     def verdict(self, queues: Sequence[str]) -> Verdict:
         counts = self.counts(queues).values()
         if any(each.delayed is None for each in counts):
             return Verdict(False, "Jobs are delayed. `unijob migrate --dry-run` counts them.")
+        if any(each.failed is None for each in counts):
+            return Verdict(None, "Its failed jobs are being read, and cannot be counted meanwhile. Ask again.")
         if any(each.running is None for each in counts):
             return Verdict(None, "RabbitMQ does not show what connected workers hold. Stop them, and ask again.")
         return Verdict(True, _UNLISTED if self.topology.borrowed else None)
@@ -182,24 +199,14 @@ class RabbitMQQueues(Adapter):
         def read(queue: str, record: bytes) -> bool:
             return visit(Parked.loads(record, queue))
 
-        with self._alone() as connection:
-            for queue in self._queues(connection):
+        lock = self._failed_set_lock
+        with self.pool.acquire() as connection, _locked(connection, lock, _FAILED_SET_PATIENCE) as is_ours:
+            if not is_ours:
+                raise BrokerError(f"Another command is still reading the failed set on {self.url}; try later.")
+            with self._alone() as other:
+                queues = self._queues(other)
+            for queue in queues:
                 _browse(connection, self.topology.failed(queue), partial(read, queue))
-
-    def parked_page(self, after: str, most: int) -> tuple[list[Parked], str]:
-        """A queue can be read only from its start."""
-        skip, found = offset(after), list[Parked]()
-        with self._alone() as connection:
-            for queue in self._queues(connection):
-                name = self.topology.failed(queue)
-                size = sizes(connection, [name])[name] or 0
-                if skip < size:
-                    records = _read(connection, name, skip, most - len(found))
-                    found += [Parked.loads(record, queue) for record in records]
-                if len(found) >= most:
-                    return found, str(offset(after) + most)
-                skip = max(skip - size, 0)
-        return found, ""
 
     def _addressed(self, connection: Connection, envelope: Envelope, *, front: bool = False) -> Addressed:
         # RabbitMQ runs the largest first, and takes one above a queue's maximum as that.
@@ -236,50 +243,82 @@ class RabbitMQQueues(Adapter):
         _browse(connection, self.topology.directory, note)
         return names
 
+    @property
+    def _failed_set_lock(self) -> str:
+        return f"{self.topology.lock}-failed"
+
     @contextmanager
     def _alone(self) -> Iterator[Connection]:
-        """Keep other readers out: reading a queue hides its messages from them until they are put back."""
-        give_up = time.monotonic() + _LOCK_PATIENCE
-        with self.pool.acquire() as connection, connection.side_channel() as channel:
-            while True:
-                try:
-                    channel.queue_declare(self.topology.lock, exclusive=True)
-                    break
-                except amqp.exceptions.ResourceLocked:
-                    if time.monotonic() > give_up:
-                        raise BrokerError(f"Another command is reading the failed set on {self.url}; wait.") from None
-                    time.sleep(0.1)
-            yield connection  # after an error the connection is closed, and the lock goes with it
-            channel.queue_delete(self.topology.lock)
+        """Give a connection on which the directory may be read."""
+        with self.pool.acquire() as connection, _locked(connection, self.topology.lock, _DIRECTORY_PATIENCE) as is_ours:
+            if not is_ours:
+                raise BrokerError(f"Another command is still reading the list of queues on {self.url}; try later.")
+            yield connection
+
+
+@contextmanager
+def _locked(connection: Connection, lock: str, patience: float) -> Iterator[bool]:
+    """Keep other readers out, since reading a queue hides its messages from them until they are put back.
+
+    The block gets False if somebody else has held the lock for all that time.
+    """
+    with connection.side_channel() as channel:
+        is_ours = _take(channel, lock, patience)
+        yield is_ours  # after an error the connection is closed, and the lock goes with it
+        if is_ours:
+            channel.queue_delete(lock)
+
+
+def _take(channel: Any, lock: str, patience: float) -> bool:
+    began, has_warned = time.monotonic(), False
+    while True:
+        with suppress(amqp.exceptions.ResourceLocked):
+            channel.queue_declare(lock, exclusive=True)
+            return True
+        waited = time.monotonic() - began
+        if waited > patience:
+            return False
+        if waited > _COUNTING_PATIENCE and not has_warned:
+            log.warning("Waiting for another command that reads, retries, discards or moves failed jobs.")
+            has_warned = True
+        time.sleep(0.1)
 
 
 def _always(place: Place) -> Callable[[Any], Place]:
     return lambda message: place
 
 
-def _read(connection: Connection, queue: str, skip: int, most: int) -> list[bytes]:
-    """The bodies of so many messages after the first `skip`. All stay in the queue."""
-    bodies: list[bytes] = []
-    seen = 0
-
-    def note(body: bytes) -> bool:
-        nonlocal seen
-        seen += 1
-        if seen > skip:
-            bodies.append(body)
-        return False
-
-    _browse(connection, queue, note, skip + most)
-    return bodies
-
-
-def _browse(connection: Connection, queue: str, visit: Callable[[bytes], bool], most: int | None = None) -> None:
+def _browse(connection: Connection, queue: str, visit: Callable[[bytes], bool]) -> None:
     """Show `visit` the messages that are in a queue now, and remove those for which it returns True."""
     if not sizes(connection, [queue])[queue]:
         return
     with connection.side_channel() as channel:
         channel.auto_decode = False
-        for message in islice(present_messages(channel, queue), most):
-            if visit(body_of(message)):
+        held = 0
+        for message in present_messages(channel, queue):
+            held += 1
+            try:
+                is_removed = visit(body_of(message))
+            except Exception:
+                _put_back(channel, queue, held)
+                raise
+            if is_removed:
                 channel.basic_ack(message.delivery_tag)
-        give_back(channel, queue)
+                held -= 1
+        _put_back(channel, queue, held)
+
+
+def _put_back(channel: Any, queue: str, held: int) -> None:
+    """Return the messages that the channel holds, and wait until the queue has them.
+
+    A queue answers a request for its size ahead of its other work, so the next reader could be told of too few.
+    """
+
+    def size() -> int:
+        return int(channel.queue_declare(queue, passive=True).message_count)
+
+    expected = size() + held
+    give_up = time.monotonic() + _REQUEUE_PATIENCE  # somebody may have purged the queue
+    channel.basic_recover(requeue=True)
+    while size() < expected and time.monotonic() < give_up:
+        time.sleep(0.005)
