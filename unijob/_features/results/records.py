@@ -37,7 +37,25 @@ _STATES: dict[str, State] = {
     "cancelled": "cancelled",
 }
 _UNFINISHED_KEPT = timedelta(days=7)
-_MOST_ERRORS = 20
+_MOST_ATTEMPTS = 20
+
+
+class Attempt(msgspec.Struct, omit_defaults=True):
+    """One run of a job. It has no end while it lasts, or if it was cut off, and no start if it was refused."""
+
+    number: int
+    worker: str | None = None
+    started_at: Instant | None = None
+    ended_at: Instant | None = None
+    outcome: str | None = None
+    has_error: bool = False
+    """Whether it has added to the record's `errors`."""
+
+    @property
+    def seconds(self) -> float | None:
+        if not (self.started_at and self.ended_at):
+            return None
+        return (self.ended_at - self.started_at).total_seconds()
 
 
 class StoredResult(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -53,6 +71,8 @@ class StoredResult(msgspec.Struct, kw_only=True, omit_defaults=True):
     workers: list[str] = []
     """The worker of each attempt."""
     errors: list[Failure] = []
+    attempts: list[Attempt] = []
+    """The latest runs. Releases up to 0.3.0 keep only their errors."""
     value: str | Failure | None = None
     call: str | None = None
     """The envelope, for a job that asks for that."""
@@ -103,6 +123,11 @@ def note_outcome(store: Store, execution: Execution, outcome: Outcome) -> None:
     news.value = outcome.result
     if outcome.error:
         news.errors = [outcome.error]
+    news.attempts = [
+        Attempt(
+            execution.envelope.attempt, ended_at=news.changed_at, outcome=outcome.kind, has_error=bool(outcome.error)
+        )
+    ]
     if isinstance(outcome.result, Failure):
         log.error(
             "%s[%s] succeeded, but its value is not kept: %s", job.name, envelope.id, printable(str(outcome.result))
@@ -124,7 +149,7 @@ def note_end_of_unknown(store: Store, outcome: Outcome) -> None:
     state = "failed" if outcome.kind == "parked" else "discarded"
     errors = [outcome.error] if outcome.error else []
     store.vet()
-    changes = {"state": state, "cancelled": cancelled, "errors": errors, "changed_at": _clock.now()}
+    changes = {"state": state, "cancelled": cancelled, "errors": errors, "attempts": [], "changed_at": _clock.now()}
     amend(store, outcome.envelope.id, ["waiting", "running"], **changes)
 
 
@@ -179,16 +204,17 @@ def write(
 
     def merge(stored: bytes | None) -> tuple[bytes, float, StoredResult]:
         try:
-            old = _decode(stored) or msgspec.structs.replace(news, errors=[])
+            old = _decode(stored) or msgspec.structs.replace(news, errors=[], attempts=[])
         except MissingKey:
-            old = msgspec.structs.replace(news, errors=[])
+            old = msgspec.structs.replace(news, errors=[], attempts=[])
         new = msgspec.structs.replace(
             news,
             started_at=old.started_at,
             attempted_at=old.attempted_at,
             workers=old.workers,
             progress=old.progress,
-            errors=(old.errors + news.errors)[-_MOST_ERRORS:],
+            errors=(old.errors + news.errors)[-_MOST_ATTEMPTS:],
+            attempts=_attempts_with(old.attempts, news, attempt)[-_MOST_ATTEMPTS:],
         )
         if news.state == "running":
             new.started_at, new.attempted_at = old.started_at or news.changed_at, news.changed_at
@@ -202,6 +228,21 @@ def write(
         return *_encode(new), new
 
     return store.change(f"result:{id}", merge)
+
+
+def _attempts_with(attempts: list[Attempt], news: StoredResult, number: int) -> list[Attempt]:
+    """Add the run that the news starts, or end the one that it ends."""
+    if news.state == "running":
+        return [*attempts, Attempt(number, worker_name(), news.changed_at)]
+    if not news.attempts:
+        return attempts
+    [ended] = news.attempts
+    if attempts and not attempts[-1].ended_at and attempts[-1].number == ended.number:
+        *earlier, begun = attempts
+        return [*earlier, msgspec.structs.replace(ended, worker=begun.worker, started_at=begun.started_at)]
+    if ended.has_error:
+        return [*attempts, ended]
+    return attempts  # it was cancelled or put off before it began
 
 
 def _encode(record: StoredResult) -> tuple[bytes, float]:
