@@ -22,7 +22,7 @@ def wsgi(
 
         app.wsgi_app = DispatcherMiddleware(app.wsgi_app, {"/jobs": unijob.dashboard.wsgi(authorize=is_admin)})
 
-    With `read_only`, nobody can change anything. Jobs' arguments are shown only with `show_arguments`.
+    With `read_only`, nobody can change anything. Jobs' arguments and values are shown only with `show_arguments`.
     """
     _require_a_function(authorize)
     if inspect.iscoroutinefunction(authorize):
@@ -52,7 +52,9 @@ def asgi(
 
     async def application(scope: Scope, receive: Any, send: Any) -> None:
         access = authorize(scope) if scope["type"] == "http" else False
-        await bridge({**scope, "unijob.access": await access if inspect.isawaitable(access) else access}, receive, send)
+        if inspect.isawaitable(access):
+            access = await access
+        await bridge({**scope, "unijob.access": access}, receive, send)
 
     return application
 

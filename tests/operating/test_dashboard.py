@@ -3,7 +3,6 @@
 import asyncio
 import re
 import sys
-import tracemalloc
 
 import httpx
 import pytest
@@ -11,12 +10,13 @@ from fastapi import FastAPI
 
 import unijob
 import unijob.dashboard
+from operating.visiting import HERE, client
 from support import raw
 from unijob._dashboard.standalone import with_token
+from unijob._serialization.envelope import new_id
 from unijob.adapter import Failure, Parked
 from unijob_contract import jobs
 
-HERE = {"Origin": "http://localhost"}
 MARKUP = "<script>alert(1)</script>"
 
 
@@ -26,16 +26,12 @@ def park(site, job=jobs.note, error="ValueError"):
     return envelope
 
 
-def client(access=True, **options):
-    return unijob.dashboard.wsgi(authorize=lambda environ: access, **options).test_client()
-
-
 def every_route(id):
     """As methods, paths and forms. A new route is covered by itself."""
     for rule in unijob.dashboard.wsgi(authorize=bool).url_map.iter_rules():
         choices = re.search(r"<any\((.*)\):\w+>", rule.rule)
         paths = [rule.rule.replace(choices[0], each) for each in choices[1].split(", ")] if choices else [rule.rule]
-        form = {"id": id, "queue": "default", "name": "nightly", "asked_at": 10**17}
+        form = {"id": id, "queue": "default", "name": "nightly", "ticket": new_id(), "confirmed": "yes"}
         for path in paths:
             yield "POST" if "POST" in rule.methods else "GET", path.replace("<path:filename>", "dashboard.css"), form
 
@@ -52,12 +48,16 @@ def test_a_stranger_gets_nothing_and_a_reader_or_another_origin_changes_nothing(
     client().get("/")  # makes the store's tables
     before, readers = raw.everything(site), [client("read"), client(read_only=True)]
     for method, path, form in every_route(id):
-        request = {"method": method, "query_string": {"id": id}, "data": form}
+        request = {
+            "method": method,
+            "query_string": {"id": id, "name": "nightly"} if "confirm" in path else {"id": id},
+            "data": form,
+        }
         for access in (False, None, "yes", 1):
             refused = client(access).open(path, headers=HERE, **request)
             assert (refused.status_code, refused.text) == (403, "You may not see this dashboard.\n")
         for answer in (reader.open(path, headers=HERE, **request) for reader in readers):
-            assert answer.status_code == (200 if method == "GET" else 403), path
+            assert answer.status_code == (200 if method == "GET" and "confirm" not in path else 403), path
             assert "default-src 'none'" in answer.headers["Content-Security-Policy"]
             assert [text for text in (MARKUP, "hunter2", 'method="post"') if text in answer.text] == []
         for foreign in [
@@ -95,17 +95,22 @@ def test_standalone_it_needs_its_token_and_its_own_host(site):
     assert visitor.get("/workers").status_code == 200
 
 
-def test_a_group_is_discarded_after_a_confirmation_but_not_what_has_failed_since(site):
-    others = [park(site, jobs.fails).id, park(site, error="KeyError").id]
-    park(site), park(site)
-    visitor, form = client(), {"job": jobs.note.name, "error": "ValueError", "back": "//elsewhere.example"}
-    asked = visitor.post("/failed/discard", data=form, headers=HERE).text
-    assert len(site.parked()) == 4
-    others.append(park(site).id)
-    form["asked_at"] = re.search(r'name="asked_at" value="(\d+)"', asked)[1]
-    assert visitor.post("/failed/discard", data=form, headers=HERE).location == "/elsewhere.example"
-    assert [each.id for each in site.parked()] == others
-    assert ["Discarded 2 jobs." in visitor.get("/").text for _ in range(2)] == [True, False]
+@pytest.mark.parametrize("given, header", [("jobs/", None), ("", "/jobs")])
+def test_standalone_it_works_under_a_proxys_path_whether_or_not_that_is_taken_off(site, given, header):
+    visitor = with_token("secret", "127.0.0.1", [], lambda: {"default": site.adapter}, given).test_client()
+    headers = {"Authorization": "Bearer secret", **({"X-Forwarded-Prefix": header} if header else {})}
+    for path, heading in [
+        ("/", "Overview"),
+        ("/jobs", "Overview"),
+        ("/jobs/ready", "Ready jobs"),
+        ("/jobs/jobs/ready", "Ready jobs"),
+    ]:
+        page = visitor.get(path, headers=headers).text
+        assert f"<h1>{heading}</h1>" in page
+        assert 'href="/jobs/workers"' in page
+    assert "elsewhere" not in visitor.get("/", headers=headers | {"X-Forwarded-Prefix": "//elsewhere"}).text
+    form = {"queue": "mail", "back": "//elsewhere.example"}
+    assert visitor.post("/queues/pause", data=form, headers=headers | HERE).location == "/jobs/elsewhere.example"
 
 
 def test_a_backend_that_is_down_hides_no_other_and_is_left_out_of_the_metrics(site):
@@ -118,22 +123,6 @@ def test_a_backend_that_is_down_hides_no_other_and_is_left_out_of_the_metrics(si
     assert 'unijob_jobs{backend="default",queue="default",state="failed"} 1.0' in metrics
     assert 'unijob_queue_latency_seconds{backend="default",queue="default"} 0.0' in metrics
     assert re.findall(r'.*backend="new".*', metrics) == ['unijob_backend_up{backend="new"} 0.0']
-
-
-def test_a_page_reads_no_more_of_a_large_failed_set_than_of_a_small_one(site, monkeypatch):
-    id, read, loads = park(site).id, [], Parked.loads
-    monkeypatch.setattr(Parked, "loads", lambda *record: read.append(1) or loads(*record))
-    visitor, costs = client(), []
-    for doublings in (8, 6):  # to 256 and then 16,384
-        with raw.database(site) as db:
-            for _ in range(doublings):
-                db.execute("insert into unijob_failed (queue, record) select queue, record from unijob_failed")
-        read.clear()
-        tracemalloc.start()
-        assert [visitor.get(path).status_code for path in ("/", "/jobs/failed", f"/job?id={id}")] == [200] * 3
-        costs.append((len(read), tracemalloc.get_traced_memory()[1]))
-        tracemalloc.stop()
-    assert (costs[1][0], costs[1][1] < 2 * costs[0][1]) == (costs[0][0], True)
 
 
 def test_it_mounts_in_an_asgi_application(site):
@@ -182,6 +171,7 @@ for n, (staff, permission) in enumerate([(False, "change"), (True, None), (True,
     (visitor := Client(enforce_csrf_checks=True, headers={"Origin": "http://testserver"})).force_login(user)
     answers = visitor.get("/ops/jobs/"), visitor.post("/ops/jobs/queues/pause", {"queue": "default"})
     found.append(tuple(each.status_code for each in answers))
+    print(*(each.content.decode() for each in answers if each.status_code == 403))
 print(found, "Paused default." in visitor.get("/ops/jobs/").content.decode())
 (visitor := AsyncClient()).force_login(user)
 print(b'href="/ops/jobs/workers"' in asyncio.run(visitor.get("/ops/jobs/")).content)
@@ -192,3 +182,5 @@ def test_in_django_it_is_for_staff_with_a_permission(site):
     done = site.launch([sys.executable, "-c", DJANGO], UNIJOB_APP="")
     assert done.wait() == 0, done.log
     assert done.log.endswith("[302, (403, 403), (403, 403), (200, 403), (200, 303)] True\nTrue\n")
+    for text in ("for active staff", "need the permission unijob.view_dashboard", "unijob.change_dashboard to change"):
+        assert text in done.log

@@ -48,11 +48,7 @@ def test_waiting_and_parked_jobs_are_paged_and_the_oldest_gives_the_latency(make
     parked = [jobs.note.prepare(n).envelope() for n in range(5)]
     for envelope in parked:
         site.adapter.park(Parked.of(envelope, Failure("ValueError", "no")))
-    found, after = failed.page(site.adapter, failed.Selection())
-    while after:
-        more, after = failed.page(site.adapter, failed.Selection(), after)
-        found += more
-    assert sorted(each.id for each in found) == [each.id for each in parked]
+    assert [each.id for each in failed.every(site.adapter, failed.Selection())] == [each.id for each in parked]
 
 
 @pytest.mark.parametrize("name", ["attached-celery+redis", "attached-huey+redis", "attached-huey+sqlite"])

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import msgspec
 
 from unijob._adapter.base import Adapter
-from unijob._adapter.protocols import FailedSet, FindingParked, Visit, implements, parked_page, require
+from unijob._adapter.protocols import FailedSet, FindingParked, PagingParked, Visit, implements, require
 from unijob._admin.lock import exclusively
+from unijob._admin.search import Search
 from unijob._config.settings import settings
 from unijob._enqueue.routing import send_again
 from unijob._features.cancel.requests import Requests, names_of
@@ -25,23 +26,26 @@ from unijob._serialization.parked import Parked
 from unijob.errors import BrokerError, MissingKey, StoreError, UnijobError, UnreadableMessage
 
 PAGE = 200
+"""So many records are asked for at once."""
 UNREADABLE = "?"
 """This stands for the name of a message that holds no job."""
 
 _LOOKED_UP = 50  # for more ids than that, reading every record once is faster on Redis
 
 
-class Summary(NamedTuple):
+class FailedJob(NamedTuple):
+    """What a list shows of a parked job."""
+
     id: str
     job: str | None
     queue: str
-    failed_at: str
+    failed_at: datetime
     error: str
 
     @staticmethod
-    def of(parked: Parked) -> "Summary":
+    def of(parked: Parked) -> "FailedJob":
         error = str(settings().keys.error_of(parked))
-        return Summary(parked.id, parked.job, parked.queue, parked.failed_at.isoformat(), error)
+        return FailedJob(parked.id, parked.job, parked.queue, parked.failed_at, error)
 
 
 @dataclass
@@ -65,56 +69,71 @@ class Selection:
     error: str | None = None
     """The name of the error's class."""
     until: datetime | None = None
+    """It leaves out the jobs that have failed since."""
+    search: Search = field(default_factory=Search)
 
     def covers(self, parked: Parked) -> bool:
-        return (
-            (not self.ids or parked.id in self.ids)
-            and self._covers_the_name(parked.job)
-            and self.queue in (None, parked.queue)
-            and self.error in (None, parked.error.type)
-            and (not self.until or parked.failed_at <= self.until)
-        )
+        if self.ids and parked.id not in self.ids:
+            return False
+        if self.until and parked.failed_at > self.until:
+            return False
+        return self.covers_kind(parked.job, parked.queue, parked.error.type)
 
-    def _covers_the_name(self, job: str | None) -> bool:
-        if not self.pattern:
-            return True
-        names = names_of(job) if job else [UNREADABLE]
-        return any(fnmatchcase(name, self.pattern) for name in names)
+    def covers_kind(self, job: str | None, queue: str, error: str) -> bool:
+        if self.queue not in (None, queue) or self.error not in (None, error):
+            return False
+        if self.pattern:
+            names = names_of(job) if job else [UNREADABLE]
+            if not any(fnmatchcase(name, self.pattern) for name in names):
+                return False
+        return self.search.finds(job or UNREADABLE, queue, error)
 
 
-def every(adapter: Adapter, selection: Selection) -> list[Summary]:
-    """Return all selected jobs, oldest first."""
-    found: list[Summary] = []
+def read(adapter: Adapter, note: Callable[[Parked], object], *, cancelled_too: bool = False) -> None:
+    """Call `note` with every record, in any order. Those of cancelled jobs are discarded afterwards."""
     with _dropping_the_cancelled(adapter) as stands:
-        _sweep(adapter, selection, _noting(lambda parked: found.append(Summary.of(parked)), stands))
+
+        def visit(parked: Parked) -> bool:
+            if stands(parked) or cancelled_too:
+                note(parked)
+            return False
+
+        if not implements(adapter, PagingParked):
+            require(adapter, FailedSet).sweep_parked(visit)
+            return
+        after = ""
+        while True:  # a sweep would ask for each record by itself
+            records, after = require(adapter, PagingParked).parked_page(after, PAGE)
+            for parked in records:
+                visit(parked)
+            if not after:
+                return
+
+
+def every(adapter: Adapter, selection: Selection) -> list[FailedJob]:
+    """Return all selected jobs, oldest first."""
+    found: list[FailedJob] = []
+
+    def note(parked: Parked) -> None:
+        if selection.covers(parked):
+            found.append(FailedJob.of(parked))
+
+    read(adapter, note)
     return sorted(found, key=lambda each: each.failed_at)
 
 
-def page(adapter: Adapter, selection: Selection, after: str = "") -> tuple[list[Parked], str]:
-    """Return the selected ones among about `PAGE` records, newest first, and the `after` of any next page."""
-    read, following = parked_page(adapter, after, PAGE)
-    with _dropping_the_cancelled(adapter) as stands:
-        found = [parked for parked in read if selection.covers(parked) and stands(parked)]
-    return sorted(found, key=lambda each: each.failed_at, reverse=True), following
-
-
-def get(adapter: Adapter, id: str, *, thorough: bool = True) -> tuple[Parked, Envelope | None] | None:
-    """Return a job's latest record and, if that is readable, its envelope. The keys decrypt what they can."""
+def get(adapter: Adapter, id: str, *, thorough: bool = True) -> Parked | None:
+    """Return a job's latest record. Unless it is `thorough`, this only asks a broker that can find one by its id."""
+    if not thorough and not implements(adapter, FindingParked):
+        return None
     found: list[Parked] = []
     with _dropping_the_cancelled(adapter) as stands:
         _sweep(adapter, Selection([id]), _noting(found.append, stands), thorough=thorough)
-    return _opened(max(found, key=lambda each: each.failed_at)) if found else None
+    return max(found, key=lambda each: each.failed_at, default=None)
 
 
-def look_up(adapter: Adapter, id: str, after: str) -> tuple[Parked, Envelope | None] | None:
-    """`get`, without reading every record: it looks on that page, and then asks a broker that can find one."""
-    on_the_page, _ = page(adapter, Selection([id]), after)
-    if on_the_page:
-        return _opened(on_the_page[0])
-    return get(adapter, id, thorough=False) if implements(adapter, FindingParked) else None
-
-
-def _opened(parked: Parked) -> tuple[Parked, Envelope | None]:
+def opened(parked: Parked) -> tuple[Parked, Envelope | None]:
+    """Return the record and, if that is readable, its envelope. The keys decrypt what they can."""
     envelope, keys = None, settings().keys
     with suppress(UnreadableMessage, MissingKey):
         envelope = Envelope.loads(parked.payload)

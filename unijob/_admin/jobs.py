@@ -1,7 +1,8 @@
 """Listing the jobs that wait or run."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from typing import Literal
@@ -9,10 +10,12 @@ from typing import Literal
 from unijob._adapter.base import Adapter
 from unijob._adapter.protocols import Browsing, implements, require
 from unijob._adapter.waiting import Waiting
+from unijob._admin.search import Search
 from unijob._admin.status import every_queue
 from unijob._admin.waitlists import envelope_of, pause_state, set_aside, waiting_in
 from unijob._admin.workers import workers
 from unijob._config.settings import settings
+from unijob._features.cancel.requests import Requests
 from unijob._middleware import handler_for
 from unijob._serialization.envelope import Envelope
 from unijob.errors import BrokerError, ConfigurationError, StoreError
@@ -22,7 +25,9 @@ STATES: tuple[State, ...] = ("ready", "delayed", "running", "blocked")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Listed:
+class ListedJob:
+    """A job that waits or runs."""
+
     id: str
     job: str
     queue: str
@@ -35,16 +40,20 @@ class Listed:
     started_at: datetime | None = None
     worker: str | None = None
     flow: str | None = None
+    cancelled: bool = False
+    """A cancelled job stays on its broker until it is due."""
     envelope: Envelope | None = None
 
 
 @dataclass
 class Page:
-    jobs: list[Listed] = field(default_factory=list)
+    jobs: list[ListedJob] = field(default_factory=list)
     next: int | None = None
     """The `skip` of the next page."""
     unknown: list[str] = field(default_factory=list)
     """For each place that could not be read, why."""
+    others: int = 0
+    """How many of the messages that were read are no jobs, but a host's own tasks or unijob's control messages."""
 
 
 def page(
@@ -53,29 +62,48 @@ def page(
     *,
     pattern: str | None = None,
     queue: str | None = None,
+    search: Search | None = None,
     skip: int = 0,
     most: int = 100,
     searched: int | None = None,
 ) -> Page:
     """Return the matching jobs after the first `skip`, in their order. With `searched`, read no more than so many."""
     found, matches = Page(), 0
-    for read, each in enumerate(_in_state(adapters, state, queue, found.unknown)):
+    for read, each in enumerate(in_state(adapters, state, queue, found.unknown)):
         if read == searched:
             found.unknown.append(f"Only the first {searched:,} messages were searched. `unijob jobs` searches all.")
             break
-        if each and (not pattern or fnmatchcase(each.job, pattern)) and queue in (None, each.queue):
-            if len(found.jobs) == most:
-                found.next = skip + most
-                break
-            matches += 1
-            if matches > skip:
-                found.jobs.append(each)
+        if not each:
+            found.others += 1
+            continue
+        if queue not in (None, each.queue) or (pattern and not fnmatchcase(each.job, pattern)):
+            continue
+        if search and not search.finds(each.job, each.queue):
+            continue
+        if len(found.jobs) == most:
+            found.next = skip + most
+            break
+        matches += 1
+        if matches > skip:
+            found.jobs.append(each)
+    _mark_the_cancelled(found)
     return found
 
 
-def _in_state(
+def _mark_the_cancelled(found: Page) -> None:
+    requests = Requests.current()
+    if not (found.jobs and requests and requests.store.exists()):
+        return
+    with suppress(StoreError):  # the list is of use without the marks
+        requests.fresh()
+        for place, each in enumerate(found.jobs):
+            cancelled = requests.cover(each.envelope) if each.envelope else requests.has(each.id)
+            found.jobs[place] = replace(each, cancelled=cancelled)
+
+
+def in_state(
     adapters: Mapping[str, Adapter], state: State, queue: str | None, unknown: list[str]
-) -> Iterator[Listed | None]:
+) -> Iterator[ListedJob | None]:
     """None stands for a message that is no job: a host's own task, or one of unijob's to its workers."""
     if state == "running":
         sources = {"": _running(adapters)}
@@ -90,7 +118,7 @@ def _in_state(
             unknown.append(f"{name}: {error}" if len(sources) > 1 else str(error))
 
 
-def _on_backend(name: str, adapter: Adapter, state: State, only: str | None) -> Iterator[Listed | None]:
+def _on_backend(name: str, adapter: Adapter, state: State, only: str | None) -> Iterator[ListedJob | None]:
     if state == "ready":  # the jobs that a stock worker has set aside for a pause count as that
         for queue, waitlist in set_aside(adapter, pause_state()).items():
             if only in (None, queue):
@@ -113,10 +141,10 @@ def _blocked() -> Iterator[Waiting]:
         yield from waiting_in(store, waitlist)
 
 
-def _running(adapters: Mapping[str, Adapter]) -> Iterator[Listed | None]:
+def _running(adapters: Mapping[str, Adapter]) -> Iterator[ListedJob | None]:
     runs = [(run, worker) for worker in workers() if worker.backend in adapters for run in worker.runs]
     for run, worker in sorted(runs, key=lambda pair: pair[0].began):
-        yield Listed(
+        yield ListedJob(
             id=run.id,
             job=run.job,
             queue=run.queue,
@@ -129,11 +157,11 @@ def _running(adapters: Mapping[str, Adapter]) -> Iterator[Listed | None]:
         )
 
 
-def _listed(waiting: Waiting, state: State, backend: str | None) -> Listed | None:
+def _listed(waiting: Waiting, state: State, backend: str | None) -> ListedJob | None:
     envelope = envelope_of(waiting)
     if not envelope or handler_for(envelope):
         return None
-    return Listed(
+    return ListedJob(
         id=envelope.id,
         job=envelope.job,
         queue=envelope.queue,

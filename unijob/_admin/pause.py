@@ -1,9 +1,11 @@
 """`unijob.pause` and `unijob.resume`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from unijob._config.settings import settings
+from unijob._adapter.base import Adapter
+from unijob._admin.status import is_attached, is_only_the_hosts
+from unijob._config.settings import is_glob, settings
 from unijob._features.base import best_effort
 from unijob._features.pause import aside
 from unijob._features.pause.pauses import Pauses, State
@@ -36,6 +38,16 @@ def resume(*queues: str) -> None:
         aside.send_all_back(view, _SEND_FOR)
         for name in settings().names:
             look_after_resumed(view.store, settings().named(name), is_resumed, _SEND_FOR)
+
+
+def caveat(adapters: Iterable[Adapter], queue: str) -> str | None:
+    """Say what a pause of this queue does not hold."""
+    adapters = list(adapters)
+    if not is_glob(queue) and all(is_only_the_hosts(adapter, queue) for adapter in adapters):
+        return f"No job of this application uses {queue}, and a pause does not hold a host's own tasks."
+    if any(map(is_attached, adapters)):
+        return "The host's own tasks go on."
+    return None
 
 
 def _change(queues: Sequence[str], *, pauses: bool) -> tuple[Pauses, State]:

@@ -4,8 +4,9 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from itertools import islice
 
 from unijob import _clock
 from unijob._adapter import protocols
@@ -18,9 +19,12 @@ from unijob._config.adapters import open_url
 from unijob._config.settings import settings
 from unijob._enqueue.outbox import outboxes
 from unijob._job.options import DEFAULT_BACKEND
+from unijob._middleware import handler_for
+from unijob._serialization.envelope import DEFAULT_QUEUE
 from unijob.errors import BrokerError, ConfigurationError, StoreError
 
 _BETWEEN_LOOKS = 0.3
+_SEARCHED_FOR_CONTROL = 100  # control messages are few and due soon, so they stand near the front
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,7 @@ def _standings(adapters: Mapping[str, Adapter], prefix_known: bool, raising: boo
     for name, adapter in adapters.items():
         try:
             if implements(adapter, Inspecting):
-                found[name] = standing(adapter)
+                found[name] = standing(adapter, prefix_known=prefix_known)
         except BrokerError as error:
             found[name] = Standing({}, None, str(error), answered=False)
     return found
@@ -120,6 +124,16 @@ def every_queue(adapter: Adapter) -> list[str]:
     return sorted({*registry.known_queues(), *protocols.queues(adapter)})
 
 
+def is_attached(adapter: Adapter) -> bool:
+    """Tell whether its queues are a host's, and so may hold that host's own tasks."""
+    return adapter.worker_command([DEFAULT_QUEUE]) is not None
+
+
+def is_only_the_hosts(adapter: Adapter, queue: str) -> bool:
+    """Tell whether no job of the application can go to this queue, so that a pause would hold nothing."""
+    return is_attached(adapter) and not registry.is_known(queue)
+
+
 def counts_of(adapter: Adapter) -> dict[str, Counts]:
     return protocols.require(adapter, Inspecting).counts(every_queue(adapter))
 
@@ -130,10 +144,9 @@ def standing(adapter: Adapter, *, prefix_known: bool = True) -> Standing:
     if found.drained:
         time.sleep(_BETWEEN_LOOKS)  # a job on its way from one place to the next can miss one look
         found = _look(adapter)
-    if found.drained and not prefix_known and (note := under_prefixes(adapter)):
-        return Standing(found.queues, None, note)
     if found.drained and not prefix_known:
-        return replace(found, note=found.note or "An attached application's jobs are counted only with -A.")
+        note = under_prefixes(adapter) or found.note or "An attached application's jobs are counted only with -A."
+        return Standing(found.queues, None, note)
     return found
 
 
@@ -150,17 +163,25 @@ def under_prefixes(adapter: Adapter, url: object = None) -> str | None:
 
 
 def _look(adapter: Adapter) -> Standing:
-    queues = queues_of(adapter)
+    queues, control_messages = _count(adapter)
     if any(each.ready or each.delayed or each.running or each.failed for each in queues.values()):
         return Standing(queues, False)
+    if control_messages:
+        return Standing(queues, False, "A message of unijob's own waits for a worker, such as one for blocked jobs.")
     verdict = protocols.verdict(adapter, list(queues))
     if verdict.drained and any(each.paused is None for each in queues.values()):
         return Standing(queues, None, "The store does not answer, and paused jobs may wait there.")
-    return Standing(queues, *astuple(verdict))
+    return Standing(queues, verdict.drained, verdict.note)
 
 
 def queues_of(adapter: Adapter) -> dict[str, QueueStatus]:
-    """The jobs that a stock worker has set aside for a pause count as ready."""
+    """Count each queue's jobs. Those that a stock worker has set aside for a pause count as ready."""
+    queues, _ = _count(adapter)
+    return queues
+
+
+def _count(adapter: Adapter) -> tuple[dict[str, QueueStatus], int]:
+    """Return the status of each queue, and how many delayed control messages that leaves out."""
     state = None
     aside: dict[str, tuple[int, list[Waiting]]] = {}
     with suppress(StoreError):  # first, since those jobs go on to the broker
@@ -168,14 +189,29 @@ def queues_of(adapter: Adapter) -> dict[str, QueueStatus]:
         for queue, waitlist in set_aside(adapter, state).items():
             store = settings().require_store("Pausing")
             aside[queue] = store.count_entries(waitlist), heads_of(store, waitlist, queue)
-    found = {}
-    for queue, counts in protocols.require(adapter, Inspecting).counts(sorted({*every_queue(adapter), *aside})).items():
+    found, left_out = {}, 0
+    for queue, counts in require(adapter, Inspecting).counts(sorted({*every_queue(adapter), *aside})).items():
         held, heads = aside.get(queue, (0, []))
         ready = None if counts.ready is None else counts.ready + held
+        delayed = counts.delayed
+        if delayed:
+            control_messages = min(_delayed_control_messages(adapter, queue), delayed)
+            delayed -= control_messages
+            left_out += control_messages
         paused = state.is_paused(queue) if state else None
         latency = _latency(adapter, queue, counts.ready, heads)
-        found[queue] = QueueStatus(ready, counts.delayed, counts.running, counts.failed, paused, latency)
-    return found
+        found[queue] = QueueStatus(ready, delayed, counts.running, counts.failed, paused, latency)
+    return found, left_out
+
+
+def _delayed_control_messages(adapter: Adapter, queue: str) -> int:
+    if not implements(adapter, Browsing):
+        return 0
+    try:
+        first = islice(require(adapter, Browsing).browse(queue, delayed=True), _SEARCHED_FOR_CONTROL)
+        return sum(1 for envelope in map(envelope_of, first) if envelope and handler_for(envelope))
+    except ConfigurationError:  # this host's storage cannot be read
+        return 0
 
 
 def _latency(adapter: Adapter, queue: str, ready: int | None, heads: list[Waiting]) -> float | None:

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import click
 
-from unijob._admin.cancel import cancel_all
+from unijob._admin.cancel import cancel_all, cancel_and_tell
 from unijob._cli.common import require_a_shared_store, with_app
 from unijob._hooks.events import printable
-from unijob._serialization.envelope import is_own_id
 from unijob._worker.app import App
 
 
@@ -20,9 +19,10 @@ def cancel(app: App, ids: Sequence[str], pattern: str | None) -> None:
     if not (ids or pattern):
         raise click.UsageError("Say which jobs: give their IDs, or --job GLOB.")
     with require_a_shared_store(app):
-        cancel_all(ids, pattern)
-    for id in ids:
-        doubt = "" if is_own_id(id) else ", if a job has that id. An id that unijob gives has 32 hex digits"
-        click.echo(f"Cancelled {id}{doubt}.")
+        if pattern:
+            cancel_all([], pattern)
+        if ids:
+            for each in cancel_and_tell(app.adapters, ids):
+                click.echo(each.text)
     if pattern:
         click.echo(f"Cancelled {printable(pattern)}.")

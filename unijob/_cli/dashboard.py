@@ -20,25 +20,40 @@ from unijob.errors import ConfigurationError, needs_extra
 @click.option("--host", default="127.0.0.1", metavar="ADDRESS", help="Listen on this address (127.0.0.1).")
 @click.option("--port", type=click.IntRange(0, 65535), default=8787, metavar="N", help="Listen on this port (8787).")
 @click.option("--allow-host", "names", multiple=True, metavar="NAME", help="Also answer under this name; repeatable.")
+@click.option("--path-prefix", "prefix", default="", metavar="PATH", help="The path under which a proxy serves it.")
 @click.option("--read-only", is_flag=True, help="Let nobody change anything.")
-@click.option("--show-arguments", is_flag=True, help="Show jobs' arguments, and the values of their steps.")
+@click.option("--show-arguments", is_flag=True, help="Show jobs' arguments, and the values that they return.")
 @with_app
-def dashboard(app: App, host: str, port: int, names: Sequence[str], **options: bool) -> None:
+def dashboard(app: App, host: str, port: int, names: Sequence[str], prefix: str, **options: bool) -> None:
     """Serve the web dashboard. UNIJOB_DASHBOARD_TOKEN fixes its token."""
     with needs_extra("The dashboard", "dashboard"):
         import waitress
 
         from unijob._dashboard.standalone import with_token
-    adapters, token = app.adapters, os.environ.get("UNIJOB_DASHBOARD_TOKEN", "").strip() or secrets.token_urlsafe(24)
+    adapters = app.adapters
+    token = os.environ.get("UNIJOB_DASHBOARD_TOKEN", "").strip() or secrets.token_urlsafe(24)
+    site = with_token(token, host, split(names), lambda: adapters, prefix, has_application=bool(app.modules), **options)
+    listening = _listen(host, port)
+    set_up_logging(verbose=False)
+    logging.getLogger("waitress").setLevel(logging.ERROR)
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
+    address = f"http://{_in_an_address(host)}:{listening.getsockname()[1]}"
+    path = f"/{prefix.strip('/')}".rstrip("/")
+    click.echo(f"The dashboard is at {address}{path}/?{urlencode({'token': token})}")
+    # A proxy's headers decide nothing but the links and whether the cookie is only for TLS, so anyone may send them.
+    waitress.serve(site, sockets=[listening], threads=8, clear_untrusted_proxy_headers=False)
+
+
+def _listen(host: str, port: int) -> socket.socket:
     try:
-        listening = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         raise ConfigurationError(
             f"The dashboard cannot listen on {host}:{port} ({error}). Give another --port."
         ) from None
-    shown = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
-    set_up_logging(verbose=False)
-    logging.getLogger("waitress").setLevel(logging.ERROR)
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
-    click.echo(f"The dashboard is at http://{shown}:{listening.getsockname()[1]}/?{urlencode({'token': token})}")
-    waitress.serve(with_token(token, host, split(names), lambda: adapters, **options), sockets=[listening], threads=8)
+
+
+def _in_an_address(host: str) -> str:
+    """Write the host as a browser on this machine can ask for it."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"[{host}]" if ":" in host else host

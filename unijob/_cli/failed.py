@@ -1,55 +1,124 @@
 """`unijob failed`: the parked jobs."""
 
+import functools
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any
 
 import click
 
 from unijob._adapter.base import Adapter
 from unijob._adapter.protocols import FailedSet, implements
 from unijob._admin import failed as admin
-from unijob._admin.failed import Selection
+from unijob._admin.failed import FailedJob, Selection
+from unijob._admin.search import Search
 from unijob._admin.status import under_prefixes
+from unijob._admin.tally import Group, Tally
 from unijob._cli.common import json_option, print_json, print_table, with_app
 from unijob._hooks.events import printable
-from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Parked
 from unijob._worker.app import App
 from unijob.errors import BrokerError
 
-_job_option = click.option("--job", "pattern", metavar="GLOB", help="Select the jobs whose name matches.")
 _all_option = click.option("--all", "everything", is_flag=True, help="Select every parked job of one backend.")
 _ids_argument = click.argument("ids", nargs=-1, metavar="[ID]...")
 
 
-@click.group()
+class _SummaryByDefault(click.Group):
+    def parse_args(self, context: click.Context, arguments: list[str]) -> list[str]:
+        if not arguments or (arguments[0].startswith("-") and arguments[0] not in context.help_option_names):
+            arguments = ["summary", *arguments]
+        return super().parse_args(context, arguments)
+
+
+def _with_selection(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the options that select jobs, and pass it their `selection`."""
+
+    @click.option("--job", "pattern", metavar="GLOB", help="Select the jobs whose whole name matches.")
+    @click.option("--name", default="", metavar="TEXT", help="Select those with this in their name, in any case.")
+    @click.option("--error", default="", metavar="TEXT", help="Select those with this in their error's class.")
+    @click.option("-q", "--queue", metavar="QUEUE", help="Select those of this queue.")
+    @functools.wraps(command)
+    def select(pattern: str | None, name: str, error: str, queue: str | None, **options: Any) -> None:
+        search = Search(name=name.strip(), error=error.strip())
+        command(selection=Selection(pattern=pattern or None, queue=queue or None, search=search), **options)
+
+    return select
+
+
+@click.group(cls=_SummaryByDefault)
 def failed() -> None:
-    """Inspect, retry or discard parked jobs."""
+    """Inspect, retry or discard parked jobs. By itself, it gives their summary."""
+
+
+@failed.command()
+@_with_selection
+@json_option
+@with_app
+def summary(app: App, selection: Selection, as_json: bool) -> None:
+    """Count the parked jobs of every backend by job and error, the largest group first."""
+    found: list[tuple[str, Group]] = []
+
+    def count(backend: str, adapter: Adapter) -> None:
+        tally = Tally(adapter)
+        tally.read()
+        found.extend((backend, group) for group in tally.groups(selection))
+
+    failure = _on_each(app, count)
+    found.sort(key=lambda each: each[1].size, reverse=True)
+    items = []
+    for backend, group in found:
+        latest = FailedJob.of(group.latest)
+        items.append({"count": group.size, **latest._asdict(), "job": group.job, "backend": backend})
+    _print(app, items, {"count": "Jobs", "job": "Job", "failed_at": "Latest at (UTC)"}, as_json, failure)
 
 
 @failed.command("list")
-@_job_option
+@_with_selection
 @_all_option
 @json_option
 @with_app
-def list_(app: App, pattern: str | None, everything: bool, as_json: bool) -> None:
+def list_(app: App, selection: Selection, everything: bool, as_json: bool) -> None:
     """List the parked jobs of every backend, oldest first."""
-    found: list[tuple[str, admin.Summary]] = []
-    failure = _on_each(app, lambda name, at: found.extend((name, it) for it in admin.every(at, Selection((), pattern))))
-    found.sort(key=lambda each: each[1].failed_at)
+    items: list[dict[str, Any]] = []
+
+    def collect(backend: str, adapter: Adapter) -> None:
+        items.extend({**each._asdict(), "backend": backend} for each in admin.every(adapter, selection))
+
+    failure = _on_each(app, collect)
+    items.sort(key=lambda each: each["failed_at"])
+    _print(app, items, {"id": "ID", "job": "Job", "queue": "Queue", "failed_at": "Failed at (UTC)"}, as_json, failure)
+
+
+def _print(
+    app: App, items: list[dict[str, Any]], headings: dict[str, str], as_json: bool, failure: BrokerError | None
+) -> None:
+    """Print what was found, and then raise the error of a backend that did not answer."""
+    columns = [*headings.items(), ("error", "Error")]
+    if len(app.adapters) > 1:
+        columns.insert(1, ("backend", "Backend"))
     if as_json:
-        print_json([each._asdict() | {"backend": name} for name, each in found])
-    elif found:
-        several = len(app.adapters) > 1
-        rows = (
-            [id, *[name][:several], job or admin.UNREADABLE, queue, at[:19].replace("T", " "), error]
-            for name, (id, job, queue, at, error) in found
-        )
-        print_table(["ID", *["Backend"][:several], "Job", "Queue", "Failed at (UTC)", "Error"], rows)
+        print_json(items)
+    elif items:
+        print_table([heading for _, heading in columns], ([_cell(item[key]) for key, _ in columns] for item in items))
     elif not failure:
         click.echo("No parked jobs.")
     if failure:
         raise failure
-    if not (found or app.modules) and (note := under_prefixes(app.adapter)):
+    if not items:
+        _point_to_other_prefixes(app)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, datetime):
+        return f"{value.astimezone(UTC):%Y-%m-%d %H:%M:%S}"
+    return admin.UNREADABLE if value is None else str(value)
+
+
+def _point_to_other_prefixes(app: App) -> None:
+    note = None if app.modules else under_prefixes(app.adapter)
+    if note:
         click.echo(note, err=True)
 
 
@@ -59,12 +128,17 @@ def list_(app: App, pattern: str | None, everything: bool, as_json: bool) -> Non
 @with_app
 def show(app: App, id: str, as_json: bool) -> None:
     """Show one parked job, with its arguments and traceback."""
-    found: list[tuple[Parked, Envelope | None]] = []
-    failure = _on_each(app, lambda name, adapter: found.extend(filter(None, [admin.get(adapter, id)])))
+    found: list[Parked] = []
+
+    def look(backend: str, adapter: Adapter) -> None:
+        if record := admin.get(adapter, id):
+            found.append(record)
+
+    failure = _on_each(app, look)
     if not found:
         raise failure or _not_found([id])
-    parked, envelope = max(found, key=lambda each: each[0].failed_at)
-    details: dict[str, object] = admin.Summary.of(parked)._asdict()
+    parked, envelope = admin.opened(max(found, key=lambda each: each.failed_at))
+    details: dict[str, object] = {**FailedJob.of(parked)._asdict(), "failed_at": parked.failed_at.isoformat()}
     if envelope is None:
         details["message"] = parked.payload.decode(errors="backslashreplace")
     else:
@@ -85,50 +159,56 @@ def show(app: App, id: str, as_json: bool) -> None:
 
 @failed.command()
 @_ids_argument
-@_job_option
+@_with_selection
 @_all_option
 @json_option
 @with_app
-def retry(app: App, ids: Sequence[str], pattern: str | None, everything: bool, as_json: bool) -> None:
+def retry(app: App, ids: Sequence[str], selection: Selection, everything: bool, as_json: bool) -> None:
     """Send parked jobs again, with their counts reset."""
-    _remove(admin.retry, "retried", app, ids, pattern, everything, as_json)
+    _remove(admin.retry, "retried", app, ids, selection, everything, as_json)
 
 
 @failed.command()
 @_ids_argument
-@_job_option
+@_with_selection
 @_all_option
 @json_option
 @with_app
-def discard(app: App, ids: Sequence[str], pattern: str | None, everything: bool, as_json: bool) -> None:
+def discard(app: App, ids: Sequence[str], selection: Selection, everything: bool, as_json: bool) -> None:
     """Delete parked jobs for good."""
-    _remove(admin.discard, "discarded", app, ids, pattern, everything, as_json)
+    _remove(admin.discard, "discarded", app, ids, selection, everything, as_json)
 
 
 def _remove(
-    act: Callable[..., None], verb: str, app: App, ids: Sequence[str], pattern: str | None, all: bool, as_json: bool
+    act: Callable[[Adapter, Selection, admin.Removal], None],
+    verb: str,
+    app: App,
+    ids: Sequence[str],
+    selection: Selection,
+    everything: bool,
+    as_json: bool,
 ) -> None:
-    if not (ids or pattern or all) or (ids and all):
-        raise click.UsageError("Say which jobs: give their IDs, --job GLOB or --all.")
+    if not (ids or everything or selection != Selection()) or (ids and everything):
+        raise click.UsageError("Say which jobs: give their IDs, --job GLOB, --name, --error, --queue or --all.")
     removal, failure = admin.Removal(missing=ids), None
 
-    def remove(name: str, adapter: Adapter) -> None:
+    def remove(backend: str, adapter: Adapter) -> None:
         """A job that is on two backends, as a killed migration leaves it, is retried once."""
         if removal.missing:
-            act(adapter, Selection(set(removal.missing), pattern), removal)
+            act(adapter, replace(selection, ids=set(removal.missing)), removal)
 
     try:
         if ids:
             failure = _on_each(app, remove)
         else:
-            act(app.adapter, Selection((), pattern), removal)
+            act(app.adapter, selection, removal)
     finally:
         if as_json:
             print_json({verb: removal.done})
         else:
             click.echo(f"{verb.capitalize()} {len(removal.done)} {'job' if len(removal.done) == 1 else 'jobs'}.")
-    if not (removal.done or app.modules) and (note := under_prefixes(app.adapter)):
-        click.echo(note, err=True)
+    if not removal.done:
+        _point_to_other_prefixes(app)
     if removal.missing:
         raise failure or _not_found(removal.missing)
     if removal.refused:
@@ -143,7 +223,7 @@ def _remove(
 
 
 def _on_each(app: App, function: Callable[[str, Adapter], object]) -> BrokerError | None:
-    """A backend that is down hides no other. Returns its error."""
+    """Call the function for each backend. One that is down hides no other, and its error is returned."""
     adapters, failure = app.adapters, None
     for name, adapter in adapters.items():
         try:

@@ -32,15 +32,21 @@ def jobs(
     if as_json:
         print_json([{key: value for key, value in vars(each).items() if key != "envelope"} for each in found.jobs])
     elif found.jobs:
-        rows = (
-            [each.id, each.job, each.queue, str(each.attempt), f"{each.started_at or each.due_at:%Y-%m-%d %H:%M:%S}"]
-            for each in found.jobs
-        )
-        print_table(["ID", "Job", "Queue", "Attempt", f"{'Started' if state == 'running' else 'Due'} at (UTC)"], rows)
+        heading = "Started at (UTC)" if state == "running" else "Due at (UTC)"
+        print_table(["ID", "Job", "Queue", "Attempt", heading], map(_row_of, found.jobs))
     else:
         click.echo(f"No {state} jobs.")
-    for note in [*found.unknown, *([f"There are more; see --page {page + 1}."] if found.next else [])]:
+    for note in found.unknown:
         click.echo(note, err=True)
+    if found.next:
+        click.echo(f"There are more; see --page {page + 1}.", err=True)
+
+
+def _row_of(job: admin.ListedJob) -> list[str]:
+    when = f"{job.started_at or job.due_at:%Y-%m-%d %H:%M:%S}"
+    if job.cancelled:
+        when += " (cancelled)"
+    return [job.id, job.job, job.queue, str(job.attempt), when]
 
 
 @click.command()

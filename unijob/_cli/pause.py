@@ -22,6 +22,9 @@ _queues_argument = click.argument("queues", nargs=-1, required=True, metavar="QU
 def pause(app: App, queues: Sequence[str]) -> None:
     """Start no more jobs from these queues. Each is a name or a glob."""
     _change(admin.pause, "Paused", app, split(queues))
+    caveats = [admin.caveat(app.adapters.values(), queue) for queue in split(queues)]
+    for caveat in dict.fromkeys(filter(None, caveats)):
+        click.echo(caveat, err=True)
 
 
 @click.command()

@@ -7,6 +7,7 @@ import threading
 import click
 
 from unijob._admin import schedules as admin
+from unijob._admin.live import unattended_schedules
 from unijob._cli.common import json_option, print_json, print_table, with_app
 from unijob._enqueue.outbox import outboxes
 from unijob._features.schedules.declaring import declared
@@ -42,15 +43,16 @@ def scheduler(app: App, verbose: bool) -> None:
 @with_app
 def schedules(app: App, as_json: bool) -> None:
     """List each schedule's next and last run."""
-    found = [
-        each._asdict() | {"next": each.next.isoformat(), "last": each.last and each.last.isoformat()}
-        for each in admin.schedules()
-    ]
+    found = admin.schedules()
     if as_json:
-        print_json(found)
+        print_json([each._asdict() for each in found])
     elif found:
-        print_table(
-            ["Name", "Job", "When", "Next", "Last"], [[cell or "never" for cell in row.values()] for row in found]
+        rows = (
+            [each.name, each.job, each.when, each.next.isoformat(), each.last.isoformat() if each.last else "never"]
+            for each in found
         )
+        print_table(["Name", "Job", "When", "Next", "Last"], rows)
+        for problem in unattended_schedules():
+            click.echo(problem, err=True)
     else:
         click.echo("No schedules are loaded. Name the module that declares them with -A or UNIJOB_APP.")

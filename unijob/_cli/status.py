@@ -5,15 +5,18 @@ from dataclasses import asdict
 import click
 
 from unijob._admin import status as admin
+from unijob._admin.problems import problems
 from unijob._admin.showing import UNKNOWN, span
 from unijob._admin.status import Standing
 from unijob._admin.workers import workers
 from unijob._cli.common import json_option, print_json, print_table, with_app
+from unijob._features.heartbeats.records import Beat
 from unijob._hooks.events import printable
 from unijob._worker.app import App
 from unijob.errors import ConfigurationError, StoreError
 
 _PAUSED = {True: "yes", False: "no", None: UNKNOWN}
+_NOT_IN_THE_TABLE = ("store", "unserved", "latency", "schedule")
 _VERDICTS = {True: "Drained.", False: "Not drained.", None: "Cannot tell whether it is drained."}
 
 
@@ -24,15 +27,17 @@ def status(app: App, as_json: bool) -> None:
     """Count the jobs in each queue of each backend, and say whether it is drained."""
     adapters = app.adapters
     found, blocked = admin.status(adapters, prefix_known=bool(app.modules)), admin.blocked()
-    alive, untaken = _count_workers(), admin.untaken_rows()
+    alive, untaken = _live_workers(), admin.untaken_rows()
+    wrong = problems(adapters, found, alive)
     if as_json:
         backends = {name: {"backend": adapters[name].name, **asdict(each)} for name, each in found.items()}
         print_json(
             {
                 "queues": next(iter(backends.values()))["queues"],
                 "backends": backends,
+                "problems": [each.text for each in wrong],
                 "blocked": blocked,
-                "workers": alive,
+                "workers": None if alive is None else len(alive),
                 "untaken": untaken,
             }
         )
@@ -48,15 +53,18 @@ def status(app: App, as_json: bool) -> None:
         if untaken:
             listed = ", ".join(f"{count:,} of {printable(job)}" for job, count in untaken.items())
             click.echo(f"In the outbox, and taken by no worker: {listed}. Start a worker of their application.")
-        if alive == 0 and not all(each.drained for each in found.values()):
+        if alive == [] and not all(each.drained for each in found.values()):
             click.echo("No worker is running.")
+        for problem in wrong:
+            if problem.kind in _NOT_IN_THE_TABLE:
+                click.echo(printable(problem.text))
     if failures := [name for name, each in found.items() if not each.answered]:
         raise click.ClickException(f"These backends did not answer: {', '.join(failures)}.")
 
 
-def _count_workers() -> int | None:
+def _live_workers() -> list[Beat] | None:
     try:
-        return len(workers())
+        return workers()
     except (ConfigurationError, StoreError):
         return None
 

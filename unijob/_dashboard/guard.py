@@ -24,11 +24,15 @@ _HEADERS = {
 
 @dataclass(frozen=True)
 class Policy:
+    """Who may do what, and on which backends."""
+
     authorize: Callable[[Any], object]
     read_only: bool = False
     show_arguments: bool = False
     refusal: str = "You may not see this dashboard."
     adapters: Callable[[], Mapping[str, Adapter]] = lambda: App((), None).adapters
+    has_application: bool = True
+    """It is False for a command without -A, which knows neither the queue_prefix nor the store."""
 
     def check(self) -> None:
         access = self.authorize(request.environ)
@@ -44,8 +48,9 @@ class Policy:
 
 
 def _is_same_origin() -> bool:
-    """Browsers send the first header only to secure origins. It also holds behind a proxy that rewrites `Host`."""
-    if site := request.headers.get("Sec-Fetch-Site"):
+    # This header also holds behind a proxy that rewrites `Host`, but browsers send it only to secure origins.
+    site = request.headers.get("Sec-Fetch-Site")
+    if site:
         return site == "same-origin"
     try:
         origin = urlsplit(request.headers.get("Origin", ""))

@@ -2,18 +2,17 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
 
-from flask import Blueprint, abort, g, render_template, request
-from werkzeug.datastructures import MultiDict
+from flask import Blueprint, g, render_template, request
 
 from unijob._adapter.base import Adapter
-from unijob._adapter.protocols import FailedSet, implements, offset
-from unijob._admin import failed, jobs, schedules, status, workers
-from unijob._admin.detail import detail
-from unijob._config.settings import is_glob, settings
-from unijob._serialization.envelope import JOB_ID
-from unijob._serialization.parked import Parked
+from unijob._adapter.protocols import offset
+from unijob._admin import detail, jobs, schedules, status, workers
+from unijob._admin.problems import problems
+from unijob._config.settings import settings
+from unijob._dashboard.choices import adapters, filters_in, id_in, selection_in, tallies_in, time_in
+from unijob._dashboard.readings import readings, wait_for
 from unijob.errors import UnijobError
 
 routes = Blueprint("pages", __name__)
@@ -22,49 +21,42 @@ _ROWS = 50
 _SEARCHED = 5000
 
 
-def adapters() -> Mapping[str, Adapter]:
-    found: Mapping[str, Adapter] = g.policy.adapters()
-    return found
-
-
-def chosen_adapters(values: "MultiDict[str, str]") -> Mapping[str, Adapter]:
-    """Those that have a failed set, or the one that is named."""
-    if not (name := values.get("backend")):
-        return {name: each for name, each in adapters().items() if implements(each, FailedSet)}
-    return {name: adapters()[name]} if name in adapters() else abort(404, "No backend has that name.")
-
-
-def pattern_in(values: "MultiDict[str, str]") -> str | None:
-    """`job` is a whole name, and `name` is what somebody has typed: a part of a name, or a glob."""
-    if job := values.get("job"):
-        return "[?]" if job == failed.UNREADABLE else job
-    name = values.get("name", "").strip()[:200]
-    return (name if is_glob(name) else f"*{name}*") if name else None
-
-
-def selection_in(values: "MultiDict[str, str]") -> failed.Selection:
-    queue, error = (values.get(key, "").strip() or None for key in ("queue", "error"))
-    return failed.Selection(values.getlist("id"), pattern_in(values), queue, error)
-
-
 @routes.get("/")
 def overview() -> str:
-    trouble, standings, alive, minutes = list[str](), {}, None, None
+    trouble: list[str] = []
+    standings: dict[str, status.Standing] = {}
+    alive = minutes = None
     with _noting(trouble):
-        standings = status.status(adapters(), raising=False)
+        standings = status.status(adapters(), prefix_known=g.policy.has_application, raising=False)
     with _noting(trouble):
         alive, minutes = workers.workers(), workers.throughput()
-    facts = {"standings": standings, "adapters": adapters(), "blocked": status.blocked()}
-    return render_template("overview.html", trouble=trouble, workers=alive, minutes=minutes, **facts)
+    return render_template(
+        "overview.html",
+        trouble=trouble,
+        problems=problems(adapters(), standings, alive),
+        standings=standings,
+        adapters=adapters(),
+        workers=alive,
+        minutes=minutes,
+        blocked=status.blocked(),
+        is_attached=status.is_attached,
+        is_only_the_hosts=status.is_only_the_hosts,
+    )
 
 
 @routes.get("/jobs/<any(ready, delayed, running, blocked):state>")
 def waiting(state: jobs.State) -> str:
-    skip, queue = offset(request.args.get("skip", "")), request.args.get("queue", "").strip() or None
+    skip, selection = offset(request.args.get("skip", "")), selection_in(request.args)
     found = jobs.page(
-        adapters(), state, pattern=pattern_in(request.args), queue=queue, skip=skip, most=_ROWS, searched=_SEARCHED
+        adapters(),
+        state,
+        pattern=selection.pattern,
+        queue=selection.queue,
+        search=selection.search,
+        skip=skip,
+        most=_ROWS,
+        searched=_SEARCHED,
     )
-    filters = {key: request.args[key] for key in ("name", "queue") if request.args.get(key)}
     return render_template(
         "jobs.html",
         state=state,
@@ -72,41 +64,63 @@ def waiting(state: jobs.State) -> str:
         trouble=found.unknown,
         skip=skip,
         rows=_ROWS,
-        filters=filters,
+        filters=filters_in(request.args),
         several=len(adapters()) > 1,
     )
 
 
 @routes.get("/jobs/failed")
 def parked() -> str:
-    trouble, sections, selection = list[str](), list[dict[str, Any]](), selection_in(request.args)
-    after = request.args.get("after", "") if request.args.get("backend") else ""
-    for name, adapter in chosen_adapters(request.args).items():
-        with _noting(trouble):
-            found, following = failed.page(adapter, selection, after)
-            groups: dict[tuple[str, str], list[Parked]] = {}
-            for each in found:
-                groups.setdefault((each.job or failed.UNREADABLE, each.error.type), []).append(each)
-            total = sum(each.failed or 0 for each in status.counts_of(adapter).values()) if after or following else None
-            sections.append({"backend": name, "jobs": found, "groups": groups, "next": following, "total": total})
-    filters = {key: request.args[key] for key in ("name", "job", "queue", "error") if request.args.get(key)}
-    facts = {"filters": filters, "after": after, "error_of": settings().keys.error_of, "size": failed.PAGE}
+    """Show the groups, or the jobs of one group. A later page of those takes a reading of its own."""
+    before_time = time_in(request.args, "before")
+    before = (before_time, request.args.get("before_id", "")) if before_time else None
     return render_template(
-        "failed.html", state="failed", sections=sections, trouble=trouble, several=len(adapters()) > 1, **facts
+        "failed.html",
+        state="failed",
+        trouble=[],
+        tallies=tallies_in(request.args, before),
+        selection=selection_in(request.args),
+        filters=filters_in(request.args),
+        is_later_page=before is not None,
+        several=len(adapters()) > 1,
+        error_of=settings().keys.error_of,
     )
+
+
+class _Lookup:
+    """The search for one job, as a survey."""
+
+    def __init__(self, adapters: Mapping[str, Adapter], id: str) -> None:
+        self._adapters = adapters
+        self.found = detail.Detail(id)
+
+    def read(self) -> None:
+        detail.look_up(self.found, self._adapters)
+
+    def has_changed(self) -> bool:
+        return True  # only another search can tell
 
 
 @routes.get("/job")
 def job() -> str:
-    if not JOB_ID.match(id := request.args.get("id", "").strip()):
-        abort(404, "A job's id has up to 64 letters, digits, _ and -.")
-    found = detail(adapters(), id, request.args.get("after", ""))
-    return render_template("job.html", it=found, trouble=found.trouble)
+    id = id_in(request.args)
+    reading = readings().refresh(("job", id), partial(_Lookup, adapters(), id))
+    wait_for([reading])
+    complete = reading.complete
+    lookup = complete or reading.under_way
+    return render_template(
+        "job.html",
+        it=lookup.found if lookup else detail.Detail(id),
+        reading=reading,
+        searching=not complete and not reading.error,
+        trouble=[reading.error] if reading.error else [],
+    )
 
 
 @routes.get("/workers", endpoint="workers")
 def list_workers() -> str:
-    trouble, alive = list[str](), None
+    trouble: list[str] = []
+    alive = None
     with _noting(trouble):
         alive = workers.workers()
     return render_template("workers.html", workers=alive, trouble=trouble)
@@ -114,7 +128,8 @@ def list_workers() -> str:
 
 @routes.get("/schedules", endpoint="schedules")
 def list_schedules() -> str:
-    trouble, declared = list[str](), None
+    trouble: list[str] = []
+    declared = None
     with _noting(trouble):
         declared = schedules.schedules()
     return render_template("schedules.html", schedules=declared, trouble=trouble)
@@ -122,6 +137,7 @@ def list_schedules() -> str:
 
 @contextmanager
 def _noting(trouble: list[str]) -> Iterator[None]:
+    """Keep the text of an error, and go on with the page."""
     try:
         yield
     except UnijobError as error:

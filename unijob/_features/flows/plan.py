@@ -180,6 +180,10 @@ class Plan:
         """Return the `by` of each ending in that range."""
         return {at: settings().keys.unpack(data, Ending).by for at, data in self._range(_Kind.ENDING, start, end)}
 
+    def end_states(self, start: int, end: int) -> dict[int, str]:
+        """Return the state of each ending in that range."""
+        return {at: settings().keys.unpack(data, Ending).state for at, data in self._range(_Kind.ENDING, start, end)}
+
     def with_value(self, envelope: Envelope, at: int) -> Envelope:
         """Return a job's envelope with the value that `unijob.PREVIOUS` stands for. Raises `FlowError`."""
         previous = self.node(at).previous

@@ -27,6 +27,21 @@ def _authorize(environ: dict[str, Any]) -> dashboard.Access:
     return "read" if user.has_perm("unijob.view_dashboard") else False
 
 
+def _refusal(request: Any) -> str | None:
+    """Say what this user lacks for the request."""
+    user = request.user
+    if not user.is_authenticated:
+        return "Your session has ended. Reload the dashboard, and log in again."
+    if not (user.is_active and user.is_staff):
+        return "This dashboard is for active staff who have the permission unijob.view_dashboard."
+    access = _authorize({"unijob.user": user})
+    if not access:
+        return "You need the permission unijob.view_dashboard to see this dashboard, or unijob.change_dashboard to act."
+    if access == "read" and request.method not in ("GET", "HEAD"):
+        return "You need the permission unijob.change_dashboard to change anything."
+    return None
+
+
 @cache
 def _application() -> WSGIApplication:
     options = {name.lower(): value for name, value in getattr(settings, "UNIJOB_DASHBOARD", {}).items()}
@@ -38,6 +53,9 @@ def _view(request: Any, path: str) -> Any:
 
     if not request.user.is_authenticated and request.method == "GET":
         return redirect_to_login(request.get_full_path(), _login_url())
+    refusal = _refusal(request)
+    if refusal:
+        return HttpResponse(f"{refusal}\n", status=403, content_type="text/plain; charset=utf-8")
     body, status, headers = run_wsgi_app(_application(), _environ(request, path), buffered=True)
     response = HttpResponse(body, status=int(status[:3]))
     for name, value in headers:
