@@ -8,7 +8,7 @@ python3 run.py newer [pytest's arguments]
 python3 run.py lint
 python3 run.py docs
 python3 run.py build
-python3 run.py matrix
+python3 run.py matrix [set-ups, or --help]
 python3 run.py chaos
 python3 run.py simulate [first seed, last seed]
 python3 run.py bench
@@ -26,7 +26,7 @@ OLDEST = ROOT / ".ci" / "oldest.txt"
 # Most tests wait for workers, so more of them run at once than there are cores on a small machine.
 PYTEST = ["pytest", "-n", "7", "--dist", "worksteal"]
 TASKS = {
-    "example": ("all", [["python", str(ROOT / "examples" / "demo.py")]]),
+    "example": ("celery,rq,dramatiq,huey", [["python", str(ROOT / "examples" / "demo.py")]]),
     "dashboard": ("all", [["python", str(ROOT / "examples" / "dashboard_demo.py")]]),
     "docs": ("docs", [["mkdocs", "build", "--strict", "--quiet"]]),
     "build": ("build", [["python", str(ROOT / ".ci" / "check_package.py")]]),
