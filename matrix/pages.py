@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from unijob._matrix import summary, tables
+from unijob._matrix.advice import ADVICE
 from unijob._matrix.tables import markdown_table
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -11,23 +12,12 @@ PAGES = [ROOT / name for name in ("README.md", "compat_matrix.md", "docs/measure
 
 
 def _table(lines, columns, first="Set-up", notes=None):
-    """With its numbered notes, unless they are collected for a later place."""
+    """Draw a table with its numbered notes, unless they are collected in `notes` for a later place."""
     numbered = [] if notes is None else notes
-
-    def marked(text, its_notes):
-        numbered.extend(note for note in dict.fromkeys(its_notes) if note not in numbered)
-        numbers = sorted(numbered.index(note) + 1 for note in its_notes)
-        return f"{text} <sup>{', '.join(map(str, numbers))}</sup>" if numbers else text
-
-    def row(line):
-        needs = [f"It needs {line.row['needs']}."] if line.row.get("needs") else []
-        return [
-            marked(line.row["set_up"], needs),
-            *(marked(line.answers[each].word, line.answers[each].notes) for each in columns),
-        ]
-
-    table = markdown_table([[first, *columns], *map(row, lines)])
-    return table if notes is not None else "\n".join(filter(None, [table, _notes(numbered)]))
+    table = markdown_table([[first, *columns], *summary.footnoted(lines, columns, numbered, "{} <sup>{}</sup>")])
+    if notes is None and numbered:
+        return f"{table}\n{_notes(numbered)}"
+    return table
 
 
 def _notes(notes):
@@ -42,21 +32,29 @@ def alone(data):
     return _table(_view(data, "alone"), summary.BASIC)
 
 
+def alone_in_short(data):
+    """Draw the first table without its notes. A mark keeps a cell from promising more than the stock worker gives."""
+
+    def cell(answer):
+        return rf"{answer.word}\*" if answer.needs else answer.word
+
+    rows = [
+        [line.row["set_up"], *(cell(line.answers[each]) for each in summary.BASIC)] for line in _view(data, "alone")
+    ]
+    legend = r"\* It needs a setting or a pool. The [matrix](compat_matrix.md) names those, and each cell's catch."
+    return f"{markdown_table([['Set-up', *summary.BASIC], *rows])}\n{legend}\n"
+
+
 def with_unijob(data):
     return _table(_view(data, "attached"), summary.BASIC)
 
 
 def from_a_url(data):
-    """The set-ups that give the same answers share a line."""
-    alike = {}
-    for line in _view(data, "URL"):
-        alike.setdefault(repr([line.answers[column] for column in summary.BASIC]), []).append(line)
+    return _table(summary.alike_as_one(_view(data, "URL"), summary.BASIC), summary.BASIC)
 
-    def merged(lines):
-        name = "; ".join(line.row["set_up"] for line in lines) if len(alike) > 1 else "All seven"
-        return summary.SetUpSummary(lines[0].row | {"set_up": name}, lines[0].answers)
 
-    return _table(map(merged, alike.values()), summary.BASIC)
+def advice(data):
+    return "".join(f"- **{each.situation}** {each.markdown}\n" for each in ADVICE)
 
 
 def further(data):
@@ -88,6 +86,7 @@ def filled(page, parts, data):
 
 
 def rendered(data, page):
-    return filled(
-        page, {each.__name__: each for each in (alone, with_unijob, from_a_url, further, versions, details)}, data
-    )
+    parts = {each.__name__: each for each in (advice, alone, with_unijob, from_a_url, further, versions, details)}
+    if page.name == "README.md":
+        parts["alone"] = alone_in_short
+    return filled(page, parts, data)

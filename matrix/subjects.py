@@ -2,14 +2,26 @@
 
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 
-import monitors
 from hosts import queue_name, settings
 from unijob._matrix.subject import OptionRefused, ThroughUnijob
 
 
-def _host(part="host"):
-    return import_module(f"hosts.{settings()['host']}_{part}")
+def _host():
+    return import_module(f"hosts.{settings()['host']}_host")
+
+
+def _features():
+    """A host that the tests also start keeps what only the probes need in a second file."""
+    name = f"hosts.{settings()['host']}_features"
+    return import_module(name) if find_spec(name) else _host()
+
+
+def _shown_by_monitors(bench, *, through_unijob):
+    import monitors  # it is slow to import, and only one probe needs it
+
+    return monitors.shown(bench, through_unijob=through_unijob)
 
 
 class _OnAHost:
@@ -21,13 +33,13 @@ class _OnAHost:
         return self._host.command(queues)
 
     def timer(self):
-        return _host("features").timer()
+        return _features().timer()
 
     def default_limit(self):
-        return _host("features").default_limit()
+        return _features().default_limit()
 
     def monitors(self, bench):
-        return monitors.shown(bench, through_unijob=isinstance(self, ThroughUnijob))
+        return _shown_by_monitors(bench, through_unijob=isinstance(self, ThroughUnijob))
 
 
 class Alone(_OnAHost):
@@ -50,9 +62,9 @@ class Alone(_OnAHost):
         return []
 
     def _feature(self, name):
-        if not hasattr(_host("features"), name):
+        if not hasattr(_features(), name):
             raise OptionRefused("it has no call for that")
-        return getattr(_host("features"), name)
+        return getattr(_features(), name)
 
 
 class Attached(_OnAHost, ThroughUnijob):
@@ -70,4 +82,4 @@ class Attached(_OnAHost, ThroughUnijob):
 
 class FromAURL(ThroughUnijob):
     def monitors(self, bench):
-        return monitors.shown(bench, through_unijob=True)
+        return _shown_by_monitors(bench, through_unijob=True)

@@ -2,6 +2,10 @@
 
 A host reads its settings from the environment: `broker` (a URL), `name` (a namespace), and any tuning. It has tasks
 of its own that perform the probes' actions. With `attach`, it also attaches unijob and loads the modules named there.
+
+To add a queue, give it a line in set_ups.py and a file NAME_host.py here. That has `send(order)`, `command(queues)`,
+`remains()`, `timer()` and `default_limit()`, as `unijob._matrix.subject` describes them, and `cancel(sent)`,
+`send_rated(order)` and `send_flow()` if the queue has such calls. arq_host.py is an example.
 """
 
 import json

@@ -62,8 +62,7 @@ def send(order):
 
 
 def command(queues, concurrency=1):
-    pool = ["-P", "threads", "-c", str(actions.threads())] if actions.threads() > 1 else ["-c", str(concurrency)]
-    worker = ["worker", *pool, "-n", f"{uuid4().hex}@%h"]
+    worker = ["worker", "-c", str(max(concurrency, actions.threads())), "-n", f"{uuid4().hex}@%h"]
     names = ",".join(map(_celery_queue, queues))
     return [BIN / "celery", "-A", __name__, *worker, "-Q", names, *given.get("flags", [])]
 

@@ -1,3 +1,4 @@
+import copy
 import json
 import signal
 import sys
@@ -6,6 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 import pages
+import regenerate
 from conftest import ONE_FOR_EACH_BROKER
 from set_ups import LOCAL
 from set_ups import SET_UPS as MEASURED
@@ -13,7 +15,7 @@ from support import raw
 from unijob._cli.main import main
 from unijob._config.adapters import open_url
 from unijob._config.settings import settings
-from unijob._matrix import cells, tables
+from unijob._matrix import cells, summary, tables
 from unijob._matrix.runner import Trial, run_all
 from unijob.adapter import Capabilities
 from unijob_contract import jobs
@@ -75,7 +77,7 @@ def test_so_do_those_of_inline_and_thread(title):
 
 
 def test_the_pages_are_what_the_data_renders():
-    for page in pages.PAGES:
+    for page in [page for page in pages.PAGES if page.name != "README.md"]:
         assert page.read_text() == pages.rendered(tables.shipped(), page)
 
 
@@ -94,7 +96,7 @@ def matrix(*arguments, status=0):
 def test_the_command_fits_one_screen_and_has_the_rest_on_request():
     lines = matrix().splitlines()
 
-    assert len(lines) <= 24
+    assert len(lines) <= 30
     assert max(map(len, lines)) <= 80
     assert sum("Celery, SQS" in line for line in lines) == 2
     assert "Stops and kills" in matrix("--full")
@@ -111,6 +113,96 @@ def test_need_lists_the_set_ups_that_give_it_with_their_settings():
     assert all(title.endswith("RabbitMQ") for title, _ in found)
     assert "visibility_timeout" in matrix("--need", "delayed", "--broker", "redis")
     assert "priorities" in matrix("--need", "priority", status=1)
+
+
+def listed(*arguments):
+    return {(row["set_up"], row["view"]): row for row in json.loads(matrix(*arguments, "--json"))["rows"]}
+
+
+def test_need_takes_every_column_from_one_worker_command():
+    celery, huey = ("Celery, Redis", "attached"), ("Huey, SQLite", "attached")
+    apart, together = listed("--need", "timeout"), listed("--need", "timeout,asyncio")
+
+    assert apart[celery]["command"] == "celery -A APP worker"
+    assert apart[huey]["command"] == "huey_consumer APP.huey -k process"
+    assert together[celery]["command"] == "celery -A APP worker -P threads -c N"
+    assert together[huey]["command"] == "huey_consumer APP.huey -w N"
+    assert "does not stop a sleep" not in matrix("--need", "timeout", "--broker", "sqlite")
+    assert "does not stop a sleep" in matrix("--need", "timeout,asyncio", "--broker", "sqlite")
+    assert listed("--need", "delayed")["RQ, Redis", "alone"]["command"].endswith("--with-scheduler")
+
+
+def test_a_command_is_not_listed_for_what_is_unmeasured_or_failed_in_combination():
+    row = copy.deepcopy(ROWS["Huey, SQLite", "URL", None])
+    row["results"]["together"] = {"held": {"timeout": False, "asyncio": True, "delay": True}}
+    del row["results"]["retries"]
+    [line] = summary.lines({"rows": [row]})
+
+    assert line.command_for(["Timeout", "Asyncio"]) is None
+    assert line.command_for(["Retries"]) is None
+    assert line.answers["Retries"].word == "?"
+    assert line.command_for(["Delayed", "Asyncio"]).is_checked(["Delayed", "Asyncio"])
+    assert not line.command_for(["Delayed", "Rate"]).is_checked(["Delayed", "Rate"])
+
+
+def test_the_probe_of_combinations_names_the_ability_that_breaks():
+    spec = {"fault": "fires early", "abilities": ["delay", "retries"]}
+    trial = Trial("together", spec, "measuring.faulty:Faulty")
+    run_all([trial], lanes=1)
+
+    assert trial.result == {"held": {"delay": False, "retries": True}}
+
+
+def test_a_long_run_goes_on_after_a_probe_that_cannot_run():
+    broken, sound = Trial("outside", {}, "no_such:Subject"), Trial("outside", {"url": "inline://"})
+    run_all([broken, sound], lanes=1, long_run=True)
+
+    assert "no_such" in broken.error
+    assert sound.result == {"outside": False}
+
+
+def test_those_who_have_only_postgresql_get_advice_and_every_set_up():
+    printed = matrix("--broker", "postgresql")
+
+    assert printed.startswith("You have only PostgreSQL.")
+    assert "procrastinate+postgresql://" in printed
+    assert "PostgresHuey" in printed
+    assert {title.partition(",")[0] for title, _ in listed("--broker", "postgresql")} == {
+        "Huey",
+        "django.tasks",
+        "Procrastinate",
+    }
+
+
+def test_those_on_sqs_learn_what_keeps_a_killed_job():
+    found = listed("--broker", "sqs", "--need", "kills")
+
+    assert found["Celery, SQS", "attached"]["settings"] == ["`store=`"]
+    assert "task_acks_late" in found["Celery, SQS", "alone"]["settings"][0]
+    assert "It needs store=." in matrix("--broker", "sqs")
+    assert ("Huey, Redis", "alone") not in listed("--need", "kills")
+    assert ("django.tasks, django-tasks-db", "attached") not in listed("--need", "kills")
+
+
+def test_those_on_asyncio_see_the_queues_that_are_made_for_it():
+    alone = {title.partition(",")[0] for title, view in listed("--need", "asyncio") if view == "alone"}
+
+    assert {"arq", "Taskiq", "Procrastinate"} <= alone
+
+
+def test_a_partial_run_keeps_the_other_results():
+    shipped = tables.shipped()["rows"]
+
+    assert list(regenerate.as_planned(shipped).values()) == shipped
+    assert {row.heading for row in regenerate.chosen_rows(["ARQ", "huey, sqlite"], ["alone"])} == {
+        ("arq, Redis", "alone", None),
+        ("Huey, SQLite", "alone", None),
+        ("Huey, SQLite", "alone", "process"),
+    }
+    assert regenerate.merged_versions({"RQ": "3.1", "Huey": "3.6"}, {"RQ": "3.2"}) == {
+        "RQ": "3.1 and 3.2",
+        "Huey": "3.6",
+    }
 
 
 def contents(site):

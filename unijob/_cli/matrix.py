@@ -1,6 +1,7 @@
 """`unijob matrix` and `unijob probe`."""
 
 import signal
+import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,15 +16,23 @@ from unijob._worker.app import App
 from unijob.errors import ConfigurationError
 from unijob.store import factory
 
-if TYPE_CHECKING:
-    from unijob._matrix.summary import SetUpSummary
+if TYPE_CHECKING:  # the matrix is imported only by these commands, so that the others start quickly
+    from unijob._matrix.summary import Ability, SetUpSummary, WorkerCommand
+
+_WIDTH = 80
+_VIEWS = {"alone": "Alone", "attached": "Attached", "URL": "From a URL"}
+_SHORT_TITLES = {"django.tasks, django-tasks-db": "django.tasks", "Procrastinate, PostgreSQL": "Procrastinate"}
 
 
 @click.command()
 @click.option(
-    "--need", multiple=True, metavar="A,B", help="List the set-ups that give these columns, as in delayed,rate."
+    "--need",
+    multiple=True,
+    metavar="A,B",
+    help="List the worker commands that give all of these columns: async, queues, delayed, priorities, timeout, "
+    "retries, kills, cancel, rate, flows, asyncio or monitors.",
 )
-@click.option("--broker", metavar="NAME", help="List those on redis, rabbitmq, sqlite, postgresql or sqs.")
+@click.option("--broker", metavar="NAME", help="Keep to the set-ups on redis, rabbitmq, sqlite, postgresql or sqs.")
 @click.option("--full", is_flag=True, help="Print every table, with its method.")
 @json_option
 @with_app
@@ -32,60 +41,143 @@ def matrix(app: App, need: Sequence[str], broker: str | None, full: bool, as_jso
     from unijob._matrix import summary
     from unijob._matrix.tables import shipped
 
-    data, wanted = shipped(), [name.lower() for name in split(need)]
-    checks.known(wanted, [column.lower() for column in summary.COLUMNS], "--need")
-    checks.known([broker.lower()] if broker else [], summary.BROKERS, "--broker")
-    columns, on = [name.capitalize() for name in wanted], summary.BROKERS[broker.lower()] if broker else ""
-    lines = [
-        line
-        for line in summary.lines(data)
-        if line.row["set_up"].endswith(on) and all(line.answers[column].gives for column in columns)
-    ]
-    if columns or broker:
-        rows = [line.row | {"settings": line.settings(columns)} for line in lines]
+    needed = [name.lower() for name in split(need)]
+    checks.known(needed, [column.lower() for column in summary.COLUMNS], "--need")
+    columns = [name.capitalize() for name in dict.fromkeys(needed)]
+    data = shipped()
+    summaries = summary.lines(data)
+    topics = list(needed)
+    if broker:
+        broker = broker.lower()
+        checks.known([broker], summary.BROKERS, "--broker")
+        summaries = [each for each in summaries if broker in each.row["brokers"]]
+        topics.append(broker)
+
+    candidates = [each.command_for(columns) for each in summaries]
+    commands = [command for command in candidates if command]
+    if topics:
+        rows = [each.row | {"command": each.line(columns), "settings": each.settings(columns)} for each in commands]
         data = {key: data[key] for key in ("date", "machine", "versions")} | {"rows": rows}
+
     if as_json:
         print_json(data)
     elif full:
-        _print(data)
-        click.echo(f"Measured on {data['date']} with {', '.join(map(' '.join, data['versions'].items()))}.")
+        _print_in_full(data)
+        versions = ", ".join(f"{name} {version}" for name, version in data["versions"].items())
+        click.echo(f"Measured on {data['date']} with {versions}.")
     elif columns:
-        _print_those_that_give(lines, columns)
+        _print_advice(topics)
+        _print_commands(commands, columns)
+    elif broker:
+        _print_advice(topics)
+        _print_with_notes(summaries)
     else:
-        _print_one_screen(lines, list(summary.BASIC))
+        _print_one_screen(summaries)
 
 
-def _print_one_screen(lines: "list[SetUpSummary]", columns: list[str]) -> None:
-    def cells(line: "SetUpSummary") -> list[str]:
-        answers = [line.answers[column] for column in columns]
-        return [each.word + "*" * bool(each.setting) + "!" * bool(each.catches) for each in answers]
+def _print_advice(topics: list[str]) -> None:
+    from unijob._matrix import advice
 
-    rows = []
-    for view, heading in [("alone", "Alone"), ("attached", "Attached")]:
-        rows.append([heading, *columns])
-        named = [line for line in lines if line.row["view"] == view]
-        rows += [[" " + line.row["set_up"].replace(", django-tasks-db", ""), *cells(line)] for line in named]
-    from_a_url = [cells(line) for line in lines if line.row["view"] == "URL"]
-    rows += [["From a URL", *each] for at, each in enumerate(from_a_url) if each not in from_a_url[:at]]
+    for each in advice.on(topics):
+        click.echo(f"{_wrapped(each.text)}\n")
+
+
+def _print_one_screen(summaries: "list[SetUpSummary]") -> None:
+    from unijob._matrix.summary import BASIC, UNMEASURED, alike_as_one
+
+    columns, rows = list(BASIC), []
+    for view, heading in _VIEWS.items():
+        in_view = [each for each in summaries if each.row["view"] == view]
+        if view == "URL":
+            in_view = alike_as_one(in_view, columns)
+        else:
+            rows.append([heading, *columns])
+        for each in in_view:
+            title = _short_title(each) if view == "URL" else f" {_short_title(each)}"
+            if each.row.get("needs"):
+                title += "*"
+            rows.append([title, *(_marked(each.answers[column]) for column in columns)])
     print_table(rows[0], rows[1:])
-    click.echo("* needs a setting, ! has a catch: see --need timeout,rate,... or --full.")
+    click.echo("* needs a setting, ! has a catch. Ask with --broker sqs or --need kills,asyncio.")
+    if any(UNMEASURED in row for row in rows):
+        click.echo(f"{UNMEASURED} was not measured.")
 
 
-def _print_those_that_give(lines: "list[SetUpSummary]", columns: list[str]) -> None:
-    if not lines:
-        click.echo("No set-up gives all of that.")
+def _short_title(summary: "SetUpSummary") -> str:
+    title: str = summary.row["set_up"]
+    return _SHORT_TITLES.get(title, title)
+
+
+def _marked(answer: "Ability") -> str:
+    marked = answer.word
+    if answer.needs:
+        marked += "*"
+    if answer.catches:
+        marked += "!"
+    return marked
+
+
+def _print_with_notes(summaries: "list[SetUpSummary]") -> None:
+    """Print the first table for a few set-ups, with each setting and each catch spelled out."""
+    from unijob._matrix.summary import BASIC, footnoted
+
+    columns = [column for column in BASIC if column != "Async"]  # every set-up that has a broker gives that
+    notes: list[str] = []
+    rows = []
+    for view, heading in _VIEWS.items():
+        in_view = [each for each in summaries if each.row["view"] == view]
+        if not in_view:
+            continue
+        rows.append([heading, *columns])
+        for each, (title, *cells) in zip(in_view, footnoted(in_view, columns, notes, "{} [{}]"), strict=True):
+            rows.append([" " + title.replace(each.row["set_up"], _short_title(each)), *cells])
+    print_table(rows[0], rows[1:])
+    _print_notes(notes)
+
+
+def _print_commands(commands: "list[WorkerCommand]", columns: list[str]) -> None:
+    """Print each set-up that gives these columns, and under it the command that starts such a worker."""
+    from unijob._matrix.summary import numbered
+
+    if not commands:
+        click.echo("No set-up gives all of that with one worker command.")
         return
     catches: list[str] = []
+    rows = []
+    for command in commands:
+        its_catches = [catch for column in columns for catch in command.answers[column].catches]
+        numbers = ",".join(map(str, numbered(its_catches, catches)))
+        settings = ", ".join(command.settings(columns)).replace("`", "")
+        rows.append([command.row["set_up"], command.row["view"], numbers, settings])
 
-    def row(line: "SetUpSummary") -> list[str]:
-        its = [catch for column in columns for catch in line.answers[column].catches]
-        catches.extend(catch for catch in its if catch not in catches)
-        numbers = ",".join(str(catches.index(catch) + 1) for catch in its)
-        return [line.row["set_up"], line.row["view"], numbers, ", ".join(line.settings(columns)).replace("`", "")]
+    # A column for the commands would not fit a terminal, and `print_table` has no place for a line between rows.
+    headings = ["Set-up", "View", "Catch", "Settings"]
+    widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
+    click.echo(_aligned(headings, widths))
+    for command, row in zip(commands, rows, strict=True):
+        click.echo(_aligned(row, widths))
+        click.echo(f"    $ {command.line(columns)}")
+    _print_notes(catches)
 
-    print_table(["Set-up", "View", "Catch", "Settings"], list(map(row, lines)))
-    for number, catch in enumerate(catches, 1):
-        click.echo(click.wrap_text(f"{number}. {catch.replace('`', '')}", 80, subsequent_indent="   "))
+    unchecked = [f"{each.row['set_up']} ({each.row['view']})" for each in commands if not each.is_checked(columns)]
+    if unchecked:
+        click.echo(_wrapped(f"Each column was measured, but not all on one worker, for: {'; '.join(unchecked)}."))
+
+
+def _aligned(cells: list[str], widths: list[int]) -> str:
+    return "  ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True)).rstrip()
+
+
+def _print_notes(notes: list[str]) -> None:
+    if notes:
+        click.echo()
+    for number, note in enumerate(notes, 1):
+        click.echo(_wrapped(f"{number}. {note.replace('`', '')}", indent="   "))
+
+
+def _wrapped(text: str, indent: str = "") -> str:
+    """Wrap only at spaces, so that a URL or a flag can be copied."""
+    return textwrap.fill(text, _WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
 
 
 @click.command()
@@ -136,12 +228,12 @@ def probe(app: App, only: Sequence[str], as_json: bool) -> None:
     if as_json:
         print_json(row | {"results": results, "disagreements": problems})
     else:
-        _print({"rows": [row | {"results": results}]})
+        _print_in_full({"rows": [row | {"results": results}]})
     if problems:
         raise click.ClickException(f"{adapter.name} does not do what it declares: {'; '.join(problems)}.")
 
 
-def _print(data: dict[str, Any]) -> None:
+def _print_in_full(data: dict[str, Any]) -> None:
     from unijob._matrix.tables import drawn
 
     for title, (headings, *lines), method in drawn(data):

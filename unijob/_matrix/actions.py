@@ -37,7 +37,12 @@ def store() -> str | None:
 
 def threads() -> int:
     """How many jobs a worker is to run at once in one process, if it can."""
-    return AT_ONCE if spec().get("probe") == "asyncio" else 1
+    return AT_ONCE if probing("asyncio") else 1
+
+
+def probing(probe: str) -> bool:
+    """Whether this trial runs that probe, or tries its ability together with others."""
+    return spec().get("probe") == probe or probe in spec().get("abilities", ())
 
 
 def write(mark: str) -> None:
@@ -54,9 +59,18 @@ def perform(action: str, mark: str) -> None:
 async def perform_async(action: str, mark: str) -> None:
     await asyncio.sleep(0)
     perform(action, mark)
-    if action == "awaits":
-        await asyncio.sleep(WORK)
+    if action in _AWAITED:
+        await asyncio.sleep(_AWAITED[action])
         write(f"{mark} finished")
+
+
+async def perform_on_a_loop(action: str, mark: str) -> None:
+    """Do any action as a job of a queue that is made for asyncio would: await the work, and block only in a thread."""
+    awaiting = {"work": "awaits", "long": "awaits long"}.get(action, action)
+    if awaiting in _AWAITED:
+        await perform_async(awaiting, mark)
+    else:
+        await asyncio.to_thread(perform, action, mark)
 
 
 def _fail(mark: str) -> None:
@@ -124,9 +138,11 @@ STALLS: dict[str, Callable[[], None]] = {
     "catches Exception": lambda: _catching(Exception),
     "catches everything": lambda: _catching(BaseException),
 }
+_AWAITED = {"awaits": WORK, "awaits long": 3 * WORK}
 _ACTIONS: dict[str, Callable[[str], None]] = {
     "note": lambda mark: None,
     "awaits": lambda mark: None,
+    "awaits long": lambda mark: None,
     "dies": lambda mark: os.kill(os.getpid(), signal.SIGKILL),
     "long": lambda mark: _work(mark, 3 * WORK),
     "fail": _fail,

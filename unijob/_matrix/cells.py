@@ -48,7 +48,9 @@ def _timeout_level(result: Result) -> TimeoutLevel:
 def _delayed(result: Result) -> str:
     if _has_delay(result):
         return "Yes"
-    return "No: early" if len(result["late"]) == len(DELAYS) else "No"
+    if len(result["late"]) == len(DELAYS) and min(result["late"]) > -1:  # as when a due time is rounded down
+        return "No: early"
+    return "No"
 
 
 def _timeout(result: Result) -> str:
@@ -105,6 +107,14 @@ def _interrupted(result: Result) -> str:
     return f"{timer['then']} after about {timer['seconds'] / 60:.0f} min*"
 
 
+def _outlives(result: Result) -> str:
+    """A job outlives a kill if it ran again, or if the broker still has it and a timer will bring it back."""
+    if result["finishes"] or result["back_after"] is not None:
+        return "Yes"
+    timer = result["timer"] or {}
+    return "Yes" if result["remains"] == "waiting" and timer.get("then") == "Back" else "No"
+
+
 def _poison(result: Result) -> str:
     runs = "1 run" if result["starts"] == 1 else f"{result['starts']} runs"
     if result["loops"]:
@@ -130,6 +140,12 @@ def _rate(result: Result) -> str:
     if result["ran"] < RATED or result["span"] < allowed / 2 - 2:
         return "No"
     return "Yes" if result["span"] >= allowed - 2 else "Per worker"
+
+
+def _coroutine(result: Result) -> str:
+    if not result["ran"]:
+        return "No"
+    return "Yes, with a timeout" if result.get("timeout_stops") else "Yes"
 
 
 def _monitors(result: Result) -> str:
@@ -190,12 +206,13 @@ DELAYED: Reading = ("delay", _delayed)
 PRIORITIES: Reading = ("priority", lambda result: "Job" if _has_priority(result) else "No")
 TIMEOUT: Reading = ("timeout", _timeout)
 RETRIES: Reading = ("retries", _retries)
+KILLS: Reading = ("kill_worker", _outlives)
 POSITION: Reading = ("priority", _position)
 ORDER: Reading = ("order", lambda result: _queue_order(result).capitalize())
 LATENESS: Reading = ("delay", _lateness)
 LONG_DELAY: Reading = ("long_delay", _long_delay)
 FAILURE: Reading = ("failure", _failure)
-COROUTINE: Reading = ("coroutine", lambda result: "Yes" if result["ran"] else "No")
+COROUTINE: Reading = ("coroutine", _coroutine)
 LIMITS: Reading = ("limit", _limited)
 SLOT: Reading = ("limit", lambda result: f"{result['free_after']} s" if result["ran"] else "Never")
 SCHEDULES: Reading = ("schedule", _scheduled)

@@ -25,7 +25,7 @@ by_attempts = {
 if _spec.get("probe") == "limit":
     limited = job(name=f"{_name}.limited", limit=Limit(to=1))(actions.perform)
 
-if _spec.get("probe") == "rate":
+if actions.probing("rate"):
     rated = job(name=f"{_name}.rated", rate=Rate(actions.RATE))(actions.perform)
 
 if _spec.get("probe") == "schedule":

@@ -162,11 +162,24 @@ def failure(bench: ProbeHarness) -> Result:
 
 
 def coroutine(bench: ProbeHarness) -> Result:
-    """Find out whether an `async def` job runs."""
+    """Find out whether an `async def` job runs, and whether a timeout stops it while it awaits."""
     bench.start_idle()
     bench.send("note", "job", coroutine=True)
     bench.flush("after")
-    return {"ran": bench.wait(partial(bench.seen, "job"), 3)}
+    if not bench.wait(partial(bench.seen, "job"), 3):
+        return {"ran": False}
+    try:
+        return {"ran": True, "timeout_stops": is_timed_out(bench, coroutine=True)}
+    except OptionRefused:
+        return {"ran": True, "timeout_stops": False}
+
+
+def is_timed_out(bench: ProbeHarness, *, coroutine: bool) -> bool:
+    """Send a job that works for longer than its timeout, and tell whether it was stopped."""
+    action = "awaits" if coroutine else "work"
+    bench.send(action, action, timeout=TIME_LIMIT, coroutine=coroutine)
+    bench.expect(action)
+    return not bench.wait(partial(bench.seen, f"{action} finished"), WORK + 2)
 
 
 def limit(bench: ProbeHarness) -> Result:
@@ -301,14 +314,18 @@ def flow(bench: ProbeHarness) -> Result:
 
 
 def asyncio(bench: ProbeHarness) -> Result:
-    """Count the `async def` jobs that one process runs at once, with as many threads where its worker has them."""
+    """Count the `async def` jobs that one process runs at once, in a worker that is told to run that many."""
     _needs_workers(bench)
     bench.start_idle()
+    return {"at_once": awaiting_at_once(bench)}
+
+
+def awaiting_at_once(bench: ProbeHarness) -> int:
     for _ in range(AT_ONCE):
         bench.send("awaits", "job", coroutine=True)
     bench.wait(partial(bench.seen, "job finished"), WORK + STALL)
     started = takewhile(lambda entry: entry.mark != "job finished", bench.journal())
-    return {"at_once": max(Counter(entry.pid for entry in started if entry.mark == "job").values(), default=0)}
+    return max(Counter(entry.pid for entry in started if entry.mark == "job").values(), default=0)
 
 
 def monitors(bench: ProbeHarness) -> Result:

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
 
-from unijob._matrix import cells, speed
+from unijob._matrix import cells
 from unijob._matrix.actions import AT_ONCE, RATE, STALL, STALLS, TICK, WORK
 from unijob._matrix.cells import Measurements, Reading
 from unijob._matrix.probes import BACKLOG, DELAYS, LIMITED, LONG_DELAY, POISON_WINDOW, RATED, TICKS, TIME_LIMIT, WINDOW
-from unijob._matrix.summary import BASIC, FURTHER
+from unijob._matrix.summary import BASIC, COLUMNS, FURTHER
+from unijob._matrix.together import TOGETHER
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Table:
             elif all(new == "-" or _gist(new) == _gist(old) for new, old in zip(line, usual, strict=True)):
                 continue
             if set(line) - {"N/A", "-"}:
-                yield [row["set_up"], ", ".join(filter(None, [row["view"], row["pool"]])), *line]
+                yield [row["set_up"], _view(row), *line]
 
 
 def _gist(cell: str) -> str:
@@ -49,7 +50,8 @@ TABLES = [
         "Capabilities",
         "Async means that the job runs outside the caller. Job, Queue and Global say what an option can be set for. "
         "Where a setting changes the answer, the cell names it. Refused means an error at the call. A bare No means "
-        "that there was no error, and that the job did not get the option.",
+        "that there was no error, and that the job did not get the option. Kills is read from the column "
+        '"kill -9 all" under "Stops and kills". For an `async def` job, see also "Defaults".',
         BASIC,
     ),
     Table(
@@ -57,7 +59,7 @@ TABLES = [
         "A cancel is tried on a job that waits with no worker up, on one that waits behind another, and on one that "
         f"runs. A rate of {RATE} a second is given {RATED} jobs on two workers. A flow is two jobs side by side, and a "
         f"third after both. Asyncio is how many of {AT_ONCE} `async def` jobs one process runs at once, in a worker "
-        "with as many threads where it can have them. A monitor is started, and asked for a job that has run or waits.",
+        "that is told to run that many. A monitor is started, and asked for a job that has run or waits.",
         FURTHER,
     ),
     Table(
@@ -89,7 +91,8 @@ TABLES = [
     ),
     Table(
         "Defaults",
-        f"A failing job that has no options is watched for {WINDOW:g} s, and an `async def` is tried. "
+        f"A failing job that has no options is watched for {WINDOW:g} s, and an `async def` is tried, also with a "
+        "timeout while it awaits. "
         "For the time limit of a job that sets none, the backend's default is scaled down to 1 s. If that stops a job, "
         "the cell gives the default as it is installed.",
         {"A failing job": cells.FAILURE, "async def": cells.COROUTINE, "Time limit if unset": cells.DEFAULT_LIMIT},
@@ -99,7 +102,8 @@ TABLES = [
         f"A job that runs for {WORK:g} s starts on an idle worker, and is signalled a second later. When the worker "
         f"exits, another is started, and times include that start. After {WINDOW:g} s the broker is searched, and Lost "
         "means that it has no trace of the job. A time with * was not waited for, but is read from the installed "
-        "settings: Celery's `visibility_timeout`, RQ's maintenance interval, and Dramatiq's `heartbeat_timeout` and "
+        "settings: Celery's `visibility_timeout`, RQ's maintenance interval, arq's `job_timeout`, Taskiq's "
+        "`idle_timeout`, after which it looks only when another message comes, and Dramatiq's `heartbeat_timeout` and "
         "`maintenance_chance`, by which it is a matter of chance. The job of the last column kills its own process "
         f"each time, and is watched for {POISON_WINDOW:g} s; Loops means that it has started more than six times.",
         {
@@ -135,6 +139,8 @@ def drawn(data: dict[str, Any]) -> Iterator[tuple[str, list[list[str]], str]]:
     for table in TABLES:
         if lines := list(table.lines(data["rows"])):
             yield table.title, [table.headings, *lines], table.method
+    if lines := list(_combinations(data["rows"])):
+        yield "Combinations", [["Set-up", "View", "Held together", "Did not hold"], *lines], _COMBINATIONS
     if chaos := data.get("chaos"):
         columns = {"Lost": "lost", "Stranded": "stranded", "Duplicated": "duplicated", "Runs cut off": "cut_off"}
         lines = [
@@ -142,17 +148,32 @@ def drawn(data: dict[str, Any]) -> Iterator[tuple[str, list[list[str]], str]]:
             for row in chaos["rows"]
         ]
         yield "Chaos", [["Set-up", "View", *columns, "Slowest recovery"], *lines], _CHAOS.format(**chaos)
-    if data.get("speed"):
-        yield "Throughput", speed.grid(data["speed"]), _THROUGHPUT
+
+
+def _combinations(rows: list[Measurements]) -> Iterator[list[str]]:
+    for row in rows:
+        held = row["results"].get(TOGETHER, {}).get("held")
+        if not held:
+            continue
+        tried = {column: held[probe] for column, (probe, _) in COLUMNS.items() if probe in held}
+        holding = ", ".join(column for column in tried if tried[column])
+        failing = ", ".join(column for column in tried if not tried[column])
+        yield [row["set_up"], _view(row), holding or "None", failing or "None"]
+
+
+def _view(row: Measurements) -> str:
+    return ", ".join(filter(None, [row["view"], row["pool"]]))
 
 
 def _recovery(seconds: float | None) -> str:
     return "None came back" if seconds is None else f"{seconds:.0f} s"
 
 
-_THROUGHPUT = (
-    "These are jobs a second, to two digits, from one producer and on one worker in its fastest pool. Alone, bulk is a "
-    "loop. The page on performance has the ratios, their spread and the method."
+_COMBINATIONS = (
+    "One worker is started with the command and all the settings that `unijob matrix --need` gives, and is tried for "
+    "each column that the other probes found, in turn. Where it runs many `async def` jobs at once, the timeout and "
+    "the cancel are tried on such a job too. Kills holds if the broker still has the job of the killed worker. "
+    "Async and Monitors are not tried again. `--need` does not list a command for a column that did not hold."
 )
 _CHAOS = (
     "{jobs:,} jobs, a fifth of them delayed and a fifth retried, on two workers, under {kills} kill -9s (of a job's "
