@@ -84,7 +84,9 @@ class Bridged(Middleware):
     def around_task(self, envelope: Envelope, adapter: Adapter, proceed: Callable[[], Outcome]) -> Outcome:
         if not adapter.in_process:  # such as a test, which must not be set up as a worker
             job_process.enter()
-        run = RunningTask(envelope, adapter)
+        tasks = registry.bridge_named(envelope.bridge)
+        task = tasks.find(envelope.job) if tasks else None
+        run = RunningTask(envelope, adapter, taken_over=isinstance(task, BridgedTask) and task.taken_over)
         with run.watching():
             outcome = proceed()
         return run.conclude(outcome)

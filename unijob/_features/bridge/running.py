@@ -10,7 +10,6 @@ from msgspec import structs
 from unijob._adapter.base import Adapter
 from unijob._adapter.bridge import Bridge, Ending
 from unijob._adapter.waiting import Native
-from unijob._config import registry
 from unijob._enqueue.enqueue import try_to_send
 from unijob._enqueue.routing import Routed
 from unijob._execute.answer import JobFailed
@@ -31,12 +30,12 @@ T = TypeVar("T")
 class RunningTask:
     """The `TaskRun` that a bridge is given, and what the run has sent."""
 
-    def __init__(self, envelope: Envelope, adapter: Adapter) -> None:
+    def __init__(self, envelope: Envelope, adapter: Adapter, *, taken_over: bool = False) -> None:
         self.envelope = envelope
         self.attempt = envelope.attempt
         self.revived = envelope.revived
         self.redelivered = envelope.crashes > 0 or redelivered.get()
-        self.taken_over = registry.find_job(envelope.job) is not None
+        self.taken_over = taken_over
         self.began = False
         self.in_own_code = False
         self.ending: Ending | None = None

@@ -16,7 +16,7 @@ from unijob._adapter.capabilities import Capabilities
 from unijob._adapter.protocols import Consuming, implements, lacks
 from unijob._config import registry
 from unijob._config.registry import Declaration, Registry
-from unijob._config.settings import settings
+from unijob._config.settings import Settings, settings
 from unijob._enqueue.enqueue import enqueue
 from unijob._enqueue.prepared import Prepared, prepare
 from unijob._enqueue.routing import backend_for
@@ -143,7 +143,8 @@ class BridgedTasks:
     def __init__(self, bridge: Bridge) -> None:
         self.bridge = bridge
         self._loaded = False
-        self._declared: dict[tuple[str, bool], BridgedTask] = {}
+        self._declared: dict[str, tuple[Settings, int, BridgedTask]] = {}
+        """Each with the settings and the number of jobs under which it was found. Either may give its name to a job."""
 
     def load(self) -> None:
         if not self._loaded:
@@ -183,13 +184,17 @@ class BridgedTasks:
         return self.bridge.queues() if self._loaded else ()
 
     def find(self, name: str) -> BridgedTask | None:
-        taken_over = registry.find_job(name) is not None
-        if (name, taken_over) not in self._declared:
-            task = self.bridge.task(name)
-            if task is None and not taken_over:
-                return None
-            self._declared[name, taken_over] = BridgedTask(self.bridge, task or _elsewhere(name), taken_over=taken_over)
-        return self._declared[name, taken_over]
+        current, jobs = settings(), runtime[Registry].jobs
+        known = self._declared.get(name)
+        if known and known[0] is current and known[1] == len(jobs):
+            return known[2]
+        taken_over = registry.find_job(name) is not None  # it searches the aliases of every job
+        task = self.bridge.task(name)
+        if task is None and not taken_over:
+            return None
+        found = BridgedTask(self.bridge, task or _elsewhere(name), taken_over=taken_over)
+        self._declared[name] = current, len(jobs), found
+        return found
 
     def for_sending(self, name: str) -> BridgedTask:
         """A task may be sent by its name alone, from a process that does not have it."""
