@@ -7,14 +7,18 @@ from importlib import import_module
 import unijob
 import work
 
-# For each host that has a bridge, the object in `direct` that it takes.
-HOSTS = {"celery": "app"}
+# For each host that has a bridge, how to find the object that it takes among the names in `direct`.
+HOSTS = {
+    "celery": lambda names: names["app"],
+    "dramatiq": lambda names: names["send"].__self__.broker,
+    "huey": lambda names: names["huey"],
+}
 
 if work.SPEC:  # without one, only `HOSTS` is wanted
     backend = work.SPEC["backend"]
     host = runpy.run_module("direct")  # a copy, since single sends are compared with the native ones in one process
     unijob.configure(f"{backend}+{work.SPEC['broker']}", queue_prefix=work.SPEC["name"])
-    import_module(f"unijob_{backend}").bridge(host[HOSTS[backend]])
+    import_module(f"unijob_{backend}").bridge(HOSTS[backend](host))
     send = host["send"]
 
 command = [sys.executable, "-m", "unijob", "worker", "-A", "bridged", *work.POOL]
