@@ -82,7 +82,7 @@ class Bridged(Middleware):
             starts.claim(store, execution.delivered)
 
     def around_task(self, envelope: Envelope, adapter: Adapter, proceed: Callable[[], Outcome]) -> Outcome:
-        if not adapter.in_process:  # such as a test, which must not be set up as a worker
+        if not adapter.in_process:  # a test or a web process must not be set up as a worker
             job_process.enter()
         tasks = registry.bridge_named(envelope.bridge)
         task = tasks.find(envelope.job) if tasks else None

@@ -138,7 +138,7 @@ class BridgedTask(Declaration):
 
 
 class BridgedTasks:
-    """All of one host's."""
+    """The jobs for all of one host's tasks, which are made as they are asked for."""
 
     def __init__(self, bridge: Bridge) -> None:
         self.bridge = bridge
@@ -174,7 +174,7 @@ class BridgedTasks:
         return is_configured and isinstance(backend, str) and self.bridge.is_own(current.named(backend))
 
     def all(self) -> list[Declaration]:
-        """None until they are loaded, since a process that only sends has no need to list them."""
+        """The list is empty until they are loaded, since a process that only sends has no need to list them."""
         if not self._loaded:
             return []
         found = map(self.find, self.bridge.task_names())
