@@ -11,6 +11,7 @@ from huey.exceptions import TaskException
 
 import unijob
 from bridge import huey_shop
+from unijob._config.settings import settings
 from unijob_contract import journal
 from unijob_contract.deployment import Deployment
 from unijob_huey import HueyAdapter
@@ -137,13 +138,15 @@ def test_a_pipeline_that_is_half_done_moves_whole_and_comes_back(shop, move):
     *_, last = shop.huey.enqueue(shop.add.s(1, 2).then(shop.add, 4).then(shop.add, 8).then(shop.note))
     shop.huey.execute(shop.huey.dequeue())  # as Huey's consumer does
     delayed = shop.note.schedule(("delayed",), delay=3600)
+    retried = shop.flaky(1)
     move.configure({"*.add": {"backend": "new"}})
     move.report("migrate", "--from", "default", "--to", "new", "--native")
     assert shop.huey.pending_count() == 0
 
     move.drain("--backend", "new", "-c", "1")
-    [shifted_back] = shop.huey.pending()  # the last link is routed natively
-    assert (shifted_back.id, shifted_back.args) == (last.id, (15,))
+    routed_natively = {task.id: task.args for task in shop.huey.pending()}
+    assert routed_natively == {last.id: (15,), retried.id: (1,)}
+    assert settings().named("new").counts(["default"])["default"].failed == 0
 
     back = shop.add(10, 20)
     move.configure()
@@ -151,6 +154,7 @@ def test_a_pipeline_that_is_half_done_moves_whole_and_comes_back(shop, move):
     move.launch([sys.executable, "-m", "huey.bin.huey_consumer", "moving_shop.huey"])
     assert back.get(blocking=True, timeout=40) == 30
     assert last.get(blocking=True, timeout=40) == 15
+    move.wait("flaky", 2)
     [waiting] = move.until(shop.huey.scheduled)
     assert (waiting.id, waiting.eta) == (delayed.id, delayed.task.eta)
 
