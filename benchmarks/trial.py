@@ -52,11 +52,21 @@ def drain_rate(count):
     return (len(times) - 1) * work.STRIDE / (max(times) - min(times))
 
 
+def analyze(url):
+    """Autovacuum would do this within a minute. Without statistics, Procrastinate's own fetch is much slower."""
+    import psycopg
+
+    with psycopg.connect(url, autocommit=True) as db:
+        db.execute("analyze")
+
+
 def throughput():
     side.send(1, 1)  # connects and declares
     began = time.perf_counter()
     side.send_all(BULK)
     figures = {"bulk": BULK / (time.perf_counter() - began)}
+    if work.SPEC["broker"].startswith("postgresql"):
+        analyze(work.SPEC["broker"])
     with worker():
         figures["drain"] = drain_rate(BULK)
     return figures
