@@ -17,7 +17,7 @@ validation:
 nav:
   - Home: README.md
   - Learn: [tutorial.md, concepts.md]
-  - Guides: [attaching.md, libraries.md, django.md, flask.md, fastapi.md, sqlalchemy.md, mail.md]
+  - Guides: [attaching.md, libraries.md, django.md, flask.md, fastapi.md, sqlalchemy.md, postgresql.md, mail.md]
   - Writing jobs: [api.md, transactions.md, steps.md, hooks.md, context.md, testing.md, recipes.md]
   - Features that use the store: [store.md, limits.md, rates.md, debounce.md, cancelling.md, schedules.md, results.md, flows.md]
   - Running them: [workers.md, checking.md, status.md, failed.md, operating.md, monitoring.md, encryption.md, deploying.md, reliability.md, troubleshooting.md]

@@ -14,7 +14,7 @@ T = TypeVar("T")
 class Adapter(ABC):
     """An adapter moves envelopes for one backend, and decides nothing.
 
-    Three methods make one. The others here are hints with a default, and `protocols.py` has what else it may do.
+    Three methods make one. The others here are hints with a default, and optional protocols say what else it may do.
     An adapter that is chosen by URL is built as `cls(url, prefix)`, and must not touch the network there.
     """
 
@@ -67,7 +67,8 @@ class Adapter(ABC):
     def resend(self, envelopes: Sequence[Envelope], *, front: bool = False) -> None:
         """Send jobs that were accepted earlier, such as retries. With `front`, they go ahead of their queue.
 
-        A full broker should still take these, and one that is slow to confirm should be waited for.
+        A job that goes to the front also passes those that went there before it. A full broker should still take
+        these, and one that is slow to confirm should be waited for.
         """
         self.send(envelopes)
 
