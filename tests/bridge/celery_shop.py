@@ -119,6 +119,13 @@ def make(**conf):
     return SimpleNamespace(app=app, **{name: each for name, each in app.tasks.items() if "." not in name})
 
 
+def unsubscribe(app):
+    """A result that is collected later would try to reach its Redis for long, though that has stopped."""
+    if consumer := getattr(app.backend, "result_consumer", None):
+        consumer.stop()
+        consumer._pubsub = None
+
+
 def announce(name):
     getattr(signals, name).connect(lambda **details: write(name), weak=False)
 

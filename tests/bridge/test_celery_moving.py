@@ -55,6 +55,7 @@ def move(server, tmp_path, monkeypatch, own_hooks):
     site = Move(f"huey+sqlite:///{tmp_path}/jobs.db", tmp_path, celery_shop.make(**conf))
     yield site
     site.close()
+    celery_shop.unsubscribe(site.shop.app)
 
 
 def test_a_chain_in_flight_moves_whole_and_comes_back(move):

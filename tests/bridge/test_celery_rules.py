@@ -129,6 +129,12 @@ def test_expired_and_revoked_tasks_are_revoked_in_the_hosts_eyes(shop, job_queue
     assert (journal.marks(), job_queue.parked) == ([], [])
 
 
+def test_a_retry_expires_as_it_did(shop, job_queue):
+    result = shop.polls.apply_async([10], expires=5)
+    job_queue.drain(advance=11)
+    assert (result.state, journal.marks()) == ("REVOKED", ["polls"])
+
+
 def test_a_call_with_a_connection_to_another_broker_goes_there(shop, job_queue):
     with shop.app.connection_for_write("memory://") as elsewhere:
         shop.app.send_task("theirs", queue="theirs", connection=elsewhere)

@@ -16,13 +16,15 @@ from unijob_contract import journal
 
 
 @pytest.fixture
-def bridged(make_site, server, monkeypatch, own_hooks):
+def bridged(request, make_site, server, monkeypatch, own_hooks):
     def make(name, **conf):
         site = make_site(name, app="bridge.celery_shop")
         results = server("redis").url.removesuffix("/0") + "/3"
         conf = {"broker_url": f"redis://127.0.0.1:{free_port()}", "result_backend": results, **conf}
         monkeypatch.setenv("TEST_CELERY_SHOP", json.dumps(conf))
-        return site, celery_shop.make(**conf)
+        shop = celery_shop.make(**conf)
+        request.addfinalizer(lambda: celery_shop.unsubscribe(shop.app))
+        return site, shop
 
     return make
 
@@ -97,8 +99,7 @@ def test_after_a_kill_only_a_task_with_late_acks_starts_again(bridged, hasty, na
     journal.open_gate()
     site.start()
 
-    redelivered = late.get(40)
-    assert redelivered or attached
+    assert late.get(40) is True  # it knows that it was redelivered
     [parked] = site.until(site.parked)
     assert (parked.id, parked.error.type, once.state) == (once.id, "JobCrashed", "FAILURE")
     assert site.marks().count("once") == 1

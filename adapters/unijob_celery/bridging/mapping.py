@@ -144,7 +144,12 @@ def _left_behind(app: Celery) -> list[str]:
     """Say what the application asks of Celery's worker or of RabbitMQ, beyond running its tasks."""
     notes = []
     if app.conf.worker_send_task_events or app.conf.task_send_sent_event:
-        notes.append("No Celery events are sent, so Flower does not see bridged tasks. Use `unijob dashboard`.")
+        notes.append("Flower sees bridged tasks only on a backend that is Celery too. Use `unijob dashboard`.")
+    if app.conf.worker_max_tasks_per_child:
+        notes.append(
+            "worker_max_tasks_per_child is kept, but each new process loads the application, where Celery forked. "
+            "If that is slow, give a larger --max-jobs, with --max-memory."
+        )
     steps = sorted(getattr(step, "__name__", str(step)) for part in ("worker", "consumer") for step in app.steps[part])
     if steps:
         notes.append(f"Bootsteps are parts of Celery's worker, and do not run: {', '.join(steps)}.")
