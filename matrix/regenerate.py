@@ -21,6 +21,7 @@ from pathlib import Path
 
 import psycopg
 
+import forking
 import pages
 import set_ups
 from set_ups import DJANGO, LOCAL, ONLY_HOSTS, OTHERS, POOL_PROBES, RACING, SET_UPS, SetUp
@@ -309,7 +310,7 @@ def answer(lab, questions, rows, repeats, title):
             question.trials = [lab.trial(question.row, question.probe, question.tuning) for _ in range(count)]
         trials = [trial for question in questions for trial in question.trials]
         with progress(attempt, len(trials)) as advance:
-            run_all(trials, lanes=LANES, on_done=advance, long_run=True)
+            run_all(trials, lanes=LANES, on_done=advance, long_run=True, start=forking.start)
         for question in questions:
             if question.failure:
                 question.forget(rows[question.row.heading])

@@ -25,6 +25,8 @@ RATE = 2
 """The starts that a rate allows in a second."""
 AT_ONCE = 8
 """How many `async def` jobs are offered to one process."""
+AWAITED = {"awaits": WORK, "awaits long": 3 * WORK}
+"""For each action that awaits, how many seconds it does so."""
 
 
 def spec() -> dict[str, Any]:
@@ -59,15 +61,15 @@ def perform(action: str, mark: str) -> None:
 async def perform_async(action: str, mark: str) -> None:
     await asyncio.sleep(0)
     perform(action, mark)
-    if action in _AWAITED:
-        await asyncio.sleep(_AWAITED[action])
+    if action in AWAITED:
+        await asyncio.sleep(AWAITED[action])
         write(f"{mark} finished")
 
 
 async def perform_on_a_loop(action: str, mark: str) -> None:
     """Do any action as a job of a queue that is made for asyncio would: await the work, and block only in a thread."""
     awaiting = {"work": "awaits", "long": "awaits long"}.get(action, action)
-    if awaiting in _AWAITED:
+    if awaiting in AWAITED:
         await perform_async(awaiting, mark)
     else:
         await asyncio.to_thread(perform, action, mark)
@@ -138,7 +140,6 @@ STALLS: dict[str, Callable[[], None]] = {
     "catches Exception": lambda: _catching(Exception),
     "catches everything": lambda: _catching(BaseException),
 }
-_AWAITED = {"awaits": WORK, "awaits long": 3 * WORK}
 _ACTIONS: dict[str, Callable[[str], None]] = {
     "note": lambda mark: None,
     "awaits": lambda mark: None,

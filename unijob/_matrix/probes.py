@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from unijob._execute.rules import MAX_CRASHES
-from unijob._matrix.actions import AT_ONCE, STALL, STALLS, TICK, WORK
+from unijob._matrix.actions import AT_ONCE, AWAITED, STALL, STALLS, TICK, WORK
 from unijob._matrix.harness import NotApplicable, ProbeHarness
 from unijob._matrix.subject import OptionRefused, ThroughUnijob
 
@@ -317,13 +317,14 @@ def asyncio(bench: ProbeHarness) -> Result:
     """Count the `async def` jobs that one process runs at once, in a worker that is told to run that many."""
     _needs_workers(bench)
     bench.start_idle()
-    return {"at_once": awaiting_at_once(bench)}
+    return {"at_once": awaiting_at_once(bench, "awaits")}
 
 
-def awaiting_at_once(bench: ProbeHarness) -> int:
+def awaiting_at_once(bench: ProbeHarness, action: str) -> int:
+    """Send jobs that await, and count those that one process has started when the first has finished."""
     for _ in range(AT_ONCE):
-        bench.send("awaits", "job", coroutine=True)
-    bench.wait(partial(bench.seen, "job finished"), WORK + STALL)
+        bench.send(action, "job", coroutine=True)
+    bench.wait(partial(bench.seen, "job finished"), AWAITED[action] + STALL)
     started = takewhile(lambda entry: entry.mark != "job finished", bench.journal())
     return max(Counter(entry.pid for entry in started if entry.mark == "job").values(), default=0)
 

@@ -46,8 +46,25 @@ class Trial:
     """Why the probe could not run."""
 
 
+def start_afresh(environment: dict[str, str], folder: str) -> subprocess.Popen[str]:
+    """Start a probe in a new interpreter."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "unijob._matrix.runner"],
+        env=environment,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
 def run_all(
-    trials: Sequence[Trial], *, lanes: int, on_done: Callable[[], object] = lambda: None, long_run: bool = False
+    trials: Sequence[Trial],
+    *,
+    lanes: int,
+    on_done: Callable[[], object] = lambda: None,
+    long_run: bool = False,
+    start: Callable[[dict[str, str], str], subprocess.Popen[str]] = start_afresh,
 ) -> None:
     """Fill in each trial's result. However this ends, no worker outlives it.
 
@@ -68,17 +85,10 @@ def run_all(
             with starting:
                 if cancelled.is_set():
                     return
-                process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "unijob._matrix.runner"],
-                    env=environment | trial.environment | {actions.SPEC: json.dumps(spec)},
-                    stdout=subprocess.DEVNULL,
-                    stderr=subprocess.PIPE,
-                    text=True,
-                    start_new_session=True,
-                )
+                process = start(environment | trial.environment | {actions.SPEC: json.dumps(spec)}, folder)
                 running.append(process)
             errors = process.communicate()[1]
-            if process.returncode:
+            if not Path(folder, "result").exists():
                 trial.error = f"The probe {trial.probe} could not run: {errors.strip()[-2000:]}"
             else:
                 trial.result, trial.supplied = json.loads(Path(folder, "result").read_text())
@@ -111,7 +121,8 @@ def _wait_for_a_free_core(cancelled: threading.Event) -> None:
             return
 
 
-def _main() -> None:
+def run_probe() -> None:
+    """Run the probe that the environment describes, and write its result."""
     spec = actions.spec()
     folder, subject = Path(spec["folder"]), resolve_name(spec["subject"])()
     bench = ProbeHarness(subject, folder, spec.get("patience", PATIENCE))
@@ -131,4 +142,4 @@ def _main() -> None:
 
 
 if __name__ == "__main__":
-    _main()
+    run_probe()

@@ -95,7 +95,8 @@ def _runs_a_flow(bench: ProbeHarness) -> bool:
 
 
 def _awaits_many(bench: ProbeHarness) -> bool:
-    at_once = awaiting_at_once(bench)
+    # The jobs are long because Huey's idle threads look for work less and less often.
+    at_once = awaiting_at_once(bench, "awaits long")
     bench.wait(lambda: len(bench.seen("job finished")) >= actions.AT_ONCE, WINDOW)
     return at_once > 1
 
@@ -119,6 +120,7 @@ def _has_a_job(bench: ProbeHarness) -> bool:
 # The first starts the worker, and the last kills it.
 CHECKS: dict[str, Callable[[ProbeHarness], bool]] = {
     "priority": _puts_the_urgent_first,
+    "asyncio": _awaits_many,
     "queues": _leaves_other_queues,
     "delay": _delays,
     "retries": _retries,
@@ -126,6 +128,5 @@ CHECKS: dict[str, Callable[[ProbeHarness], bool]] = {
     "cancel": _cancels,
     "rate": _keeps_a_rate,
     "flow": _runs_a_flow,
-    "asyncio": _awaits_many,
     "kill_worker": _keeps_a_killed_job,
 }
