@@ -30,7 +30,6 @@ _PRELOADED = [
 ]
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(_PRELOADED)
 
 
 class ForkedProbe:
@@ -39,6 +38,7 @@ class ForkedProbe:
     def __init__(self, environment, folder):
         self._errors = Path(folder, "errors")
         self._errors.touch()
+        _context.set_forkserver_preload(_PRELOADED)
         self._process = _context.Process(target=_probe, args=(environment, self._errors))
         self._process.start()
         # The process's own sentinel is closed by whichever thread first sees that it has ended.

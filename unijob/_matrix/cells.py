@@ -145,7 +145,9 @@ def _rate(result: Result) -> str:
 def _coroutine(result: Result) -> str:
     if not result["ran"]:
         return "No"
-    return "Yes, with a timeout" if result.get("timeout_stops") else "Yes"
+    if "timeout_stops" not in result:
+        return "Yes"
+    return "Yes, with a timeout" if result["timeout_stops"] else "Yes, with no timeout"
 
 
 def _monitors(result: Result) -> str:

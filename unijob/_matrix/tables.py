@@ -179,7 +179,7 @@ _CHAOS = (
     "{jobs:,} jobs, a fifth of them delayed and a fifth retried, on two workers, under {kills} kill -9s (of a job's "
     "process, a worker's main process, or all of a worker) and {restarts} broker restarts, clean and by kill -9 in "
     "turn; SQLite has none. For {fault_length:g} s each, Redis is also full and then read-only, RabbitMQ has a memory "
-    "alarm, the SQLite file is locked, and a worker is paused. "
+    "alarm, PostgreSQL is read-only, the SQLite file is locked, and a worker is paused. "
     "From a URL, producers that enqueue inside transactions are killed too; their committed jobs count with the "
     "others, and the run fails if one that rolled back has run. So do about a hundred nested flows, each of which "
     "has finished when its last job gets the right value. "
