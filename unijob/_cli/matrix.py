@@ -1,4 +1,4 @@
-"""`unijob matrix` and `unijob probe`."""
+"""The command `unijob matrix` shows the shipped measurements, and `unijob probe` makes them on the user's broker."""
 
 import signal
 import textwrap
@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # the matrix is imported only by these commands, so that the 
     from unijob._matrix.summary import Ability, SetUpSummary, WorkerCommand
 
 _WIDTH = 80
+_PROBES_AT_ONCE = 6
 _VIEWS = {"alone": "Alone", "attached": "Attached", "URL": "From a URL"}
 _SHORT_TITLES = {"django.tasks, django-tasks-db": "django.tasks", "Procrastinate, PostgreSQL": "Procrastinate"}
 
@@ -190,7 +191,8 @@ def probe(app: App, only: Sequence[str], as_json: bool) -> None:
     from unijob._matrix.probes import PROBES
     from unijob._matrix.runner import Trial, run_all
 
-    adapter, url = app.adapter, settings().backends.get(app.backend or "", settings().chosen)
+    adapter = app.adapter
+    url = settings().backends.get(app.backend or "", settings().chosen)
     if not isinstance(url, str):
         raise ConfigurationError(
             f"A probe starts and kills workers, which it must not do to {adapter.name}. "
@@ -198,23 +200,23 @@ def probe(app: App, only: Sequence[str], as_json: bool) -> None:
         )
     if implements(adapter, Consuming) and not implements(adapter, Destroying):
         raise ConfigurationError(f"{adapter.name} cannot delete a probe's jobs afterwards; it needs a destroy method.")
-    checks.known(split(only), PROBES, "--only")
-    trials = [Trial(name, {"url": url}) for name in split(only) or PROBES]
+    names = split(only)
+    checks.known(names, PROBES, "--only")
+    trials = [Trial(name, {"url": url}) for name in names or PROBES]
     if implements(adapter, Inspecting):
-        require(open_url(url, trials[0].name), Inspecting).counts(
-            []
-        )  # a broker that is down ends here, with one message
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+        # A broker that is down ends the command here, with one message and not one for each probe.
+        require(open_url(url, trials[0].name), Inspecting).counts([])
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up, as after Ctrl-C
     try:
         with progress("Probing", len(trials)) as advance:
-            run_all(trials, lanes=6, on_done=advance)
+            run_all(trials, lanes=_PROBES_AT_ONCE, on_done=advance)
     finally:
         for number in (signal.SIGINT, signal.SIGTERM):  # a second Ctrl-C must not cut the clean-up short
             signal.signal(number, signal.SIG_IGN)
-        for trial in trials if implements(adapter, Destroying) else ():
-            require(used := open_url(url, trial.name), Destroying).destroy()
-            if (store := factory.implied_by(used, trial.name)) and store.exists():
-                store.destroy()
+        if implements(adapter, Destroying):
+            for trial in trials:
+                _delete_namespace(url, trial.name)
 
     results = {trial.probe: trial.result for trial in trials}
     row: dict[str, Any] = {
@@ -223,14 +225,24 @@ def probe(app: App, only: Sequence[str], as_json: bool) -> None:
         "pool": None,
         "supplied": trials[0].supplied,
         "mended": {},
+        "results": results,
     }
     problems = disagreements(adapter.capabilities("default"), results)
     if as_json:
-        print_json(row | {"results": results, "disagreements": problems})
+        print_json(row | {"disagreements": problems})
     else:
-        _print_in_full({"rows": [row | {"results": results}]})
+        _print_in_full({"rows": [row]})
     if problems:
         raise click.ClickException(f"{adapter.name} does not do what it declares: {'; '.join(problems)}.")
+
+
+def _delete_namespace(url: str, prefix: str) -> None:
+    """Delete what one probe left on the broker, and in the store that the broker implies."""
+    adapter = open_url(url, prefix)
+    require(adapter, Destroying).destroy()
+    store = factory.implied_by(adapter, prefix)
+    if store and store.exists():
+        store.destroy()
 
 
 def _print_in_full(data: dict[str, Any]) -> None:
