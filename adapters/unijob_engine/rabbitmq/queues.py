@@ -30,16 +30,18 @@ from unijob_engine.rabbitmq.export import Export, Place, copy_of, present_messag
 from unijob_engine.rabbitmq.rights import missing_rights
 from unijob_engine.rabbitmq.sending import Addressing, Sending
 from unijob_engine.rabbitmq.topology import FRONT, QUEUE_HEADER, Topology, sizes
-from unijob_engine.timeouts import machine
+from unijob_engine.timeouts import ANSWER_TIMEOUT, machine
 
 log = logging.getLogger("unijob")
 
 _PERSISTENT = 2
+_ASKED_AT_ONCE = 100
 # How long to wait for a lock, in seconds. The directory is read in a moment, and a large failed set takes minutes.
 _DIRECTORY_PATIENCE = 30.0
 _FAILED_SET_PATIENCE = 1800.0
 _COUNTING_PATIENCE = 2.0
-_REQUEUE_PATIENCE = 30.0
+
+_REQUEUE_PATIENCE = 0.01  # seconds for each message
 _UNLISTED = "That is of these queues: AMQP cannot list them. Name any other of the host's in configure(queues=[...])."
 
 CONSUMER_TIMEOUT_RISK = (
@@ -295,17 +297,38 @@ def _browse(connection: Connection, queue: str, visit: Callable[[bytes], bool]) 
     with connection.side_channel() as channel:
         channel.auto_decode = False
         held = 0
-        for message in present_messages(channel, queue):
-            held += 1
-            try:
-                is_removed = visit(body_of(message))
-            except Exception:
-                _put_back(channel, queue, held)
-                raise
-            if is_removed:
-                channel.basic_ack(message.delivery_tag)
-                held -= 1
+        for batch in _batches(channel, queue):
+            held += len(batch)
+            for tag, body in batch:
+                try:
+                    is_removed = visit(body)
+                except Exception:
+                    _put_back(channel, queue, held)
+                    raise
+                if is_removed:
+                    channel.basic_ack(tag)
+                    held -= 1
         _put_back(channel, queue, held)
+
+
+def _batches(channel: Any, queue: str) -> Iterator[list[tuple[int, bytes]]]:
+    """Take as many messages as the queue has now, and give their delivery tags and bodies.
+
+    `basic_get` would wait for each answer before it asks again, and so cost a round trip for each message.
+    """
+    answers = [amqp.spec.Basic.GetOk, amqp.spec.Basic.GetEmpty]
+    size = channel.queue_declare(queue, passive=True).message_count
+    for start in range(0, size, _ASKED_AT_ONCE):
+        asked = min(size - start, _ASKED_AT_ONCE)
+        for _ in range(asked):
+            channel.send_method(amqp.spec.Basic.Get, "Bsb", (0, queue, False))
+        batch = []
+        for _ in range(asked):
+            fields = channel.wait(answers, returns_tuple=True)
+            if len(fields) > 1:  # an empty queue's answer has one
+                tag, *_, message = fields
+                batch.append((tag, body_of(message)))
+        yield batch
 
 
 def _put_back(channel: Any, queue: str, held: int) -> None:
@@ -318,7 +341,10 @@ def _put_back(channel: Any, queue: str, held: int) -> None:
         return int(channel.queue_declare(queue, passive=True).message_count)
 
     expected = size() + held
-    give_up = time.monotonic() + _REQUEUE_PATIENCE  # somebody may have purged the queue
+    patience = ANSWER_TIMEOUT + held * _REQUEUE_PATIENCE
+    give_up = time.monotonic() + patience  # somebody may have purged the queue
+    channel.connection.sock.settimeout(patience)  # a queue answers nothing while it takes many back
     channel.basic_recover(requeue=True)
     while size() < expected and time.monotonic() < give_up:
         time.sleep(0.005)
+    channel.connection.sock.settimeout(ANSWER_TIMEOUT)
