@@ -87,6 +87,8 @@ def test_on_rabbitmq_no_reader_hides_failed_jobs_from_the_next(make_site):
         site.adapter.sweep_parked(count_meanwhile)
     assert counted[0].queues["default"].failed is None
     assert counted[0].drained is None
+    [problem] = problems({"default": site.adapter}, {"default": counted[0]}, None)
+    assert "cannot be counted now" in problem.text
     reader = threading.Thread(target=site.parked)
     reader.start()
     failed.discard(site.adapter, failed.Selection(), removal := failed.Removal())

@@ -46,7 +46,9 @@ def problems(
     if workers == []:
         found.append(Problem("workers", "No worker is running."))
     failed = sum(status.failed or 0 for status in every)
-    if failed:
+    if any(status.failed is None for status in every):
+        found.append(Problem("failed", "The failed jobs cannot be counted now, as when RabbitMQ's are being read."))
+    elif failed:
         found.append(Problem("failed", f"{counted(failed)} {'has' if failed == 1 else 'have'} failed."))
     return sorted(found, key=lambda problem: get_args(Kind).index(problem.kind))
 

@@ -1,10 +1,12 @@
 """Putting the Flask application together."""
 
+import re
 from datetime import UTC, datetime
 
 import msgspec
 from flask import Flask, Response, g, render_template
 from jinja2 import StrictUndefined
+from markupsafe import Markup, escape
 from werkzeug.exceptions import HTTPException
 
 from unijob import _clock
@@ -37,6 +39,7 @@ def create(policy: Policy) -> Flask:
     templates.filters.update(
         count=_count, counted=counted, span=span, relative=_relative, moment=_moment, json_text=_json_text
     )
+    templates.filters["with_code"] = _with_code
     return app
 
 
@@ -47,6 +50,11 @@ def _explain(error: Exception) -> tuple[str | Response, int]:
     if "policy" not in g:  # `authorize` has raised
         return Response("The check of who may see this dashboard has failed.\n", mimetype="text/plain"), status
     return render_template("error.html", text=text), status
+
+
+def _with_code(text: str) -> Markup:
+    """Show as code what a message for the terminal has in backticks."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
 def _json_text(value: object) -> str:
