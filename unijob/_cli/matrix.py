@@ -251,4 +251,4 @@ def _print_in_full(data: dict[str, Any]) -> None:
     for title, (headings, *lines), method in drawn(data):
         click.secho(title, bold=True)
         print_table(headings, lines, whole=0)
-        click.echo(f"\n{click.wrap_text(method, 100)}\n")
+        click.echo(f"\n{click.wrap_text(method, 100, preserve_paragraphs=True)}\n")
