@@ -5,6 +5,7 @@ import pytest
 import trustme
 from hypothesis import settings
 
+from support import raw
 from support.hosted import TUNED, Hosted
 from support.released import released  # noqa: F401
 from support.sampling import sample
@@ -122,6 +123,8 @@ def make_site(server, tmp_path, monkeypatch):
     yield make
     for each in sites:
         each.close()
+        if each.url.partition(":")[0].endswith("+amqp"):
+            raw.delete_rungs(each)
 
 
 @pytest.fixture(params=[*SET_UPS, *ATTACHED, "inline", "thread"])

@@ -82,13 +82,15 @@ def test_a_job_that_sqs_would_not_take_is_refused_at_the_call(site, sqs):
 
 
 def test_a_send_outlasts_a_passing_fault_but_not_an_outage(site):
-    statuses = [503]
+    statuses = []
     with unavailable_at_first(site.server.port, statuses) as port:
         site.url = site.url.replace(str(site.server.port), str(port))
         set_up(site, site.prefix)
+        jobs.note.enqueue("first")  # which also loads botocore, so that the next send's time is its own
+        statuses.append(503)
         jobs.note.enqueue("second try")
         assert statuses == []
-        assert site.counts().ready == 1
+        assert site.counts().ready == 2
 
         statuses += [503] * 10
         with pytest.raises(unijob.EnqueueError, match="ServiceUnavailable") as outage:

@@ -145,5 +145,5 @@ def test_a_suite_without_the_fixture_is_unchanged(tmp_path):
         "    unijob.job(name='x')(lambda: ran.append(1)).enqueue()\n"
         "    assert ran\n"
     )
-    plugins = ["--disable-plugin-autoload", "-p", "unijob.testing.plugin", "-p", "no:debugging"]  # pdb has asyncio
+    plugins = ["--disable-plugin-autoload", "-p", "unijob_pytest", "-p", "no:debugging"]  # pdb has asyncio
     subprocess.run([sys.executable, "-m", "pytest", *plugins], cwd=tmp_path, check=True, capture_output=True)

@@ -27,6 +27,15 @@ def take_all(channel, queue):
     return bodies
 
 
+def delete_rungs(site):
+    """Quorum queues that tests left behind would make each restart of the server slower than the last."""
+    namespace = f"unijob.{site.url.partition('+')[0]}.{site.prefix}"
+    with channel(site) as raw:
+        for name in take_all(raw, f"{namespace}:directory"):
+            if b":wait-" in name:
+                raw.queue_delete(name.decode())
+
+
 @contextmanager
 def database(site):
     with closing(sqlite3.connect(site.folder / "jobs.db", timeout=30)) as connection, connection:

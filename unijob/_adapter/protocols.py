@@ -172,33 +172,6 @@ def busy(adapter: Adapter, queues: Sequence[str]) -> bool:
     return any(each.ready or each.running for each in require(adapter, Inspecting).counts(queues).values())
 
 
-class _PageIsFull(Exception):
-    pass
-
-
-def parked_page(adapter: Adapter, after: str, most: int) -> tuple[list[Parked], str]:
-    """About so many records, in any order, and the `after` for the next page. That is empty for the first and last."""
-    if implements(adapter, PagingParked):
-        return require(adapter, PagingParked).parked_page(after, most)
-    found: list[Parked] = []
-    skip, seen = offset(after), 0
-
-    def note(parked: Parked) -> bool:
-        nonlocal seen
-        if len(found) == most:
-            raise _PageIsFull
-        seen += 1
-        if seen > skip:
-            found.append(parked)
-        return False
-
-    try:
-        require(adapter, FailedSet).sweep_parked(note)
-    except _PageIsFull:
-        return found, str(seen)
-    return found, ""
-
-
 def offset(after: str) -> int:
     """A page's `after` as a number. It comes from a link, so it may be anything."""
     return int(after) if after.isascii() and after.isdecimal() and len(after) < 19 else 0
