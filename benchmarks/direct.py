@@ -18,7 +18,7 @@ if backend == "celery":
     if "members" in work.SPEC:
         app.conf.update(result_backend=url, task_ignore_result=False)
 
-    @app.task
+    @app.task(shared=False)
     def last(values):
         work.small(0, len(values))
 
