@@ -1,4 +1,4 @@
-"""`unijob.cancel`."""
+"""`unijob.cancel`, and what the command and the dashboard say of it."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -82,7 +82,7 @@ def _require_ids(ids: Sequence[str]) -> None:
 
 
 def cancel_all(ids: Sequence[str], pattern: str | None = None) -> None:
-    """`pattern` is a glob of names, and covers the jobs that are enqueued so far."""
+    """Cancel the jobs with these ids, and those that are enqueued so far and whose name matches `pattern`."""
     _require_ids(ids)
     store = settings().require_store("Cancelling")
     requests = Requests.of(store)

@@ -181,7 +181,8 @@ def _show_as_still_parked(envelope: Envelope) -> None:
 
 
 def discard(adapter: Adapter, selection: Selection, removal: Removal) -> None:
-    _remove(adapter, selection, partial(_discard, adapter, False), removal)
+    """Delete the selected jobs for good."""
+    _remove(adapter, selection, partial(_discard, adapter, cancelled=False), removal)
 
 
 def cancel(adapter: Adapter, ids: Collection[str], pattern: str | None) -> None:
@@ -191,13 +192,12 @@ def cancel(adapter: Adapter, ids: Collection[str], pattern: str | None) -> None:
     """
     selection = Selection(set(ids), pattern)
     found: set[str] = set()
-    can_find = implements(adapter, FindingParked) if ids else implements(adapter, FailedSet)
-    if can_find:
+    if implements(adapter, FindingParked if ids else FailedSet):
         _sweep(adapter, selection, _noting(lambda parked: found.add(parked.id)), thorough=False)
     _drop_cancelled(adapter, found)
     in_memory = getattr(adapter, "parked", [])  # thread:// and job_queue
     for parked in list(filter(selection.covers, in_memory)):
-        _discard(adapter, True, parked)
+        _discard(adapter, parked, cancelled=True)
         in_memory.remove(parked)
 
 
@@ -223,7 +223,7 @@ def _dropping_the_cancelled(adapter: Adapter) -> Iterator[Callable[[Parked], boo
 
 def _drop_cancelled(adapter: Adapter, ids: Collection[str]) -> None:
     if ids:
-        _remove(adapter, Selection(ids), partial(_discard, adapter, True), Removal(), thorough=False)
+        _remove(adapter, Selection(ids), partial(_discard, adapter, cancelled=True), Removal(), thorough=False)
 
 
 def _noting(note: Callable[[Parked], object], only: Callable[[Parked], bool] | None = None) -> Visit:
@@ -237,7 +237,8 @@ def _noting(note: Callable[[Parked], object], only: Callable[[Parked], bool] | N
     return visit
 
 
-def _discard(adapter: Adapter, cancelled: bool, parked: Parked) -> bool:
+def _discard(adapter: Adapter, parked: Parked, *, cancelled: bool) -> bool:
+    """Tell the features that a record is deleted, and return True, by which a visit removes it."""
     for middleware in installed():
         middleware.before_discard(parked, adapter, cancelled=cancelled)
     return True
@@ -266,13 +267,11 @@ def _sweep(adapter: Adapter, selection: Selection, visit: Visit, *, thorough: bo
         missing.discard(parked.id)
         return visit(parked)
 
-    if implements(adapter, FindingParked) and (len(ids) <= _LOOKED_UP or not thorough):
+    if ids and implements(adapter, FindingParked) and (len(ids) <= _LOOKED_UP or not thorough):
         for id in wanted:
             require(adapter, FindingParked).find_parked(id, select)
-        if thorough:
-            wanted &= missing  # a damaged record is found only by reading it
-        else:
-            wanted.clear()
-    if wanted or not ids:
-        require(adapter, FailedSet).sweep_parked(select)
+        if not thorough or not missing:
+            return missing
+        wanted &= missing  # a damaged record is found only by reading it
+    require(adapter, FailedSet).sweep_parked(select)
     return missing

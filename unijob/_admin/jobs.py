@@ -104,7 +104,10 @@ def _mark_the_cancelled(found: Page) -> None:
 def in_state(
     adapters: Mapping[str, Adapter], state: State, queue: str | None, unknown: list[str]
 ) -> Iterator[ListedJob | None]:
-    """None stands for a message that is no job: a host's own task, or one of unijob's to its workers."""
+    """Yield the jobs in a state, and add to `unknown` why a place cannot be read.
+
+    None stands for a message that is no job: a host's own task, or one of unijob's to its workers.
+    """
     if state == "running":
         sources = {"": _running(adapters)}
     elif state == "blocked":

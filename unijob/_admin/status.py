@@ -37,6 +37,8 @@ class QueueStatus(Counts):
 
 @dataclass(frozen=True)
 class Standing:
+    """What one backend holds."""
+
     queues: dict[str, QueueStatus]
     drained: bool | None
     """None where the broker cannot tell."""
@@ -47,7 +49,10 @@ class Standing:
 
 
 def status(adapters: Mapping[str, Adapter], *, prefix_known: bool = True, raising: bool = True) -> dict[str, Standing]:
-    """A backend that cannot be counted hides no other. If it is the only one, its error is raised, or else noted."""
+    """Return the standing of each backend.
+
+    One that cannot be counted hides no other, and gets a note. With `raising`, a single backend raises its error.
+    """
     rows, trouble = Counter[str](), None
     try:
         rows = _outbox_rows()  # first, since their jobs go on to the broker
@@ -100,7 +105,7 @@ def _standings(adapters: Mapping[str, Adapter], prefix_known: bool, raising: boo
 
 
 def blocked() -> int | None:
-    """How many jobs wait for a limit or a rate; None while the store is down."""
+    """Count the jobs that wait for a limit or a rate. It is None while the store is down."""
     if not any(job.options.limit or job.options.rate for job in registry.jobs()):
         return 0
     store = settings().opened_store
@@ -111,7 +116,7 @@ def blocked() -> int | None:
 
 
 def idle_pauses(found: Mapping[str, Standing]) -> list[str]:
-    """The paused names and globs that match none of those queues. They may be mistyped."""
+    """Return the paused names and globs that match none of those queues. They may be mistyped."""
     queues = [queue for each in found.values() for queue in each.queues]
     with suppress(StoreError):
         return [
@@ -139,7 +144,7 @@ def counts_of(adapter: Adapter) -> dict[str, Counts]:
 
 
 def standing(adapter: Adapter, *, prefix_known: bool = True) -> Standing:
-    """The prefix is not known unless the application is loaded."""
+    """Count one backend. The prefix is not known unless the application is loaded, and then nothing is drained."""
     found = _look(adapter)
     if found.drained:
         time.sleep(_BETWEEN_LOOKS)  # a job on its way from one place to the next can miss one look
@@ -215,14 +220,16 @@ def _delayed_control_messages(adapter: Adapter, queue: str) -> int:
 
 
 def _latency(adapter: Adapter, queue: str, ready: int | None, heads: list[Waiting]) -> float | None:
-    """A host's own task does not tell when it fell due, and a queue on RabbitMQ cannot be read."""
+    """Return None for a queue that cannot be read, as on RabbitMQ, and behind a host's own task, which has no time."""
     try:
         if ready != 0:
             heads = [*heads, *protocols.require(adapter, Browsing).heads(queue)]
     except ConfigurationError:
         return None
     oldest = [envelope_of(head) for head in heads if not head.delayed]
-    if None in oldest or (ready and not oldest and heads):
+    if None in oldest:
+        return None
+    if ready and heads and not oldest:  # the ready ones stand behind a host's tasks that are due later
         return None
     waits = [(_clock.now() - each.due_at).total_seconds() for each in oldest if each]
     return round(max([0, *waits]), 3)

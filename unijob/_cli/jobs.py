@@ -11,6 +11,7 @@ from unijob._admin import jobs as admin
 from unijob._admin.showing import UNKNOWN, span
 from unijob._admin.workers import workers as alive
 from unijob._cli.common import json_option, print_json, print_table, with_app
+from unijob._features.heartbeats.records import Beat, Running
 from unijob._worker.app import App
 
 
@@ -57,14 +58,7 @@ def workers(app: App, as_json: bool) -> None:
     names, now = app.adapters, _clock.now().timestamp()
     found = [each for each in alive() if each.backend in names or not app.backend]
     if as_json:
-        print_json(
-            [
-                {name: getattr(each, name) for name in ("host", "pid", "backend", "stock", "queues", "slots")}
-                | {"started_at": _moment(each.started), "last_heard": _moment(each.heard)}
-                | {"runs": [_with_its_start(msgspec.structs.asdict(run)) for run in each.runs]}
-                for each in found
-            ]
-        )
+        print_json([_worker_as_json(each) for each in found])
     elif found:
         rows = (
             [
@@ -87,5 +81,15 @@ def _moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
 
-def _with_its_start(run: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in run.items() if key != "began"} | {"started_at": _moment(run["began"])}
+def _worker_as_json(worker: Beat) -> dict[str, Any]:
+    item = {name: getattr(worker, name) for name in ("host", "pid", "backend", "stock", "queues", "slots")}
+    item["started_at"] = _moment(worker.started)
+    item["last_heard"] = _moment(worker.heard)
+    item["runs"] = [_run_as_json(run) for run in worker.runs]
+    return item
+
+
+def _run_as_json(run: Running) -> dict[str, Any]:
+    item = msgspec.structs.asdict(run)
+    item["started_at"] = _moment(item.pop("began"))
+    return item

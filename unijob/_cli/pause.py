@@ -45,5 +45,7 @@ def _change(change: Callable[..., None], verb: str, app: App, queues: Sequence[s
         with suppress(BrokerError):
             known.update(every_queue(adapter))
     for queue in queues:
-        is_known = any(fnmatchcase(each, queue) for each in known)
-        click.echo(f"{verb} {queue}." + ("" if is_known else f" No queue has that name yet.{suggestion(queue, known)}"))
+        if any(fnmatchcase(each, queue) for each in known):
+            click.echo(f"{verb} {queue}.")
+        else:
+            click.echo(f"{verb} {queue}. No queue has that name yet.{suggestion(queue, known)}")

@@ -49,7 +49,7 @@ def status(app: App, as_json: bool) -> None:
         if unused := admin.idle_pauses(found):
             click.echo(f"Also paused, though no queue has that name: {', '.join(unused)}.")
         if blocked != 0:
-            click.echo(f"Waiting for a limit or a rate, in the store: {'?' if blocked is None else blocked}.")
+            click.echo(f"Waiting for a limit or a rate, in the store: {UNKNOWN if blocked is None else blocked}.")
         if untaken:
             listed = ", ".join(f"{count:,} of {printable(job)}" for job, count in untaken.items())
             click.echo(f"In the outbox, and taken by no worker: {listed}. Start a worker of their application.")

@@ -40,6 +40,8 @@ S = TypeVar("S", bound=Survey)
 
 
 class Reading(Generic[S]):
+    """This repeats one survey when that is due, and keeps the latest."""
+
     def __init__(self, new_survey: Callable[[], S]) -> None:
         self._new_survey = new_survey
         self._idle = threading.Event()

@@ -47,6 +47,8 @@ class Receipt(msgspec.Struct, frozen=True):
 
 
 class Receipts:
+    """The receipts of one dashboard, by ticket."""
+
     def __init__(self) -> None:
         self._memory = MemoryStore()
 

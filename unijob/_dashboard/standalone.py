@@ -63,7 +63,7 @@ def with_token(
 
 def _serve_under(app: Flask, given: str) -> None:
     """Put a proxy's path before every link: the given one, or else the one that the proxy names in a header."""
-    given = "/" + given.strip("/") if given.strip("/") else ""
+    given = f"/{given.strip('/')}".rstrip("/")
     if not _PREFIX.fullmatch(given):
         raise ConfigurationError("--path-prefix takes a path of letters, digits, _, - and dots, such as /ops/jobs.")
     inner, routes = app.wsgi_app, app.url_map.bind("")
