@@ -22,6 +22,6 @@ nav:
   - Features that use the store: [store.md, limits.md, rates.md, debounce.md, cancelling.md, schedules.md, results.md, flows.md]
   - Running them: [workers.md, checking.md, status.md, failed.md, operating.md, dashboard.md, monitoring.md, metrics.md, encryption.md, deploying.md, reliability.md, troubleshooting.md]
   - Moving: [moving.md, bridge.md, bridge-dramatiq.md, bridge-huey.md, migrating.md, translating.md]
-  - Choosing: [compat_matrix.md, measurements.md, performance.md, probing.md]
+  - Choosing: [compat_matrix.md, measurements.md, performance.md, real-code.md, probing.md]
   - Looking up: [reference.md, cli.md, backends.md, envelope.md, CHANGELOG.md]
   - Working on unijob: [CONTRIBUTING.md, architecture.md, adapters.md]
