@@ -27,6 +27,7 @@ import bridged
 import ceilings
 import costs
 import outbox
+import postgresql
 import regenerate
 import report
 from pools import POOLS
@@ -241,6 +242,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--workers", action="store_true", help="jobs that wait, idle workers and importing")
     parser.add_argument("--bridge", action="store_true", help="the hosts' own tasks, bridged and native")
+    parser.add_argument("--postgresql", action="store_true", help="the PostgreSQL URL, beside Procrastinate")
     parser.add_argument("--costs", action="store_true", help="the outbox, and features together and at size")
     parser.add_argument("--features", action="store_true", help="rates and flows")
     parser.add_argument("--scale", action="store_true", help="the growth with the size of a backlog")
@@ -252,6 +254,7 @@ def main():
     sections = {
         "workers": partial(workers, rounds=given.rounds),
         "bridge": partial(bridges, rounds=given.rounds),
+        "postgresql": lambda lab: {"postgresql": {"Procrastinate, PostgreSQL": postgresql.measure(given.rounds)}},
         "costs": costs_of_features,
         "features": features,
         "scale": lambda lab: {"scale": scale(lab)},

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from support.servers import RabbitMQ, Redis
 
-OF_FEATURES = ["waiting", "ending", "outbox"]
+OF_FEATURES = ["waiting", "ending", "counting", "outbox"]
 MODULES = ["many_queues", *OF_FEATURES]
 
 

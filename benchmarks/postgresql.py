@@ -1,6 +1,5 @@
-"""Measures `procrastinate+postgresql://` beside Procrastinate used directly, on a private server. It only prints."""
+"""Measures `procrastinate+postgresql://` beside Procrastinate used directly, on a private server."""
 
-import argparse
 import itertools
 import json
 import os
@@ -11,7 +10,6 @@ from pathlib import Path
 
 import psycopg
 
-import report
 from pools import POOLS
 from support.servers import PostgreSQL
 
@@ -64,15 +62,3 @@ def measure(rounds):
                 sixteen = lab.trial(side, "throughput", pools[side]["drain_16"])
                 row[side].append(one | {"drain_16": sixteen["drain"], "single": singles[side]})
     return row
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    data = {"rows": {"Procrastinate, PostgreSQL": measure(parser.parse_args().rounds)}}
-    without_the_median = report.throughput(data).splitlines()[:3]
-    print(*without_the_median, "", report.pools(data), sep="\n")
-
-
-if __name__ == "__main__":
-    main()

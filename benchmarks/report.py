@@ -70,6 +70,13 @@ def bridged(data):
     return throughput({"rows": data["bridged"]}, ("single", "drain", "drain_16"))
 
 
+def postgresql(data):
+    if "postgresql" not in data:
+        return "This has not been measured yet.\n"
+    heading, rule, row, _median = throughput({"rows": data["postgresql"]}).splitlines()
+    return f"{heading}\n{rule}\n{row}\n"
+
+
 def bulk_and_idle(data):
     def line(title, row):
         ceiling, idle = data["ceilings"][row["broker"]], data["idle"][title]

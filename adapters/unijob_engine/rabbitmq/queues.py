@@ -36,12 +36,12 @@ log = logging.getLogger("unijob")
 
 _PERSISTENT = 2
 _ASKED_AT_ONCE = 100
-# How long to wait for a lock, in seconds. The directory is read in a moment, and a large failed set takes minutes.
+# How long to wait for a lock, in seconds. The directory is read in a moment, and a large retry takes minutes.
 _DIRECTORY_PATIENCE = 30.0
 _FAILED_SET_PATIENCE = 1800.0
 _COUNTING_PATIENCE = 2.0
 
-_REQUEUE_PATIENCE = 0.01  # seconds for each message
+_REQUEUE_PATIENCE = 0.001  # seconds for each message
 _UNLISTED = "That is of these queues: AMQP cannot list them. Name any other of the host's in configure(queues=[...])."
 
 CONSUMER_TIMEOUT_RISK = (
@@ -303,12 +303,12 @@ def _browse(connection: Connection, queue: str, visit: Callable[[bytes], bool]) 
                 try:
                     is_removed = visit(body)
                 except Exception:
-                    _put_back(channel, queue, held)
+                    _put_back(channel, held)
                     raise
                 if is_removed:
                     channel.basic_ack(tag)
                     held -= 1
-        _put_back(channel, queue, held)
+        _put_back(channel, held)
 
 
 def _batches(channel: Any, queue: str) -> Iterator[list[tuple[int, bytes]]]:
@@ -331,20 +331,12 @@ def _batches(channel: Any, queue: str) -> Iterator[list[tuple[int, bytes]]]:
         yield batch
 
 
-def _put_back(channel: Any, queue: str, held: int) -> None:
-    """Return the messages that the channel holds, and wait until the queue has them.
+def _put_back(channel: Any, held: int) -> None:
+    """Return the messages that the channel holds, by closing it. That is answered once the queue has them.
 
-    A queue answers a request for its size ahead of its other work, so the next reader could be told of too few.
+    With `basic_recover`, RabbitMQ's work grows with the square of their number, and the queue stalls for minutes.
     """
-
-    def size() -> int:
-        return int(channel.queue_declare(queue, passive=True).message_count)
-
-    expected = size() + held
-    patience = ANSWER_TIMEOUT + held * _REQUEUE_PATIENCE
-    give_up = time.monotonic() + patience  # somebody may have purged the queue
-    channel.connection.sock.settimeout(patience)  # a queue answers nothing while it takes many back
-    channel.basic_recover(requeue=True)
-    while size() < expected and time.monotonic() < give_up:
-        time.sleep(0.005)
-    channel.connection.sock.settimeout(ANSWER_TIMEOUT)
+    socket = channel.connection.sock
+    socket.settimeout(ANSWER_TIMEOUT + held * _REQUEUE_PATIENCE)
+    channel.close()
+    socket.settimeout(ANSWER_TIMEOUT)
