@@ -123,7 +123,8 @@ class _ProcessWatch:
     def look(self) -> str | None:
         """Returns why no job can start."""
         reason, now = self._supervisor.why_no_job_can_start(), time.monotonic()
-        if reason is None:
+        # A process that retires after each job may be ready only between two looks.
+        if reason is None or self._supervisor.last_lent_at > self._last_well:
             if self._complained_at is not None:
                 log.info("A job process is ready, and jobs can start.")
             self._last_well, self._complained_at = now, None

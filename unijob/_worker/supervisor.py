@@ -78,6 +78,7 @@ class Supervisor:
         self._serving: list[_Child] = []
         self._failed_starts = 0
         self._has_started = spare
+        self.last_lent_at = time.monotonic()
         self.waiting = 0
         """How many threads wait for a slot."""
         self.broken: ConfigurationError | None = None
@@ -125,6 +126,7 @@ class Supervisor:
                     slot = child.free.pop()
                     if self._retirement.max_jobs:
                         child.booked.add(slot)
+                    self.last_lent_at = time.monotonic()
                     return slot
                 else:
                     self._retire(child)
