@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -21,6 +22,9 @@ from pathlib import Path
 EXAMPLES = Path(__file__).resolve().parent
 PROGRAMS = Path(sys.executable).parent
 PATIENCE = 90  # seconds, for a crowded machine
+
+# A signal only sets this, since an exception could fall between a process's start and the note to kill it.
+interrupted = threading.Event()
 
 
 @dataclass
@@ -76,6 +80,8 @@ class Process:
         while not condition():
             if self.popen.poll() or time.monotonic() > give_up:
                 sys.exit(f"{self.name} did not do its part. Its log:\n{self.log.read_text()}")
+            if interrupted.is_set():
+                sys.exit(130)
             time.sleep(0.05)
 
 
@@ -163,14 +169,7 @@ def main(cleanup: ExitStack) -> None:
 
 
 if __name__ == "__main__":
-    endings = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    for number in endings:
-        signal.signal(number, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: interrupted.set())
     with ExitStack() as stack:
-        try:
-            main(stack)
-        except KeyboardInterrupt:
-            sys.exit(130)
-        finally:
-            for number in endings:  # a second Ctrl-C must not cut the clean-up short
-                signal.signal(number, signal.SIG_IGN)
+        main(stack)
