@@ -11,10 +11,12 @@ from pathlib import Path
 import psutil
 import pytest
 
+from support.examples import assert_shows
 from support.servers import Redis
 from unijob_contract.waiting import wait_for
 
 DEMO = Path(__file__).parents[2] / "examples/demo.py"
+README = Path(__file__).parents[2] / "README.md"
 
 
 @pytest.fixture
@@ -46,6 +48,9 @@ def test_each_backend_runs_the_same_jobs_and_one_refuses_an_option(scratch, redi
     assert cells(output, "retry") == ["on attempt 3"] * backends
     assert "UnsupportedOption: greet" in output
     assert list(scratch.iterdir()) == []
+    if redis:
+        [shown] = re.findall(r"\$ python3 run.py example\n(.*?)```", README.read_text(), re.DOTALL)
+        assert_shows(shown, output)
 
 
 def test_ctrl_c_leaves_no_process_and_no_file(scratch):

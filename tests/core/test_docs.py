@@ -10,6 +10,8 @@ from subprocess import PIPE, STDOUT
 
 import pytest
 
+from support.examples import assert_shows
+
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^```(python|sh|toml|text)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [
@@ -25,18 +27,6 @@ def run(command, folder):
     done = subprocess.run(command, cwd=folder, env=environment, stdout=PIPE, stderr=STDOUT, text=True, check=False)
     assert done.returncode == 0, done.stdout
     return done.stdout
-
-
-def assert_shows(shown, printed):
-    """Its lines come in that order. Ids, numbers with a unit and times may differ, and ... stands for anything."""
-
-    def general(text):
-        return " ".join(re.sub(r"[0-9a-f]{32}|[\d-]{10}[ T][\d:,]+|[\d.]+ ?s\b", "#", text).split())
-
-    lines = map(general, printed.splitlines())
-    for line in filter(lambda line: line not in ("", "..."), map(general, shown.splitlines())):
-        pattern = ".*".join(map(re.escape, line.split("...")))
-        assert any(re.fullmatch(pattern, each) for each in lines), f"{line!r} is not in:\n{printed}"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -56,7 +46,7 @@ def test_the_examples_run_and_print_what_the_page_shows(page, tmp_path, server, 
             file.write_text(code)
         elif language == "python":
             program += code
-    (tmp_path / "page.py").write_text("import tasks" if page.name == "README.md" else program)
+    (tmp_path / "page.py").write_text("import tasks, thumbs.jobs" if page.name == "README.md" else program)
     run([sys.executable, "page.py"], tmp_path)
 
 

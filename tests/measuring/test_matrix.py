@@ -77,7 +77,7 @@ def test_so_do_those_of_inline_and_thread(title):
 
 
 def test_the_pages_are_what_the_data_renders():
-    for page in [page for page in pages.PAGES if page.name != "README.md"]:
+    for page in pages.PAGES:
         assert page.read_text() == pages.rendered(tables.shipped(), page)
 
 
