@@ -80,13 +80,13 @@ class Run:
         self.mixer = import_module("mixing").Mixer(persist) if commits else None
 
     def storm(self):
-        events = [self.kill] * self.plan.kills
+        events = [self.kill] * (self.plan.kills - 1) + [self.kill_during_the_last_job]
         for number in range(self.plan.restarts if self.server else 0):
             events.insert((number + 1) * len(events) // (self.plan.restarts + 1), self.restart)
         for fault in (self.fill, self.refuse_writes, self.pause) if self.plan.faults else ():
             events.insert(self.chance.randrange(1, len(events)), fault)
         for step, event in enumerate(events):
-            for number in range(step, self.plan.jobs, len(events)):
+            for number in range(step, self.plan.jobs - 1, len(events)):
                 self.send(number)
             if self.commits:
                 self.send_with_features(step)
@@ -149,7 +149,21 @@ class Run:
         how, seen = self.chance.choice(["job", "main", "all"]), len(self.bench.journal())
         self.watch(6, until=lambda: len(self.bench.journal()) > seen)
         time.sleep(self.chance.uniform(0, 0.05))
-        job = self.bench.journal()[-1].pid if self.bench.journal() else None
+        self.strike(how, self.bench.journal()[-1].pid if self.bench.journal() else None)
+
+    def kill_during_the_last_job(self):
+        """The other jobs are so brief that every kill may fall between two of them. This one takes seconds."""
+        mark = str(self.plan.jobs - 1)
+        persist(partial(self.bench.send, "work", mark))
+
+        def processes():
+            return [entry.pid for entry in self.bench.journal() if entry.mark == mark]
+
+        self.watch(self.plan.window, until=processes)
+        self.strike("all", next(iter(processes()), None))
+
+    def strike(self, how, job):
+        """Kill the process with the id `job`, its worker's main process, or all of that worker's processes."""
         living = [worker for worker in self.bench.workers if worker.poll() is None]
         families = {worker: _family(worker.pid) for worker in living}
         worker = next((each for each in living if job in families[each]), living[0] if living else None)

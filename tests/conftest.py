@@ -24,6 +24,7 @@ SET_UPS = ["huey+sqlite", *ON_REDIS, *ON_RABBITMQ]
 ONE_FOR_EACH_BROKER = ["huey+sqlite", "rq+redis", "celery+amqp"]
 SERVERS = {"redis": Redis, "amqp": RabbitMQ, "postgresql": PostgreSQL, "sqs": SQS}
 ATTACHED = [f"attached-{name}" for name in SET_UPS]
+ON_THE_PATH = ["tests", "matrix", "tests/support/startup"]
 MONITORING = "test_monitoring.py"
 OLDEST_FROM_A_URL = {
     "test_a_job_runs_once_and_knows_its_run",
@@ -69,7 +70,7 @@ def runs_on_the_oldest(item):
 
 def pytest_configure(config):
     # For the processes that the tests start.
-    os.environ["PYTHONPATH"] = os.pathsep.join(str(config.rootpath / folder) for folder in ("tests", "matrix"))
+    os.environ["PYTHONPATH"] = os.pathsep.join(str(config.rootpath / folder) for folder in ON_THE_PATH)
     if MISSING and os.environ.get("CI"):
         raise pytest.UsageError(f"CI has to test every backend: {HOW_TO_GET}.")
 

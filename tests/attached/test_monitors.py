@@ -19,6 +19,11 @@ class ToAFile(sentry_sdk.Transport):
             with open(os.environ["TEST_JOURNAL"] + ".sentry", "a") as file:
                 file.write(json.dumps(event, default=str) + "\\n")
 
+# Left to itself, Sentry would import each of the many libraries that the tests have installed.
+sentry_sdk.integrations._AUTO_ENABLING_INTEGRATIONS[:] = [
+    name for name in sentry_sdk.integrations._AUTO_ENABLING_INTEGRATIONS
+    if name.split(".")[2] in ("celery", "dramatiq", "huey", "redis", "rq")
+]
 sentry_sdk.init("http://key@127.0.0.1/1", transport=ToAFile)
 sentry_sdk.set_tag("region", "north")
 

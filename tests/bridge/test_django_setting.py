@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+import sys
 from contextlib import closing, contextmanager
 
 import pytest
@@ -118,6 +119,7 @@ def test_rq_is_not_bridged(tmp_path):
 
 
 @pytest.mark.newest
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="pyproject.toml installs django-celery-beat only on 3.11")
 def test_database_schedules_results_and_sentry_work_as_before(tmp_path):
     project = Project(tmp_path, f"redis://127.0.0.1:{free_port()}", WITH_CELERYS_APPS)
     (tmp_path / "shop/tasks.py").write_text(CELERY_TASKS)

@@ -172,9 +172,11 @@ def test_an_idle_worker_on_redis_is_quiet_and_still_finds_a_job_that_rings_no_be
     with site.server.client() as client:
 
         def is_quiet():
-            before, began = client.info()["total_commands_processed"], time.monotonic()
+            """A read is one request. The count of commands would also have each one inside a script."""
+            before, began = client.info()["total_reads_processed"], time.monotonic()
             site.until(lambda: time.monotonic() > began + 3)
-            return client.info()["total_commands_processed"] - before - 1 <= 5 * 3
+            requests = client.info()["total_reads_processed"] - before - 1
+            return requests / (time.monotonic() - began) <= 5
 
         site.until(is_quiet, 15)
         monkeypatch.setattr(site.adapter, "_ringing", lambda queue: b"PING\r\n")  # as 0.2.0 sends

@@ -54,10 +54,8 @@ def test_a_thousand_on_one_key_hold_up_nothing_and_wait_off_the_broker(make_site
     site.wait("behind them all")
 
     report = site.report("status")
-    assert (report["blocked"], report["queues"]["default"]["ready"] + report["queues"]["default"]["delayed"]) == (
-        1000,
-        1,
-    )
+    counts = report["queues"]["default"]
+    assert (report["blocked"], counts["ready"], counts["delayed"]) == (1000, 0, 0)
     journal.open_gate()
     site.wait("999 done", seconds=100)
     assert [mark for mark in site.marks() if isinstance(mark, int)] == list(range(1000))

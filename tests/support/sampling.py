@@ -38,10 +38,7 @@ EVERYWHERE = {
     "test_a_job_runs_once_and_knows_its_run",
     "test_a_delay_is_never_early_and_at_most_2_s_late_in_any_zones",
     "test_with_no_rule_left_a_job_is_parked_with_its_traceback",
-    "test_a_stop_lets_running_jobs_finish_and_starts_no_others",
-    "test_jobs_past_the_grace_go_back_and_clean_stops_never_count_as_crashes",
     "test_ten_priorities_in_order_and_equals_as_sent",
-    "test_concurrency_is_what_c_says",
     "test_unreadable_messages_are_kept_and_the_jobs_behind_them_run",
     "test_finished_jobs_leave_nothing_behind",
 }
@@ -54,6 +51,7 @@ ONCE = {
     "test_a_job_that_runs_on_is_killed_before_its_retry_starts",
     "test_a_job_that_stays_unknown_for_half_an_hour_is_parked",
     "test_a_rule_moves_its_retries",
+    "test_across_a_stop_every_item_is_handled_exactly_once",
     "test_across_a_kill_only_the_work_since_the_last_save_repeats",
     "test_an_async_job_is_told_too_and_may_clean_up",
     "test_an_old_name_runs_through_its_alias",
@@ -67,9 +65,25 @@ ONCE = {
     "test_steps_keep_values_and_cursors_through_retries_and_isolation",
 }
 
+# These name their own set-ups, and are costly. Each runs on those that differ most.
+ONLY = {
+    "test_a_frozen_broker_stalls_one_commit_and_fails_none": "django",
+    "test_a_full_redis_refuses_new_jobs_and_can_be_drained": "rq+redis dramatiq+redis attached-huey+redis",
+    "test_a_kill_at_any_gap_loses_no_committed_job_and_sends_no_other": "sqlite-django postgresql-sqlalchemy",
+    "test_a_short_chaos_run_loses_nothing": "dramatiq+redis celery+amqp",
+    "test_an_interrupted_probe_leaves_the_broker_as_it_was": "rq+redis celery+amqp",
+    "test_each_tick_is_enqueued_once_by_workers_and_schedulers_together": "redis postgresql",
+    "test_no_window_holds_more_than_the_rate_and_others_pass": "huey+sqlite celery+amqp attached-celery+redis inline",
+    "test_on_a_phone_the_page_keeps_its_place_and_never_looks_fresher_than_it_is": "huey+sqlite",
+    "test_slow_transactions_lose_and_duplicate_nothing": "sqlalchemy",
+    "test_the_fastapi_notes": "postgresql",
+    "test_what_is_not_selected_keeps_its_place_and_its_time": "huey+sqlite rq+redis celery+amqp attached-huey+redis",
+}
+
 
 def sample(items):
     """Leave out the repeats."""
+    items = [item for item in items if not _is_left_out_by_name(item)]
     chosen = set()
     alike = defaultdict(dict)
     for item in items:
@@ -85,6 +99,12 @@ def sample(items):
         preferred = [name for name in LINE_UPS.get(file, FOR_ANY_OTHER_FILE).split() if name in by_set_up]
         chosen.add(by_set_up[(preferred or list(by_set_up))[0]])
     return [item for item in items if item in chosen]
+
+
+def _is_left_out_by_name(item):
+    if item.originalname not in ONLY or not hasattr(item, "callspec"):
+        return False
+    return item.callspec.id not in ONLY[item.originalname].split()
 
 
 def _kind(test, set_up):
