@@ -42,6 +42,8 @@ def pytest_addoption(parser):
 
 
 def pytest_ignore_collect(collection_path, config):
+    if config.option.oldest and collection_path.name == "operating":  # its conftest.py needs the dashboard's extra
+        return True
     if config.option.oldest and collection_path.name.startswith("test_"):
         wanted = (
             collection_path.parent.name in ("attached", "bridge", "unijob_contract")

@@ -198,6 +198,7 @@ def test_a_pipeline_that_is_half_done_moves_whole_and_comes_back(move):
     assert [entry.tenant for entry in move.entries(15) + move.entries(30)] == ["acme", None]
 
 
+@pytest.mark.newest  # the oldest environment has no django-dramatiq
 def test_django_dramatiq_needs_only_its_settings_changed(tmp_path):
     (tmp_path / "store").mkdir()
     for name, text in DJANGO.items():
