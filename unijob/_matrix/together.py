@@ -36,13 +36,14 @@ def together(bench: ProbeHarness) -> Result:
 
 def _puts_the_urgent_first(bench: ProbeHarness) -> bool:
     """The backlog is sent before the worker starts, since one job cannot hold a worker that runs several."""
-    for _ in range(_BACKLOG):
+    backlog = max(_BACKLOG, 10 * actions.threads())  # jobs that are taken at once may start in any order
+    for _ in range(backlog):
         bench.send("note", "backlog", priority=9)
     bench.send("note", "urgent", priority=0)
     bench.start()
     bench.expect("urgent")
-    bench.wait(lambda: len(bench.seen("backlog")) >= _BACKLOG, bench.patience)
-    return bench.marks().index("urgent") < _BACKLOG / 2
+    bench.wait(lambda: len(bench.seen("backlog")) >= backlog, bench.patience)
+    return bench.marks().index("urgent") < backlog / 2
 
 
 def _leaves_other_queues(bench: ProbeHarness) -> bool:
