@@ -21,6 +21,7 @@ from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from importlib import import_module
+from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
 
@@ -330,7 +331,7 @@ def main(one, views, **options):
 
     with progress("Chaos", len(to_measure)) as advance, ThreadPoolExecutor(7) as threads:
         rows = list(threads.map(row, pairs))
-    data = asdict(plan) | {"date": f"{datetime.now(UTC):%Y-%m-%d}", "rows": rows}
+    data = asdict(plan) | {"unijob": version("unijob"), "date": f"{datetime.now(UTC):%Y-%m-%d}", "rows": rows}
     file.write_text(json.dumps(data, indent=1) + "\n")
     render()
     if any(each["lost"] or each["stranded"] or each["rolled_back_but_run"] for each in rows if "URL" in each["view"]):

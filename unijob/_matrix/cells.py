@@ -145,9 +145,7 @@ def _rate(result: Result) -> str:
 def _coroutine(result: Result) -> str:
     if not result["ran"]:
         return "No"
-    if "timeout_stops" not in result:
-        return "Yes"
-    return "Yes, with a timeout" if result["timeout_stops"] else "Yes, with no timeout"
+    return "Yes" if result.get("timeout_stops", True) else "Yes, but no timeout stops it"
 
 
 def _monitors(result: Result) -> str:

@@ -178,7 +178,7 @@ _COMBINATIONS = (
 _CHAOS = (
     "Two workers run {jobs:,} jobs, of which a fifth are delayed and a fifth are retried. With -t 8, each worker's "
     "process runs eight jobs at once. Dead workers are replaced at once, and RQ alone runs its scheduler. "
-    "The seed was {seed}, and the date {date}."
+    "The run was of unijob {unijob}, on {date}, with the seed {seed}."
     "\n\n"
     "Meanwhile kill -9 strikes {kills} times: at a job's process, a worker's main process, or all of a worker. Each "
     "broker but SQLite is restarted {restarts} times, cleanly and by kill -9 in turn. For {fault_length:g} s each, "
