@@ -14,7 +14,8 @@ def throughput(data, measures=tuple(MEASURES)):
     def cell(row, measure):
         each = ratios(row, measure)
         rates = " / ".join(f"{rate(row, side, measure):,.0f}" for side in ("ours", "direct"))
-        return f"**{median(each):.2f}** ({min(each):.2f} to {max(each):.2f}); {rates}"
+        spread = f" ({min(each):.2f} to {max(each):.2f})" if len(each) > 1 else ""
+        return f"**{median(each):.2f}**{spread}; {rates}"
 
     rows = data["rows"]
     lines = [[title, *(cell(row, measure) for measure in measures)] for title, row in rows.items()]
