@@ -1,14 +1,12 @@
-"""`unijob.cancel`, and what the command and the dashboard say of it."""
+"""`unijob.cancel`."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import NamedTuple
 
-from unijob._adapter.base import Adapter
-from unijob._admin import detail, failed
+from unijob._admin import failed
 from unijob._config import registry
 from unijob._config.settings import settings
 from unijob._enqueue.aenqueue import to_thread
@@ -20,13 +18,6 @@ from unijob._serialization.envelope import JOB_ID
 from unijob.errors import BrokerError, InvalidArguments, MissingKey
 
 log = logging.getLogger("unijob")
-
-_ENDED = {
-    "succeeded": "has already succeeded",
-    "discarded": "was already discarded",
-    "cancelled": "was cancelled before",
-    "ended": "has already ended",
-}
 
 
 def cancel(id: str) -> None:
@@ -44,38 +35,7 @@ async def acancel(id: str) -> None:
     await to_thread(partial(cancel, id))
 
 
-class Cancellation(NamedTuple):
-    """What is known of a job that somebody has tried to cancel."""
-
-    text: str
-    took_effect: bool
-
-
-def cancel_and_tell(adapters: Mapping[str, Adapter], ids: Sequence[str]) -> list[Cancellation]:
-    """Cancel these jobs, and say what that meant for each. The search of the queues does not hold the cancel up."""
-    _require_ids(ids)
-    wanted = [detail.Detail(id) for id in ids]
-    detail.glance(wanted, adapters)
-    cancel_all(ids)
-    detail.search([each for each in wanted if each.state == "unknown"], adapters)
-    return [_cancellation_of(each) for each in wanted]
-
-
-def _cancellation_of(found: detail.Detail) -> Cancellation:
-    if found.state == "unknown":
-        places = " where unijob can search" if found.unsearched else ""
-        text = f"No job with the id {found.id} was found{places}. It will not start, if a job has that id."
-        return Cancellation(text, took_effect=False)
-    if found.state in _ENDED:
-        return Cancellation(f"{found.id} {_ENDED[found.state]}, so there was nothing to cancel.", took_effect=False)
-    if found.cancelled:
-        return Cancellation(f"{found.id} was cancelled before.", took_effect=False)
-    if found.state == "running":
-        return Cancellation(f"Cancelled {found.id}. Its run is told to stop.", took_effect=True)
-    return Cancellation(f"Cancelled {found.id}.", took_effect=True)
-
-
-def _require_ids(ids: Sequence[str]) -> None:
+def require_ids(ids: Sequence[str]) -> None:
     for id in ids:
         if not isinstance(id, str) or not JOB_ID.match(id):
             raise InvalidArguments("A job is cancelled by its id, as in sent.id: up to 64 letters, digits, _ and -.")
@@ -83,7 +43,7 @@ def _require_ids(ids: Sequence[str]) -> None:
 
 def cancel_all(ids: Sequence[str], pattern: str | None = None) -> None:
     """Cancel the jobs with these ids, and those that are enqueued so far and whose name matches `pattern`."""
-    _require_ids(ids)
+    require_ids(ids)
     store = settings().require_store("Cancelling")
     requests = Requests.of(store)
     if ids:

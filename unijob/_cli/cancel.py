@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import click
 
-from unijob._admin.cancel import cancel_all, cancel_and_tell
+from unijob._admin.cancel import cancel_all
+from unijob._admin.cancellations import cancel_and_tell
 from unijob._cli.common import require_a_shared_store, with_app
 from unijob._hooks.events import printable
 from unijob._worker.app import App

@@ -16,7 +16,7 @@ from werkzeug import Response
 from unijob._adapter.base import Adapter
 from unijob._adapter.protocols import offset
 from unijob._admin import failed, pause, schedules, status
-from unijob._admin.cancel import cancel_and_tell
+from unijob._admin.cancellations import cancel_and_tell
 from unijob._admin.showing import counted
 from unijob._dashboard import notices
 from unijob._dashboard.choices import FILTERS, adapters, failed_sets_in, filters_in, id_in, selection_in, tallies_in
