@@ -15,6 +15,8 @@ from unijob_contract.journal import marks
 from unijob_huey import HueyAdapter
 from unijob_rq import RQAdapter
 
+from .test_django_hosts import url  # noqa: F401
+
 
 def celery_app(**conf):
     app = Celery(set_as_current=False, broker=conf.pop("broker", "memory://"))
@@ -64,14 +66,6 @@ def test_an_app_that_is_attached_again_has_one_background_step():
 
 
 @pytest.fixture
-def url(server):
-    yield server("redis").url.removesuffix("0") + "2"
-    with server("redis").client() as client:
-        client.select(2)
-        client.flushdb()
-
-
-@pytest.fixture
 def own_jobs():
     """Other tests are not to know the queues of these jobs."""
     with runtime.isolated():
@@ -79,7 +73,7 @@ def own_jobs():
 
 
 @pytest.mark.parametrize("host", ["celery", "rq"])
-def test_an_optional_queue_is_used_only_where_the_host_has_named_it(url, own_jobs, host):
+def test_an_optional_queue_is_used_only_where_the_host_has_named_it(url, own_jobs, host):  # noqa: F811
     @unijob.job(name="thumbs.resize", queue="images", optional=["queue"])
     def resize(): ...
 
