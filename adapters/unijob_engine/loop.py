@@ -19,6 +19,7 @@ log = logging.getLogger("unijob")
 
 # A retired process can leave only once its slots are back, so a thread does not wait with one for longer.
 _WAIT_WITH_A_SLOT = 0.25
+_QUEUE_WITH_A_SLOT = 0.01  # behind the thread that waits, which may itself be short of a slot
 
 Read = Callable[[Delivery], str | None]
 """It gives the envelope in a backend's message, or None if nothing is left to run. It raises for a foreign message."""
@@ -86,7 +87,19 @@ class _Loop:
                     if not self._settle(reservation, delivery):
                         self._consumer.nack(delivery)
                         break
-                    delivery = self._consumer.ack(delivery, fetch=reservation.renew())
+                    has_a_slot = reservation.renew()
+                    delivery = self._consumer.ack(delivery, fetch=has_a_slot)
+                    if has_a_slot and not delivery:
+                        delivery = self._wait_with_this_slot()
+
+    def _wait_with_this_slot(self) -> Delivery | None:
+        """While messages keep coming, this spares a thread giving its slot back and taking it again."""
+        if not self._waiting.acquire(timeout=_QUEUE_WITH_A_SLOT):
+            return None
+        try:
+            return self._consumer.take(_WAIT_WITH_A_SLOT)
+        finally:
+            self._waiting.release()
 
     def _wait_for_a_slot_and_a_message(self) -> tuple[Reservation, Delivery] | None:
         """It gives None once the worker is stopping."""

@@ -1,12 +1,13 @@
 """py-amqp's private names."""
 
+import os
 import ssl
 from contextlib import nullcontext
 from typing import Any
 
 import amqp
 
-_READ_AHEAD = 8192
+_READ_AHEAD = 32_768
 _FRAME_OVERHEAD = 8  # its type, channel and size before the payload, and one byte after it
 
 
@@ -18,10 +19,29 @@ class _ContextTransport(amqp.transport.SSLTransport):  # type: ignore[misc]
 class BufferedTransport(amqp.transport.TCPTransport):  # type: ignore[misc]
     """py-amqp's own takes five system calls for each frame, and a message has three frames."""
 
+    _read_buffer: bytes
+
     def _setup_transport(self) -> None:
         super()._setup_transport()
         receive = self.sock.recv
         self._quick_recv = lambda least: receive(max(least, _READ_AHEAD))  # py-amqp keeps what it did not ask for
+
+    @property
+    def unread(self) -> bytes:
+        return self._read_buffer
+
+    def skip(self, count: int) -> None:
+        self._read_buffer = self._read_buffer[count:]
+
+    def fill(self) -> None:
+        """Take what the socket has, without waiting. The socket has a timeout, so its descriptor does not block."""
+        try:
+            data = os.read(self.sock.fileno(), _READ_AHEAD)
+        except BlockingIOError:
+            return
+        if not data:
+            raise ConnectionResetError("the broker has closed the connection")
+        self._read_buffer += data
 
     def has_a_frame(self) -> bool:
         """Whether a whole one has been read already, so that the socket shows nothing of it."""

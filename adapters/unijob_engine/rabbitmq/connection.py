@@ -20,6 +20,7 @@ import amqp
 from unijob._fork import PerProcess
 from unijob.adapter import BackendURL
 from unijob.errors import BrokerError
+from unijob_engine.rabbitmq import frames
 from unijob_engine.rabbitmq.address import Address
 from unijob_engine.rabbitmq.compat import BufferedTransport, ConnectionWithContext
 from unijob_engine.timeouts import ANSWER_TIMEOUT, CONNECT_TIMEOUT
@@ -76,6 +77,7 @@ class Connection:
 
     def open(self) -> None:
         self._connection.connect()
+        self._transport = self._connection.transport
         self.renew_channel()
 
     def renew_channel(self) -> None:
@@ -137,18 +139,44 @@ class Connection:
         other_ids = {message.properties.get("message_id") for _, message in others}
         return [(queue, message) for queue, message in published if message.properties["message_id"] not in other_ids]
 
+    def has_buffered(self) -> bool:
+        """Whether there is something to read that the socket does not show."""
+        if isinstance(self._transport, BufferedTransport):
+            return self._transport.has_a_frame()
+        return bool(self._connection.sock.pending())
+
     def read(self) -> bool:
         """Handle one thing that the broker has said, without waiting. Returns whether there was one."""
-        sock = self._connection.sock
-        transport = self._connection.transport
-        is_buffered = transport.has_a_frame() if isinstance(transport, BufferedTransport) else sock.pending()
-        if not (is_buffered or readable(sock.fileno(), 0)):
+        if not (self.has_buffered() or readable(self.fileno(), 0)):
             return False
         try:
             self._connection.drain_events(timeout=_MOMENT)  # with none, py-amqp spins on half a frame
         except TimeoutError:
             return False
         return True
+
+    def read_all(self, on_delivery: Callable[[frames.Received], None]) -> None:
+        """Handle all that the broker has said to a consumer, without waiting.
+
+        A delivery goes to `on_delivery`, or else to its consumer's callback.
+        """
+        transport = self._transport
+        if not isinstance(transport, BufferedTransport):
+            while self.read():
+                pass
+            return
+        transport.fill()
+        while unread := transport.unread:
+            found = frames.delivery_in(unread, self.channel)
+            if found and found[0].consumer_tag in self.channel.callbacks:
+                transport.skip(found[1])
+                self._connection.bytes_recv += 1  # any traffic counts as a heartbeat
+                on_delivery(found[0])
+            elif not self.read():
+                return
+
+    def ack(self, delivery_tag: int) -> None:
+        self._transport.write(frames.ack(self.channel.channel_id, delivery_tag))
 
     def beat(self) -> None:
         self._connection.heartbeat_tick()

@@ -48,7 +48,8 @@ class Redeliveries:
 
     def __init__(self, engine: RabbitMQEngine) -> None:
         self._engine = engine
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._runs: set[_TrackedRun] = set()
         self._closed = False
         self._thread = threading.Thread(target=self._keep_markers, name="unijob-markers", daemon=True)
@@ -57,7 +58,7 @@ class Redeliveries:
         self._thread.start()
 
     def stop(self) -> None:
-        with self._changed:
+        with self._lock:
             self._closed = True
             self._changed.notify_all()
         self._thread.join()
@@ -67,14 +68,14 @@ class Redeliveries:
     ) -> Answer:
         """`in_touch` tells whether the message's channel is still open."""
         run = _TrackedRun(payload)
-        with self._changed:
+        with self._lock:
             if not in_touch(delivery):
                 return Answer()  # RabbitMQ has it back
             self._runs.add(run)
         try:
             return self._execute(reservation, delivery, run)
         finally:
-            with self._changed:
+            with self._lock:
                 run.ended = True
                 if run.orphaned:
                     self._changed.notify_all()
@@ -83,17 +84,17 @@ class Redeliveries:
 
     def lost_touch(self) -> None:
         """The consumer's channel is gone, and every message that it held will be delivered again."""
-        with self._changed:
+        with self._lock:
             for run in self._runs:
                 run.orphaned = True
             self._changed.notify_all()
 
     def _execute(self, reservation: Reservation, delivery: Delivery, run: _TrackedRun) -> Answer:
         message = delivery.token
-        crashes = (message.headers or {}).get(_CRASHES)
+        crashes = message.header(_CRASHES)
         if not isinstance(crashes, int):
             crashes = 0
-        if message.delivery_info["redelivered"] and self._send_to_front(run.payload, timings.redelivery, crashes + 1):
+        if message.redelivered and self._send_to_front(run.payload, timings.redelivery, crashes + 1):
             return Answer()
         if crashes:
             marker = self._look_up(run)
@@ -158,16 +159,16 @@ class Redeliveries:
             if run.settled:
                 arguments = {"x-queue-type": "classic", "x-expires": _ENDED_KEPT_MS}
                 channel.queue_declare(ended, durable=True, auto_delete=False, arguments=arguments)
-            with self._changed:
+            with self._lock:
                 self._runs.remove(run)
             channel.queue_delete(running)
 
     def _orphans(self, *, wait: bool) -> list[_TrackedRun]:
-        with self._changed:
+        with self._lock:
             if wait:
                 self._changed.wait_for(lambda: self._closed or any(run.orphaned for run in self._runs))
             return [run for run in self._runs if run.orphaned]
 
     def _pause(self) -> None:
-        with self._changed:
+        with self._lock:
             self._changed.wait(_MARK_EVERY)
