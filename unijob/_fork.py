@@ -66,16 +66,25 @@ class ClosedAtFork:
     @contextmanager
     def using(self, timeout: float = -1) -> Iterator[None]:
         """Keep other threads and forks out. Raises TimeoutError."""
-        lock = self._lock.get()
-        if not lock.acquire(timeout=timeout):
-            raise TimeoutError("database is locked")
+        lock = self.acquire(timeout)
         try:
-            if self._pid != os.getpid():  # after a fork by C code, closing it first thing is the next best
-                self._pid = os.getpid()
-                self._close()
             yield
         finally:
             lock.release()
+
+    def acquire(self, timeout: float) -> "threading.RLock":
+        """Begin what `using` does, without the cost of a generator. Release the lock that this returns."""
+        lock = self._lock.get()
+        if not lock.acquire(timeout=timeout):
+            raise TimeoutError("database is locked")
+        if self._pid != os.getpid():  # after a fork by C code, closing it first thing is the next best
+            self._pid = os.getpid()
+            try:
+                self._close()
+            except BaseException:
+                lock.release()
+                raise
+        return lock
 
 
 class _Activity:

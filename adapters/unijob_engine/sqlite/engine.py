@@ -86,8 +86,12 @@ class SqliteEngine(Adapter):
                 delayed.append((self._name(envelope.queue), due, envelope.dumps().encode()))
             else:
                 ready.append(self._task(envelope))
+        push = task_table.PUSH_TO_FRONT if front else task_table.PUSH
+        if len(ready) == 1 and not delayed:
+            self._file.write(push, ready[0])
+            return
         with self._file.writing() as db:
-            db.executemany(task_table.PUSH_TO_FRONT if front else task_table.PUSH, ready)
+            db.executemany(push, ready)
             if delayed:
                 db.executemany("insert into unijob_delayed (queue, due, envelope) values (?, ?, ?)", delayed)
 

@@ -67,19 +67,36 @@ class SqliteFile:
         """`synced` is whether it is on the disk when it ends."""
         return self._transaction(_BEGIN_WRITING, synced)
 
+    def write(self, statement: str, values: Sequence[object]) -> None:
+        """Run one statement, which needs no transaction around it. It is on the disk when this returns."""
+        deadline = time.monotonic() + _PATIENCE
+        with self._translating:
+            lock = self._guard.acquire(_PATIENCE)
+            try:
+                _insist(self._connected(deadline, synced=True), [statement], deadline, values)
+            finally:
+                lock.release()
+
     @contextmanager
     def _transaction(self, begin: Sequence[str], synced: bool) -> Iterator[sqlite3.Connection]:
         deadline = time.monotonic() + _PATIENCE
-        with self._translating, self._guard.using(_PATIENCE):
-            if not self._connection:
-                self._connection, self._synced = self._open(deadline), True
-            connection = self._connection
-            if synced != self._synced:
-                connection.execute(f"pragma synchronous = {'full' if synced else 'normal'}")
-                self._synced = synced
-            _insist(connection, begin, deadline)
-            with connection:
-                yield connection
+        with self._translating:
+            lock = self._guard.acquire(_PATIENCE)
+            try:
+                connection = self._connected(deadline, synced=synced)
+                _insist(connection, begin, deadline)
+                with connection:
+                    yield connection
+            finally:
+                lock.release()
+
+    def _connected(self, deadline: float, *, synced: bool) -> sqlite3.Connection:
+        if not self._connection:
+            self._connection, self._synced = self._open(deadline), True
+        if synced != self._synced:
+            self._connection.execute(f"pragma synchronous = {'full' if synced else 'normal'}")
+            self._synced = synced
+        return self._connection
 
     def _open(self, deadline: float) -> sqlite3.Connection:
         connection = sqlite3.connect(self.path, timeout=_BUSY_TIMEOUT, isolation_level=None, check_same_thread=False)
@@ -107,12 +124,14 @@ def url_of(path: Path) -> str:
     return f"sqlite:///{quote(str(path.absolute()))}"
 
 
-def _insist(connection: sqlite3.Connection, statements: Sequence[str], deadline: float) -> None:
+def _insist(
+    connection: sqlite3.Connection, statements: Sequence[str], deadline: float, values: Sequence[object] = ()
+) -> None:
     """Run the statements, and again from the first for as long as another process has the file locked."""
     while True:
         try:
             for statement in statements:
-                connection.execute(statement)
+                connection.execute(statement, values)
             return
         except sqlite3.OperationalError as error:
             connection.rollback()
