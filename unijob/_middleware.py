@@ -7,7 +7,7 @@ before the retry is sent; and a job is admitted at its commit, not at the call.
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from unijob._adapter.base import Adapter
@@ -18,6 +18,7 @@ from unijob._job.run import Report
 from unijob._runtime import runtime
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Parked
+from unijob.store.base import Store
 
 
 @dataclass(slots=True)
@@ -44,6 +45,7 @@ class Execution:
     envelope: Envelope
     """The one that runs. A middleware may replace it before it proceeds."""
     adapter: Adapter
+    store: Store | None
     follow_ups: list[Envelope] = field(default_factory=list)
     """Messages to send, with the same care as a retry, before this one is acknowledged."""
     started: bool = False
@@ -78,6 +80,9 @@ class Middleware:
     option: str | None = None
     """The option that it provides. It is called only for the jobs that have it."""
 
+    always = False
+    """Whether it stands around every run, wherever there is a store."""
+
     checks_start = False
     """Whether its `around_run` only decides if the job may start now, and so can be asked again after a wait."""
 
@@ -106,10 +111,6 @@ class Middleware:
 
     def before_start(self, execution: Execution) -> None:
         """Hears that every middleware has let the job through, and that its run begins now."""
-
-    def around_task(self, envelope: Envelope, adapter: Adapter, proceed: Callable[[], Outcome]) -> Outcome:
-        """Stands around the run of a bridged task, in the job's own process."""
-        return proceed()
 
     def progress_writer(self, job: Declaration, envelope: Envelope) -> Callable[[Report], None] | None:
         """What stores the reports of a run. It is asked for, and called, in the job's own process."""
@@ -165,14 +166,42 @@ def middleware_for(options: Options) -> Sequence[Middleware]:
     return [each for each in installed() if each.option in options.features]
 
 
-def middleware_around_run(options: Options, envelope: Envelope) -> Sequence[Middleware]:
-    features = options.features
-    return [each for each in installed() if each.option in features or each.applies_to(envelope)]
+class Stack:
+    """The middleware of one run, the innermost first. Each step has only those that do something at it."""
+
+    def __init__(self, inside_out: Sequence[Middleware]) -> None:
+        self.around_run = [each for each in inside_out if type(each).around_run is not Middleware.around_run]
+        self.before_start = [each for each in inside_out if type(each).before_start is not Middleware.before_start]
+        self.amend = [each for each in inside_out if type(each).amend is not Middleware.amend]
+        self.after_run = [each for each in inside_out if type(each).after_run is not Middleware.after_run]
+        self.after_store = [each for each in inside_out if type(each).after_store is not Middleware.after_store]
+
+
+def stack_for(execution: Execution) -> Stack:
+    """Few jobs differ in their middleware, so each stack is built once."""
+    everything = tuple(installed())
+    applying = [each for each in _going_by_the_envelope(everything) if each.applies_to(execution.envelope)]
+    return _stack(everything, execution.job.options.features, execution.store is not None, *applying)
+
+
+@lru_cache(1)
+def _going_by_the_envelope(everything: tuple[Middleware, ...]) -> list[Middleware]:
+    return [each for each in everything if type(each).applies_to is not Middleware.applies_to]
+
+
+@lru_cache(256)
+def _stack(
+    everything: tuple[Middleware, ...], features: frozenset[str], has_a_store: bool, *applying: Middleware
+) -> Stack:
+    chosen = [
+        each for each in everything if (each.always and has_a_store) or each.option in features or each in applying
+    ]
+    return Stack(chosen[::-1])
 
 
 def check_again(execution: Execution, proceed: Callable[[], Outcome]) -> Outcome:
     """Proceed unless the job has been paused, cancelled or the like while it waited."""
-    for middleware in reversed(middleware_around_run(execution.job.options, execution.envelope)):
+    for middleware in stack_for(execution).around_run:
         if middleware.checks_start:
             proceed = partial(middleware.around_run, execution, proceed)
     return proceed()

@@ -10,6 +10,8 @@ from datetime import datetime
 from enum import Enum, auto
 from typing import Any, Protocol, TypeVar
 
+from msgspec import Struct
+
 from unijob._adapter.base import Adapter
 from unijob._adapter.tasks import NativeSchedule
 from unijob._adapter.waiting import Native
@@ -42,13 +44,12 @@ class HostTask:
     """A sentence for each way in which it behaves differently on the bridge."""
 
 
-@dataclass(kw_only=True, slots=True)
-class TaskMessage:
+class TaskMessage(Struct, kw_only=True):
     """One message of the host's, whole, with what its broker would have made of it."""
 
     name: str
     id: str
-    content: bytes = field(repr=False)
+    content: bytes
     """JSON. Only the bridge reads it."""
     queue: str = DEFAULT_QUEUE
     priority: int = DEFAULT_PRIORITY
@@ -58,6 +59,12 @@ class TaskMessage:
     expires: datetime | None = None
     timeout: float | None = None
     attempt: int = 1
+
+    def __repr__(self) -> str:
+        return f"TaskMessage(name={self.name!r}, id={self.id!r})"
+
+    def __rich_repr__(self) -> list[tuple[str, object]]:
+        return [("name", self.name), ("id", self.id)]
 
 
 class Ending(Enum):
@@ -74,8 +81,7 @@ class Ending(Enum):
     """Its function was not called, since a storage of the host's is down. It is tried again soon."""
 
 
-@dataclass(frozen=True, slots=True)
-class TaskResult:
+class TaskResult(Struct, frozen=True):
     ending: Ending
     value: object = None
     error: BaseException | None = None
@@ -111,8 +117,8 @@ class TaskRun(Protocol):
     redelivered: bool
     """Whether an earlier run of this message was cut off."""
 
-    def own_code(self) -> AbstractContextManager[None]:
-        """Call the task's function inside this. There, a send that fails raises.
+    def call_own_code(self, function: Callable[[], T]) -> T:
+        """Call the task's function through this. There, a send that fails raises.
 
         Any other send of the run continues it, like a retry or a callback. If that fails, it is made again before
         the run is acknowledged.

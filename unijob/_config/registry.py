@@ -14,6 +14,7 @@ from unijob._config.settings import Settings, is_glob, settings
 from unijob._job import checks
 from unijob._job.identity import Identity
 from unijob._job.options import Options
+from unijob._job.outcome import Outcome
 from unijob._runtime import runtime
 from unijob._serialization.arguments import ArgumentCodec
 from unijob._serialization.envelope import DEFAULT_QUEUE, Envelope
@@ -25,6 +26,8 @@ class Declaration:
 
     bridge: Bridge | None = None
     """For a host's own task, this is the bridge that carries it."""
+    taken_over = False
+    """Whether it is such a task, and a job has its name. That job has the overrides, and is handed the message."""
 
     def __init__(self, name: str, function: Callable[..., Any], declared: Options, origin: str) -> None:
         self.name = name
@@ -58,6 +61,10 @@ class Declaration:
         """Say why it cannot run on that backend at all, whatever the options of a call."""
         return ()
 
+    def around_run(self, envelope: Envelope, adapter: Adapter, proceed: Callable[[], Outcome]) -> Outcome:
+        """Stand around the run of a bridged task, in the job's own process."""
+        return proceed()
+
     def changes(self) -> Sequence[str]:
         """Give a sentence for each way in which a bridged task differs from what its host's worker did."""
         return ()
@@ -67,6 +74,7 @@ class HostsTasks(Protocol):
     """The jobs that stand for the tasks of one bridged host."""
 
     bridge: Bridge
+    loaded: bool
 
     def load(self) -> None: ...
 
@@ -142,12 +150,14 @@ def users_jobs() -> list[Declaration]:
 
 def find(name: str) -> Declaration | None:
     """Find the job that has this name or alias, or else the bridged task."""
-    if job := find_job(name):
+    known = runtime[Registry]
+    if job := known.jobs.get(name):
         return job
-    for tasks in bridges():
-        if task := tasks.find(name):
+    for tasks in known.bridged.values():  # before the aliases, since those take a search through every job
+        task = tasks.find(name)
+        if task and not task.taken_over:
             return task
-    return None
+    return find_job(name)
 
 
 def find_job(name: str) -> Declaration | None:
@@ -160,14 +170,17 @@ def find_job(name: str) -> Declaration | None:
 
 def job_of(envelope: Envelope) -> Declaration | None:
     """Find what a worker runs for this message. A job's arguments and a host's message cannot stand for each other."""
-    if not envelope.bridge:
-        job = find_job(envelope.job)
-        if job:
-            return job
-    load_for_workers()
-    tasks = bridge_named(envelope.bridge)
     if envelope.bridge:
+        known = runtime[Registry]
+        tasks = known.bridged.get(envelope.bridge)
+        if known.workers_imports or not (tasks and tasks.loaded):
+            load_for_workers()
+            tasks = known.bridged.get(envelope.bridge)
         return tasks.find(envelope.job) if tasks else None
+    job = find_job(envelope.job)
+    if job:
+        return job
+    load_for_workers()
     return find_job(envelope.job)
 
 

@@ -58,6 +58,10 @@ class Settings:
         return self.given
 
     @property
+    def has_a_backend(self) -> bool:
+        return self.backend is not None or self.chosen is not None or bool(self.backends)
+
+    @property
     def in_a_test(self) -> bool:
         """Whether a test's queue stands in for every backend, and for the store."""
         return isinstance(runtime[Config].overridden, Adapter)
@@ -93,6 +97,13 @@ class Settings:
         if self.store is not None:
             return factory.from_url(self.store, self.queue_prefix)
         return None if self.backends else factory.implied_by(self.adapter, self.queue_prefix)
+
+    def store_if_any(self) -> Store | None:
+        """For what works without a store too. One that is wrongly configured is left to those who need it."""
+        try:
+            return self.opened_store
+        except ConfigurationError:
+            return None
 
     def require_store(self, who: str) -> Store:
         if not self.opened_store:

@@ -76,11 +76,11 @@ class Prepared(Struct, frozen=True, eq=False):
             timeout=self.timeout,
             arguments=self.arguments,
             context=self.context,
+            **self.fields,
         )
-        if not (self.fields or self.expires):
-            return envelope
-        expires_at = self._expiry(now, due=envelope.run_at or now)
-        return envelope.replace(**self.fields, expires_at=expires_at).versioned()
+        if self.expires:
+            envelope = envelope.replace(expires_at=self._expiry(now, due=envelope.run_at or now))
+        return envelope.versioned() if self.fields or self.expires else envelope
 
     def _expiry(self, now: datetime, due: datetime) -> datetime | None:
         """A duration counts from when the job may first start, which is after its delay and its debounce."""
@@ -101,8 +101,21 @@ def prepare(
     """Check and encode a call. If `carried` is given, it stands in for the caller's context."""
     registry.require_current(job)
     arguments = job.codec.encode(args, kwargs, settings().max_size)
+    return prepare_encoded(job, using, args, kwargs, arguments, carried, incomplete=takes_previous(arguments))
+
+
+def prepare_encoded(
+    job: Declaration,
+    using: Mapping[str, Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    arguments: Raw,
+    carried: Raw | None,
+    *,
+    incomplete: bool = False,
+) -> Prepared:
+    """Do the rest of `prepare`, for a call whose `arguments` are encoded already."""
     options = job.options
-    incomplete = takes_previous(arguments)
     queue = using.get("queue", options.queue)
     priority = using.get("priority", options.priority)
     try:
@@ -111,7 +124,7 @@ def prepare(
         if callable(priority):
             priority = _computed("priority", registry.compute(priority, job, args, kwargs), checks.priority)
         fields: dict[str, Any] = {}
-        if not incomplete:  # otherwise a worker computes them, once it has all the arguments
+        if options.features and not incomplete:  # otherwise a worker computes them, once it has all the arguments
             for middleware in middleware_for(options):
                 fields |= middleware.fields(job, args, kwargs)
     except InvalidOption as error:

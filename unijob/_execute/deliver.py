@@ -13,6 +13,7 @@ from unijob._execute.deadline import Watchdog
 from unijob._execute.execute import Runner, execute
 from unijob._execute.perform import run
 from unijob._execute.programs import Programs, kill_programs_of
+from unijob._hooks import monitors
 from unijob._hooks.flushing import flush_soon
 from unijob._job.outcome import Outcome
 from unijob._job.run import Stopping, never
@@ -82,6 +83,7 @@ def _run_here(
     stopping: Stopping, watchdog: Watchdog | None, job: Declaration, envelope: Envelope, adapter: Adapter
 ) -> Outcome:
     """A job that has passed its middleware runs even if a stop has come since, as it now counts as begun."""
+    monitors.name_the_span(job.name)
     programs = Programs(envelope.id)
 
     def on_timeout() -> None:

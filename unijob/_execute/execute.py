@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 from unijob import _clock
@@ -19,7 +19,7 @@ from unijob._hooks.events import emit, printable, title
 from unijob._job.options import Options
 from unijob._job.outcome import Outcome
 from unijob._job.run import never
-from unijob._middleware import Execution, Middleware, check_again, handler_for, middleware_around_run
+from unijob._middleware import Execution, Stack, check_again, handler_for, stack_for
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.parked import Parked
 from unijob.errors import MissingKey, SendRefused, UnreadableMessage
@@ -69,45 +69,46 @@ def settle(
 ) -> Outcome:
     """Run a job that is due, store what follows from that, and tell hooks and listeners."""
     began, job = time.monotonic(), registry.job_of(envelope)
+    current = settings()
     try:
-        envelope = settings().keys.open(envelope)
+        envelope = current.keys.open(envelope)
         outcome = rules.before_run(job, envelope, adapter)
     except MissingKey as error:
         outcome = Outcome.of("parked", envelope, error.with_traceback(None))
 
     job = job or Declaration(envelope.job, never, Options(), "")  # it does not run, but its flow has to hear of it
-    execution = Execution(job, envelope, envelope, adapter, redelivered=redelivered)
-    inside_out = middleware_around_run(job.options, envelope)[::-1]
+    execution = Execution(job, envelope, envelope, adapter, current.store_if_any(), redelivered=redelivered)
+    stack = stack_for(execution)
     if outcome is None and starts:
-        proceed: Callable[[], Outcome] = partial(_start, runner, execution, inside_out)
+        proceed: Callable[[], Outcome] = partial(_start, runner, execution, stack)
         if job.options.features:  # those wait for the store, or for their turn
             proceed = partial(check_again, execution, proceed)
-        for middleware in inside_out:
+        for middleware in stack.around_run:
             proceed = partial(middleware.around_run, execution, proceed)
         outcome = proceed()
     elif outcome is None:
         outcome = runner(job, envelope, adapter)
     duration = time.monotonic() - began
 
-    outcome = _conclude(execution, outcome, inside_out, hold)
+    outcome = _conclude(execution, outcome, stack, hold)
     emit(outcome.kind, outcome.envelope, outcome.error, duration)
     report_failure(outcome, adapter)
     return outcome
 
 
-def _start(runner: Runner, execution: Execution, around: Sequence[Middleware]) -> Outcome:
-    for middleware in around:
+def _start(runner: Runner, execution: Execution, stack: Stack) -> Outcome:
+    for middleware in stack.before_start:
         middleware.before_start(execution)
     execution.started = True
     emit("started", execution.envelope)
     return runner(execution.job, execution.envelope, execution.adapter)
 
 
-def _conclude(execution: Execution, outcome: Outcome, around: Sequence[Middleware], hold: Hold) -> Outcome:
+def _conclude(execution: Execution, outcome: Outcome, stack: Stack, hold: Hold) -> Outcome:
     """Let the middleware amend the outcome and hear of it, and store it. Returns the one that stands."""
-    for middleware in around:
+    for middleware in stack.amend:
         outcome = middleware.amend(execution, outcome)
-    for middleware in around:
+    for middleware in stack.after_run:
         middleware.after_run(execution, outcome)
     if outcome.unsettled:
         return outcome
@@ -117,8 +118,8 @@ def _conclude(execution: Execution, outcome: Outcome, around: Sequence[Middlewar
         except NotSettled as error:
             return Outcome.given_back(execution.delivered, str(error))
         except SendRefused as refused:  # the job cannot run again, which its result and its flow have to hear
-            return _conclude(execution, Outcome.of("parked", outcome.envelope, refused), around, hold)
-    for middleware in around:
+            return _conclude(execution, Outcome.of("parked", outcome.envelope, refused), stack, hold)
+    for middleware in stack.after_store:
         middleware.after_store(execution, outcome)
     return outcome
 

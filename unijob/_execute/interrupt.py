@@ -40,11 +40,12 @@ class Interrupt:
         """The thread that is inside the job's own code. Whoever pops it decides whether the error is raised there."""
 
     def __enter__(self) -> Self:
-        _runs.get().add(self)
+        self._runs = _runs.get()
+        self._runs.add(self)
         return self
 
     def __exit__(self, *error: object) -> None:
-        _runs.get().discard(self)
+        self._runs.discard(self)
 
     def call(self, function: Callable[[], T]) -> T:
         """Call `function`, and raise JobCancelled in it at a request."""

@@ -33,6 +33,9 @@ def current_directory() -> str | None:
 
 
 def return_to(directory: str | None) -> None:
-    if directory and current_directory() != directory:
-        with suppress(OSError):
-            os.chdir(directory)
+    if not directory:
+        return
+    try:  # noqa: SIM105 (`suppress` is slower, and this runs for every job)
+        os.chdir(directory)
+    except OSError:
+        pass

@@ -27,7 +27,7 @@ from unijob._hooks import context, monitors
 from unijob._hooks.hooks import hooks_for, worker_hooks
 from unijob._job.outcome import Outcome
 from unijob._job.run import Run, Stopping, never, running
-from unijob._middleware import middleware_around_run, middleware_for
+from unijob._middleware import middleware_for
 from unijob._serialization.envelope import Envelope
 from unijob._serialization.loaded import LoadedArguments
 from unijob._serialization.values import NotLoaded
@@ -48,10 +48,7 @@ def run(
     """`on_timeout` is called, from any thread, just before `JobTimeout` is raised in the job."""
     if not envelope.bridge:
         return _run(job, envelope, adapter, stopping, watchdog, on_timeout)
-    proceed: Callable[[], Outcome] = partial(_run, job, envelope, adapter, stopping, watchdog, on_timeout)
-    for middleware in reversed(middleware_around_run(job.options, envelope)):
-        proceed = partial(middleware.around_task, envelope, adapter, proceed)
-    return proceed()
+    return job.around_run(envelope, adapter, partial(_run, job, envelope, adapter, stopping, watchdog, on_timeout))
 
 
 def _run(
@@ -70,7 +67,8 @@ def _run(
     steps = StepLog(job, envelope, stopping)
     arguments = LoadedArguments(job.codec, envelope.arguments)
     this = Run.of(job.name, envelope, adapter, stopping, arguments)
-    if reporter := _reporter(job, envelope):
+    reporter = _reporter(job, envelope) if job.options.features else None
+    if reporter:
         this = structs.replace(this, _report=reporter)
     directory = scopes = None
     if not this.inline:  # inline, those are the caller's
@@ -80,7 +78,10 @@ def _run(
     call = Call(job, arguments, interrupt, timeout, watchdog, on_timeout)
     try:
         with interrupt:
-            value = context.fresh().run(_perform_watched, job, this, call, steps, scopes)
+            if scopes:
+                value = context.fresh().run(_perform_watched, job, this, call, steps, scopes)
+            else:
+                value = context.fresh().run(_perform, job, this, call, steps)
     except BaseException as error:
         if interrupt.requested:
             return Outcome("cancelled", envelope)
@@ -99,11 +100,7 @@ def _reporter(job: Declaration, envelope: Envelope) -> Reporter | None:
     return None
 
 
-def _perform_watched(
-    job: Declaration, this: Run, call: Call, steps: StepLog, scopes: monitors.SentryScopes | None
-) -> object:
-    if scopes is None:
-        return _perform(job, this, call, steps)
+def _perform_watched(job: Declaration, this: Run, call: Call, steps: StepLog, scopes: monitors.SentryScopes) -> object:
     with scopes.entered():
         return _perform(job, this, call, steps)
 

@@ -20,8 +20,7 @@ from unijob._fork import PerProcess, between_forks
 from unijob._job.outcome import Outcome
 from unijob._middleware import Execution, Middleware, Role
 from unijob._runtime import runtime
-from unijob._serialization.envelope import Envelope
-from unijob.errors import ConfigurationError, StoreError
+from unijob.errors import StoreError
 from unijob.store.base import Store
 from unijob.store.memory import MemoryStore
 
@@ -64,10 +63,7 @@ class View(ABC):
     @classmethod
     def current(cls) -> Self | None:
         """This is None without a store, and then nobody can have written to one."""
-        try:
-            store = settings().opened_store
-        except ConfigurationError:
-            return None
+        store = settings().store_if_any()
         return cls.of(store) if store else None
 
     @abstractmethod
@@ -174,16 +170,13 @@ V = TypeVar("V", bound=View)
 class ViewMiddleware(Middleware, Generic[V]):
     """Decides by a view whether a job may start. Until that has been read, none may."""
 
+    always = True
     checks_start = True
     view: type[V]
 
-    def applies_to(self, envelope: Envelope) -> bool:
-        return True
-
     def around_run(self, execution: Execution, proceed: Callable[[], Outcome]) -> Outcome:
-        view = self.view.current()
-        if not view:
-            return proceed()
+        assert execution.store
+        view = self.view.of(execution.store)
         view.look()
         reason = view.why_unknown()
         if reason and not execution.adapter.in_caller:  # an inline job is new, so nothing is stored about it
@@ -199,7 +192,11 @@ class ViewMiddleware(Middleware, Generic[V]):
         if not view:
             return queues
         view.look()
-        return queues if view.known else ()
+        return self.unpaused_in(view, queues) if view.known else ()
+
+    def unpaused_in(self, view: V, queues: Sequence[str]) -> Sequence[str]:
+        """This is `unpaused`, with a view that has been read."""
+        return queues
 
     def why_not_ready(self) -> str | None:
         view = self.view.current()

@@ -23,6 +23,7 @@ from unijob.errors import ConfigurationError
 log = logging.getLogger("unijob")
 
 _NO_CLASSES = AnnotatedClasses()
+_NOTHING_TO_RESTORE = nullcontext()
 
 
 @dataclass(frozen=True)
@@ -241,7 +242,7 @@ def fresh() -> Context:
 
 def restored(envelope: Envelope) -> AbstractContextManager[None]:
     """Inside a `fresh` context, put the envelope's values in place."""
-    return _restored(envelope) if _carried() else nullcontext()
+    return _restored(envelope) if _carried() else _NOTHING_TO_RESTORE
 
 
 @contextmanager

@@ -43,12 +43,16 @@ class SentryScopes:
             yield
 
 
-def watch(job: str, envelope: Envelope) -> SentryScopes | None:
-    """Name the backend's span after the job that is about to run. Enter the result around the run."""
+def name_the_span(job: str) -> None:
+    """Name a stock worker's span after the job that is about to run."""
     if trace := sys.modules.get("opentelemetry.trace"):
         span = trace.get_current_span()
         if "unijob.run" in getattr(span, "name", ""):
             span.update_name(span.name.replace("unijob.run", job))
+
+
+def watch(job: str, envelope: Envelope) -> SentryScopes | None:
+    """Enter the result around the run."""
     sdk = _sentry()
     return SentryScopes(sdk, job, envelope) if sdk else None
 

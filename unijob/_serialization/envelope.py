@@ -108,10 +108,12 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, fo
     def versioned(self) -> Envelope:
         """With the lowest format version that can carry it."""
         if self.bridge:
-            return self.replace(v=3)
-        if self.expires_at or self.debounce_key or self.flow:
-            return self.replace(v=2)
-        return self.replace(v=VERSION)
+            version = 3
+        elif self.expires_at or self.debounce_key or self.flow:
+            version = 2
+        else:
+            version = VERSION
+        return msgspec.structs.replace(self, v=version)
 
     def begun(self) -> Envelope:
         """As it is sent on once its first run has begun, whatever cut that off. It no longer expires."""

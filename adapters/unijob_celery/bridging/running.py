@@ -147,11 +147,12 @@ def _wrap_the_body(task: Any) -> None:
 
 def _call_body(task_run: TaskRun, request: Any, stored: StoredMessage, body: Callable[[], Any]) -> Any:
     soft_limit = _soft_limit(request)
-    with task_run.own_code():
+
+    def call() -> Any:
         if task_run.taken_over:
             ties = native.ties(_fields(request))
-            call = Native(name=request.type, id=request.id, args=request.args, kwargs=request.kwargs, ties=ties)
-            return task_run.run_as_job(call, stored.dumps())
+            as_job = Native(name=request.type, id=request.id, args=request.args, kwargs=request.kwargs, ties=ties)
+            return task_run.run_as_job(as_job, stored.dumps())
         if not soft_limit:
             return body()
         began = time.monotonic()
@@ -160,6 +161,8 @@ def _call_body(task_run: TaskRun, request: Any, stored: StoredMessage, body: Cal
         finally:
             if time.monotonic() - began >= soft_limit:
                 request.on_timeout(True, soft_limit)
+
+    return task_run.call_own_code(call)
 
 
 def tell(app: Celery, stored: StoredMessage, stop: Stop, error: Failure | None) -> None:

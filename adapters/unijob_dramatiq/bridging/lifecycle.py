@@ -45,7 +45,12 @@ class Lifecycle:
     def is_notified(self, message: Any) -> bool:
         """Whether the message has `notify_shutdown`."""
         actor = self._broker.actors.get(message.actor_name)
-        return actor is not None and any(each.should_notify(actor, message) for each in self._notifiers())
+        if actor is None:
+            return False
+        for middleware in self._broker.middleware:
+            if isinstance(middleware, ShutdownNotifications) and middleware.should_notify(actor, message):
+                return True
+        return False
 
     @contextmanager
     def notifying(self, is_stopping: Callable[[], bool]) -> Iterator[None]:
@@ -69,11 +74,9 @@ class Lifecycle:
         with self._lock:
             if not self._has_notified:
                 self._has_notified = True
-                for each in self._notifiers():
-                    each.before_worker_shutdown(self._broker, self._worker)
-
-    def _notifiers(self) -> list[Any]:
-        return [each for each in self._broker.middleware if isinstance(each, ShutdownNotifications)]
+                for middleware in self._broker.middleware:
+                    if isinstance(middleware, ShutdownNotifications):
+                        self._call(middleware, "before_worker_shutdown", self._worker)
 
     def _boot(self) -> None:
         with self._lock:

@@ -70,12 +70,12 @@ class DramatiqBridge(Bridge):
 
     def run(self, content: bytes, run: TaskRun) -> TaskResult:
         self._lifecycle.boot_this_thread()
-        message = running.as_delivered(_read(content, revived=run.revived))
+        message = _read(content, revived=run.revived)
         if not self._lifecycle.is_notified(message):
-            return running.run(self.broker, message, run)
+            return running.run(self.broker, running.as_delivered(message), run)
         job_run = unijob.current()
         with self._lifecycle.notifying(lambda: job_run.stopping):
-            return running.run(self.broker, message, run)
+            return running.run(self.broker, running.as_delivered(message), run)
 
     def tell(self, content: bytes, stop: Stop, error: Failure | None) -> None:
         try:

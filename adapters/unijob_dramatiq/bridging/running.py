@@ -61,8 +61,7 @@ def _process(broker: Broker, message: Any, body: Callable[[], object], task_run:
         broker.emit_before("process_message", message)
         value = None
         if not message.failed:
-            with task_run.own_code():
-                value = body()
+            value = task_run.call_own_code(body)
         broker.emit_after("process_message", message, result=value)
     except SkipMessage as skip:
         if message.failed:  # such as by its max_age

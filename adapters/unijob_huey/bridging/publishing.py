@@ -21,6 +21,7 @@ class _Serialized(bytes):
     """A message that knows its task, so that it need not be read again."""
 
     task: Any
+    name: str
 
 
 def intercept(huey: Huey, bridging: Bridging) -> None:
@@ -31,10 +32,11 @@ def intercept(huey: Huey, bridging: Bridging) -> None:
     serialize, create, read_periodic = huey.serialize_task, huey.create_storage, huey.read_periodic
 
     def serialize_task(task: Any) -> bytes:
-        if _is_native(huey, task):
+        name = name_of(huey, task)
+        if _is_native(huey, name):
             return bytes(serialize(task))
         data = _Serialized(serialize(task))
-        data.task = task
+        data.task, data.name = task, name
         return data
 
     huey.serialize_task = serialize_task
@@ -42,11 +44,11 @@ def intercept(huey: Huey, bridging: Bridging) -> None:
     huey.create_storage = lambda: _diverted(huey, create())
     _diverted(huey, huey.storage)
     # A consumer that is still up would send each tick a second time.
-    huey.read_periodic = lambda now: [task for task in read_periodic(now) if _is_native(huey, task)]
+    huey.read_periodic = lambda now: [task for task in read_periodic(now) if _is_native(huey, name_of(huey, task))]
 
 
-def _is_native(huey: Huey, task: Any) -> bool:
-    name = name_of(huey, task)  # TASK is a job, on its way to this Huey's attached adapter
+def _is_native(huey: Huey, name: str) -> bool:
+    """`TASK` is a job, on its way to this Huey's attached adapter."""
     return bool(huey.immediate or name == TASK or huey.unijob_bridging.is_native(name))
 
 
@@ -79,7 +81,7 @@ def _send(huey: Huey, data: _Serialized) -> StoredTask:
         whole = structs.replace(earlier, data=whole.data, due=whole.due, expires=whole.expires)
         attempt = earlier_attempt + 1
         task.unijob_resent = True
-    huey.unijob_bridging.send(describe(name_of(huey, task), task, whole, attempt), task.args, task.kwargs)
+    huey.unijob_bridging.send(describe(data.name, task, whole, attempt), task.args, task.kwargs)
     return whole
 
 

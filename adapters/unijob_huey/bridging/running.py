@@ -1,7 +1,6 @@
 """Running a bridged message with `Huey.execute`, and telling Huey of the ends that it misses."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, NoReturn
@@ -29,11 +28,12 @@ def task_in(huey: Huey, whole: StoredTask, *, revived: bool = False) -> Any:
 
 
 def _deserialize(huey: Huey, data: bytes) -> Any:
-    with suppress(HueyException):
+    try:
         return huey.deserialize_task(data)
-    for name in job_names():  # the message may name a task that has been removed for a job
-        if not compat.task_class(huey, name):
-            native.stand_in(huey, name, lambda task: None)
+    except HueyException:  # the message may name a task that has been removed for a job
+        for name in job_names():
+            if not compat.task_class(huey, name):
+                native.stand_in(huey, name, lambda task: None)
     return huey.deserialize_task(data)
 
 
@@ -66,8 +66,7 @@ def run(huey: Huey, whole: StoredTask, task_run: TaskRun) -> TaskResult:
     def execute() -> object:
         nonlocal began
         began = True
-        with task_run.own_code():
-            return body()
+        return task_run.call_own_code(body)
 
     task.execute = execute
     try:

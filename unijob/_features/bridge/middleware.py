@@ -3,13 +3,12 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 
 from msgspec import structs
 
-from unijob._adapter.base import Adapter
 from unijob._adapter.bridge import Stop
 from unijob._config import registry
-from unijob._execute import job_process
 from unijob._features.base import best_effort, later, store_for, waiting_for_the_store
 from unijob._features.bridge import running, starts
 from unijob._features.bridge.content import content_of
@@ -72,28 +71,20 @@ class Bridged(Middleware):
             running.redelivered.reset(token)
 
     def before_start(self, execution: Execution) -> None:
-        requests = Requests.current()
+        if not execution.store:
+            return
+        requests = Requests.of(execution.store)
         revocation = revocation_of(execution.envelope.id)
-        if requests and requests.has(revocation):
+        if requests.has(revocation):
             with best_effort("noted as revoked"):
                 requests.met(revocation)
             raise _Revoked
         if store := _store_of_starts(execution):
             starts.claim(store, execution.delivered)
 
-    def around_task(self, envelope: Envelope, adapter: Adapter, proceed: Callable[[], Outcome]) -> Outcome:
-        if not adapter.in_process:  # a test or a web process must not be set up as a worker
-            job_process.enter()
-        tasks = registry.bridge_named(envelope.bridge)
-        task = tasks.find(envelope.job) if tasks else None
-        run = RunningTask(envelope, adapter, taken_over=isinstance(task, BridgedTask) and task.taken_over)
-        with run.watching():
-            outcome = proceed()
-        return run.conclude(outcome)
-
     def amend(self, execution: Execution, outcome: Outcome) -> Outcome:
         task = execution.job
-        if outcome.host_knows and outcome.runs_again:
+        if outcome.host_knows and (outcome.kind == "succeeded" or outcome.runs_again):
             return outcome
         if isinstance(task, BridgedTask) and task.at_most_once and outcome.runs_again:
             if outcome.never_began and not (execution.started and _needs_a_store(execution)):
@@ -135,9 +126,9 @@ class _Revoked(Exception):
 
 def _needs_a_store(execution: Execution) -> bool:
     """Whether the task must never start twice, on a backend that counts no runs that were cut off."""
-    task = execution.job
-    counts_them = execution.redelivered is None or execution.adapter.in_process
-    return isinstance(task, BridgedTask) and task.at_most_once and not counts_them
+    if execution.redelivered is None or execution.adapter.in_process:  # those count them
+        return False
+    return isinstance(execution.job, BridgedTask) and execution.job.at_most_once
 
 
 def _store_of_starts(execution: Execution) -> Store | None:
@@ -155,8 +146,6 @@ def _tell_the_host(execution: Execution, outcome: Outcome) -> Outcome:
     """See to it that the host knows of a task's end, and note whether a parked one can be retried."""
     envelope = outcome.envelope
     tasks = registry.bridge_named(envelope.bridge)
-    if outcome.kind == "succeeded" and outcome.host_knows:
-        return outcome
     if not tasks or envelope.sealed:  # this process cannot read the message
         return outcome
     telling = RunningTask(envelope, execution.adapter)
@@ -165,8 +154,8 @@ def _tell_the_host(execution: Execution, outcome: Outcome) -> Outcome:
         if outcome.kind == "parked":
             outcome = structs.replace(outcome, envelope=envelope.replace(no_retry=tasks.bridge.why_no_retry(content)))
         if not outcome.host_knows:
-            with telling.watching():  # an errback, or the callback of a chord that this end completes
-                tasks.bridge.tell(content, _stop(execution, outcome), outcome.error)
+            # It may send an errback, or the callback of a chord that this end completes.
+            telling.watch(partial(tasks.bridge.tell, content, _stop(execution, outcome), outcome.error))
     except Exception as error:  # such as a result backend that is down
         log.warning("The host of %s[%s] has not heard of its end. %s", envelope.job, envelope.id, Failure.of(error))
         if outcome.kind != "parked" and not execution.started and not execution.adapter.in_caller:

@@ -1,7 +1,6 @@
 """One run of a bridged task, in the process that runs it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -50,11 +49,10 @@ class RunningTask:
         """Why something that continues the run could not even become a job. The run is parked in its place."""
         self._adapter = adapter
 
-    @contextmanager
-    def own_code(self) -> Iterator[None]:
+    def call_own_code(self, function: Callable[[], T]) -> T:
         earlier, self.in_own_code = self.in_own_code, True
         try:
-            yield
+            return function()
         finally:
             self.in_own_code = earlier
 
@@ -88,12 +86,11 @@ class RunningTask:
             again = again.replace(arguments=as_arguments(self.requeued_as))
         return later(again, timings.store_retry) if self.ending is Ending.POSTPONED else again
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """What the host sends inside this is a part of the run."""
+    def watch(self, function: Callable[[], T]) -> T:
+        """Call `function`. What the host sends meanwhile is a part of the run."""
         token = current.set(self)
         try:
-            yield
+            return function()
         finally:
             current.reset(token)
 

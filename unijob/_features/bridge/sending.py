@@ -15,15 +15,14 @@ from unijob.errors import ConfigurationError, EnqueueError
 
 def is_sent_natively(tasks: BridgedTasks, name: str) -> bool:
     """Whether the host can send this task to its own broker, as if there were no bridge."""
-    current = settings()
-    if current.chosen is None and not current.backends:
+    if not settings().has_a_backend:
         raise ConfigurationError(
             "Tasks are bridged, and no backend is configured for them. Call unijob.configure(...), or set UNIJOB_URL."
         )
     run = running.current.get()
     if run and (not run.in_own_code or name == run.envelope.job):
         return False  # it may continue the run, so it has to be watched on a native route too
-    return tasks.is_all_native(name)
+    return tasks.for_sending(name).is_all_native
 
 
 def send_task(tasks: BridgedTasks, message: TaskMessage, arguments: Arguments) -> None:

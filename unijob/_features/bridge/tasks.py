@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from hashlib import sha256
 from typing import Any
 
-from msgspec import Raw
+from msgspec import Raw, structs
 
 from unijob._adapter.base import Adapter
 from unijob._adapter.bridge import Bridge, HostTask, TaskMessage
@@ -18,15 +18,17 @@ from unijob._config import registry
 from unijob._config.registry import Declaration, Registry
 from unijob._config.settings import Settings, settings
 from unijob._enqueue.enqueue import enqueue
-from unijob._enqueue.prepared import Prepared, prepare
+from unijob._enqueue.prepared import Prepared, prepare_encoded
 from unijob._enqueue.routing import backend_for
+from unijob._execute import job_process
 from unijob._features.base import store_for
 from unijob._features.bridge.content import as_arguments, content_of
-from unijob._features.bridge.running import run_task
+from unijob._features.bridge.running import RunningTask, run_task
 from unijob._features.schedules.declaring import HostSchedule, declare
 from unijob._features.schedules.triggers import covering
 from unijob._job import checks
 from unijob._job.options import Options
+from unijob._job.outcome import Outcome
 from unijob._runtime import runtime
 from unijob._serialization.arguments import ArgumentCodec
 from unijob._serialization.envelope import ABSENT, DEFAULT_PRIORITY, JOB_ID, Envelope
@@ -34,8 +36,6 @@ from unijob._serialization.parked import Parked
 from unijob.errors import BrokerError, ConfigurationError, UnsupportedOption
 
 Arguments = tuple[Sequence[Any], dict[str, Any]]
-
-_NO_ARGUMENTS = Raw(b"[[],{}]")
 
 
 def job_id(task_id: str) -> str:
@@ -50,9 +50,6 @@ class _MessageCodec(ArgumentCodec):
         super().__init__(task.name, task.function)
         self._bridge = bridge
 
-    def encode(self, args: Sequence[Any], kwargs: dict[str, Any], max_size: int) -> Raw:
-        return _NO_ARGUMENTS  # the host has encoded them
-
     def decode(self, encoded: Raw) -> tuple[list[Any], dict[str, Any]]:
         args, kwargs = self._bridge.arguments(content_of(encoded))
         return list(args), kwargs
@@ -62,6 +59,8 @@ class _MessageCodec(ArgumentCodec):
 
 
 class BridgedTask(Declaration):
+    """It is made anew when the settings change, so what follows from those is worked out once."""
+
     def __init__(self, bridge: Bridge, task: HostTask, *, taken_over: bool = False) -> None:
         timeout = timedelta(seconds=task.timeout) if task.timeout else None
         declared = Options(queue=task.queue, priority=task.priority, timeout=timeout, after_commit=False)
@@ -70,17 +69,21 @@ class BridgedTask(Declaration):
         self.bridge: Bridge = bridge
         self.task = task
         self.taken_over = taken_over
-        """Whether a job has its name. That job has the overrides, and this only hands it the message."""
+        self.at_most_once = task.at_most_once and not taken_over
+        self._overridden = () if taken_over else settings().overridden_options(task.name)
+        self._can_run_on: set[Adapter] = set()
 
-    @property
+    @cached_property
     def options(self) -> Options:
         if self.taken_over:
             return Options(after_commit=False, backend=registry.options_of(self.name).backend)
         return super().options
 
-    @property
-    def at_most_once(self) -> bool:
-        return self.task.at_most_once and not self.taken_over
+    @cached_property
+    def is_all_native(self) -> bool:
+        """Whether every call of it is routed to the host's own broker. Ask only once a backend is configured."""
+        backend = self.options.backend
+        return isinstance(backend, str) and self.bridge.is_own(settings().named(backend))
 
     def prepare(self, message: TaskMessage, arguments: Arguments) -> Prepared:
         """The message gives each option that no override does. No value is carried, since the host carried none."""
@@ -92,23 +95,33 @@ class BridgedTask(Declaration):
             "expires": message.expires,
             "timeout": timedelta(seconds=message.timeout) if message.timeout else self.declared.timeout,
         }
-        overridden = () if self.taken_over else settings().overridden_options(self.name)
-        for option in overridden:
+        for option in self._overridden:
             using.pop(option, None)
-        prepared = prepare(self, using, *arguments, carried=ABSENT)
-        prepared = prepared.replace(
-            id=job_id(message.id),
-            arguments=as_arguments(message.content),
-            fields={**prepared.fields, "bridge": self.bridge.name, "attempt": message.attempt},
-        )
-        if message.has_priority or prepared.priority == DEFAULT_PRIORITY or "priority" in overridden:
+        prepared = prepare_encoded(self, using, *arguments, as_arguments(message.content), ABSENT)
+        fields = {**prepared.fields, "bridge": self.bridge.name, "attempt": message.attempt}
+        prepared = structs.replace(prepared, id=job_id(message.id), fields=fields)
+        if message.has_priority or prepared.priority == DEFAULT_PRIORITY or "priority" in self._overridden:
             return prepared
         adapter = settings().named(backend_for(prepared.envelope(), self.options))
         return (
             prepared if adapter.capabilities(prepared.queue).priority else prepared.replace(priority=DEFAULT_PRIORITY)
         )
 
-    def refusals(self, adapter: Adapter) -> Iterator[Exception]:
+    def around_run(self, envelope: Envelope, adapter: Adapter, proceed: Callable[[], Outcome]) -> Outcome:
+        if not adapter.in_process:  # a test or a web process must not be set up as a worker
+            job_process.enter()
+        run = RunningTask(envelope, adapter, taken_over=self.taken_over)
+        return run.conclude(run.watch(proceed))
+
+    def refusals(self, adapter: Adapter) -> Sequence[Exception]:
+        if adapter in self._can_run_on:
+            return ()
+        found = list(self._find_refusals(adapter))
+        if not found:
+            self._can_run_on.add(adapter)
+        return found
+
+    def _find_refusals(self, adapter: Adapter) -> Iterator[Exception]:
         if isinstance(adapter, _OwnBroker) or self.bridge.is_own(adapter):
             return
         options = self.options
@@ -142,14 +155,14 @@ class BridgedTasks:
 
     def __init__(self, bridge: Bridge) -> None:
         self.bridge = bridge
-        self._loaded = False
+        self.loaded = False
         self._declared: dict[str, tuple[Settings, int, BridgedTask]] = {}
         """Each with the settings and the number of jobs under which it was found. Either may give its name to a job."""
 
     def load(self) -> None:
-        if not self._loaded:
+        if not self.loaded:
             self.bridge.load()
-            self._loaded = True
+            self.loaded = True
             self._declared.clear()
             runtime[Registry].named_queues = None
             self._declare_schedules()
@@ -159,29 +172,23 @@ class BridgedTasks:
         for schedule in self.bridge.schedules():
             timetable = covering(schedule.times, schedule.timezone)
             ever_comes = timetable.after(time.time()) < math.inf  # 30 February does not
-            if ever_comes and not self.is_all_native(schedule.task):
+            is_native = settings().has_a_backend and self.for_sending(schedule.task).is_all_native
+            if ever_comes and not is_native:
                 declare(HostSchedule(schedule.name, schedule.task, timetable, partial(self._send_tick, schedule.task)))
 
     def _send_tick(self, name: str, id: str, tick: float | None) -> Envelope | None:
         message = self.bridge.tick(name, id, None if tick is None else datetime.fromtimestamp(tick, UTC))
         return enqueue(self.for_sending(name).prepare(message, ((), {}))) if message else None
 
-    def is_all_native(self, name: str) -> bool:
-        """Whether every call of a task is routed to the host's own broker."""
-        current = settings()
-        backend = self.for_sending(name).options.backend
-        is_configured = current.chosen is not None or bool(current.backends)
-        return is_configured and isinstance(backend, str) and self.bridge.is_own(current.named(backend))
-
     def all(self) -> list[Declaration]:
         """The list is empty until they are loaded, since a process that only sends has no need to list them."""
-        if not self._loaded:
+        if not self.loaded:
             return []
         found = map(self.find, self.bridge.task_names())
         return [task for task in found if task and not task.taken_over]
 
     def queues(self) -> Iterable[str]:
-        return self.bridge.queues() if self._loaded else ()
+        return self.bridge.queues() if self.loaded else ()
 
     def find(self, name: str) -> BridgedTask | None:
         current, jobs = settings(), runtime[Registry].jobs

@@ -14,15 +14,17 @@ class BloomFilter:
 
     def __init__(self) -> None:
         self._bits = bytearray()  # allocated for the first id, since most processes never get one
+        self.is_empty = True
 
     def add(self, id: str) -> None:
-        if not self._bits:
+        if self.is_empty:
             self._bits = bytearray(_BYTES)
+            self.is_empty = False
         for byte, mask in _places(id):
             self._bits[byte] |= mask
 
     def __contains__(self, id: str) -> bool:
-        return bool(self._bits) and all(self._bits[byte] & mask for byte, mask in _places(id))
+        return not self.is_empty and all(self._bits[byte] & mask for byte, mask in _places(id))
 
 
 def _places(id: str) -> Iterator[tuple[int, int]]:

@@ -1,7 +1,6 @@
 """Keeping a cancelled job from starting, and stopping one that runs."""
 
 from collections.abc import Callable
-from contextlib import suppress
 
 from unijob._adapter.base import Adapter
 from unijob._execute.interrupt import runs
@@ -36,9 +35,8 @@ class Cancel(ViewMiddleware[Requests]):
         """Any end of a cancelled job but success is `cancelled`, a kill included."""
         if outcome.kind == "blocked" or outcome.unsettled or outcome.repeated:
             return outcome
-        requests = Requests.current()
-        if not requests:
-            return outcome
+        assert execution.store
+        requests = Requests.of(execution.store)
         if outcome.kind != "succeeded":
             requests.look()
         if not _known_to_cover(requests, execution.envelope):
@@ -74,9 +72,10 @@ def stop_cancelled_runs() -> None:
 
 def _known_to_cover(requests: Requests, envelope: Envelope) -> bool:
     """This is for a job that has started. In doubt it goes on, and is checked again before its next run."""
-    with suppress(StoreError):
+    try:
         return requests.cover(envelope)
-    return False
+    except StoreError:
+        return False
 
 
 _watcher = PerProcess(lambda: Periodic("Stopping cancelled jobs", stop_cancelled_runs, _WATCH_EVERY).start())

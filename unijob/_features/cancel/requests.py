@@ -75,6 +75,8 @@ class Requests(View):
 
     def cover(self, envelope: Envelope) -> bool:
         """Whether the job is cancelled, by the last reading. Raises `StoreError` if only the store can tell."""
+        if self._ids.is_empty and not self._globs:  # as it mostly is
+            return False
         for target in _targets(envelope.id, envelope.flow):
             if self.has(target):
                 return True

@@ -15,10 +15,9 @@ from unijob._features.base import backend_name
 from unijob._features.heartbeats.records import Beat, Heartbeats, Running
 from unijob._job.outcome import Outcome
 from unijob._middleware import Execution, Middleware, Role
-from unijob._serialization.envelope import Envelope
 from unijob._threads import Periodic
 from unijob._timings import timings
-from unijob.errors import ConfigurationError, StoreError
+from unijob.errors import StoreError
 from unijob.store.base import Store
 
 _LOOK_EVERY = 0.5
@@ -29,18 +28,16 @@ _SUCCEEDED, _FAILED = 0, 1  # their places in a pulse's counts
 
 
 class Heartbeat(Middleware):
-    def applies_to(self, envelope: Envelope) -> bool:
-        return True
+    always = True
 
     def __init__(self) -> None:
         self._pulse: _Pulse | None = None
 
     def around_run(self, execution: Execution, proceed: Callable[[], Outcome]) -> Outcome:
         pulse = self._pulse
-        if not pulse or pulse.pid != os.getpid():  # this is a new process of a stock worker's pool
-            store = _store_for(execution.adapter)
-            if store:
-                self._pulse = _Pulse(store, execution.adapter, None, pulse)
+        is_new_process = not pulse or pulse.pid != os.getpid()  # such as one of a stock worker's pool
+        if is_new_process and execution.store and not execution.adapter.in_process:
+            self._pulse = _Pulse(execution.store, execution.adapter, None, pulse)
         return proceed()
 
     def after_run(self, execution: Execution, outcome: Outcome) -> None:
@@ -54,7 +51,7 @@ class Heartbeat(Middleware):
 
     @contextmanager
     def in_worker(self, role: Role) -> Iterator[None]:
-        store = _store_for(role.adapter) if role.adapter else None
+        store = settings().store_if_any() if role.adapter and not role.adapter.in_process else None
         if not (role.adapter and store):
             yield
             return
@@ -149,10 +146,3 @@ class _Pulse:
 def _shared_counts() -> memoryview:
     """Return two 64-bit integers that a forked child shares with this process."""
     return memoryview(mmap.mmap(-1, 16)).cast("q")
-
-
-def _store_for(adapter: Adapter) -> Store | None:
-    try:
-        return None if adapter.in_process else settings().opened_store
-    except ConfigurationError:
-        return None

@@ -46,10 +46,8 @@ class Pause(ViewMiddleware[Pauses]):
         finally:
             _let_through.reset(token)
 
-    def unpaused(self, queues: Sequence[str]) -> Sequence[str]:
-        queues = super().unpaused(queues)
-        pauses = Pauses.current()
-        return pauses.unpaused(queues) if pauses else queues
+    def unpaused_in(self, view: Pauses, queues: Sequence[str]) -> Sequence[str]:
+        return view.unpaused(queues)
 
     def in_worker(self, role: Role) -> AbstractContextManager[object]:
         running = ExitStack()
