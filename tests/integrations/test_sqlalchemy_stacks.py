@@ -1,6 +1,8 @@
 """SQLAlchemy as Flask, SQLModel, MariaDB and applications with tenants use it."""
 
 import asyncio
+import subprocess
+import sys
 from contextvars import ContextVar
 
 import flask
@@ -239,3 +241,44 @@ def test_mariadb_in_autocommit_mode_drops_no_job_and_a_transaction_has_its_outbo
             assert adapter.sent == [flushed, unflushed]
             each.dispose()
         engine.dispose()
+
+
+MIGRATED_SHOP = """
+import sqlalchemy as sql
+import unijob
+from unijob.contrib.sqlalchemy import install
+
+unijob.configure("huey+sqlite:///jobs.db", store="sqlite:///shop.db")
+engine, metadata = sql.create_engine("sqlite:///shop.db"), sql.MetaData()
+sql.Table("orders", metadata, sql.Column("id", sql.Integer, primary_key=True))
+install(engine)
+"""
+
+ALEMBICS_ENV = """
+from alembic import context
+from shop import engine, metadata
+
+with engine.connect() as connection:
+    context.configure(connection=connection, target_metadata=metadata)
+    context.run_migrations()
+"""
+
+
+def test_alembic_drops_neither_the_outbox_nor_the_store(tmp_path):
+    def python(*arguments):
+        subprocess.run([sys.executable, *arguments], cwd=tmp_path, check=True, capture_output=True)
+
+    (tmp_path / "shop.py").write_text(MIGRATED_SHOP)
+    python("-c", "import shop, unijob; unijob.pause('mail')")
+    engine = create_engine(f"sqlite:///{tmp_path}/shop.db")
+    Table("obsolete", MetaData(), Column("id", Integer, index=True)).create(engine)
+    python("-m", "alembic", "init", "migrations")
+    (tmp_path / "migrations/env.py").write_text(ALEMBICS_ENV)
+    python("-m", "alembic", "revision", "--autogenerate")
+
+    (revision,) = (tmp_path / "migrations/versions").glob("*.py")
+    assert {"unijob_outbox", "unijob_store"} <= set(inspect(engine).get_table_names())
+    assert "unijob" not in revision.read_text()
+    assert "op.create_table('orders'" in revision.read_text()
+    assert "op.drop_table('obsolete')" in revision.read_text()
+    engine.dispose()

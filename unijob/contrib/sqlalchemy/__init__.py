@@ -14,7 +14,7 @@ from unijob._hooks.hooks import around_perform
 from unijob._hooks.plain_calls import PlainCalls
 from unijob._runtime import runtime
 from unijob._serialization.registered import register_type
-from unijob.contrib.sqlalchemy import flask, records, sessions, transactions
+from unijob.contrib.sqlalchemy import flask, migrations, records, sessions, transactions
 from unijob.contrib.sqlalchemy.installations import Installation, Installations
 from unijob.contrib.sqlalchemy.outbox import Databases, table_in
 from unijob.contrib.sqlalchemy.sessions import async_session, session
@@ -30,6 +30,7 @@ def install(maker: Any, *, name: str = "default", outbox: bool = True, metadata:
     `Session(engine)`. Give each further one a `name`, which is stored with its records. `outbox=False` is for a
     replica. With `metadata`, the outbox's table is left to your migrations.
     """
+    migrations.keep_our_tables()
     source = maker.session if flask.is_extension(maker) else maker
     source = getattr(source, "session_factory", source)  # a scoped_session
     installed = runtime[Installations].by_name
