@@ -159,6 +159,16 @@ def test_what_stays_behind_with_celerys_worker_is_named(make):
     assert "nightly" in registry.known_queues()
 
 
+def test_a_backend_without_a_store_is_named(own_hooks):
+    celery_shop.make(broker_url="redis://nowhere.invalid", result_backend="cache+memory://")
+    bridge = registry.bridge_named("celery").bridge
+    unijob.configure("dramatiq+amqp://nowhere.invalid", store="redis://nowhere.invalid")
+    assert bridge.notes() == []
+    unijob.configure("dramatiq+amqp://nowhere.invalid")
+    (note,) = bridge.notes()
+    assert note.startswith("Without a store, Celery's revoke")
+
+
 def test_only_a_limit_that_is_given_refuses_a_large_message(shop):
     shop.size.delay("x" * 2_000_000)
     unijob.configure(max_size=1024 * 1024)

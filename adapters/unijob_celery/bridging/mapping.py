@@ -1,7 +1,7 @@
 """Celery's tasks, settings and worker in the bridge's terms."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
@@ -9,7 +9,9 @@ from urllib.parse import urlsplit
 from celery import Celery, signals
 from celery.utils.time import rate
 
+import unijob
 from unijob.adapter import Adapter, Bridge, Failure, HostTask, Stop, TaskMessage, TaskResult, TaskRun
+from unijob.errors import ConfigurationError
 from unijob_celery import stored
 from unijob_celery.adapter import CeleryAdapter
 from unijob_celery.bridging import routes, running
@@ -96,6 +98,9 @@ class CeleryBridge(Bridge):
                 "A function in task_routes may give queues that are not listed here. For a worker to serve those, "
                 "name them in configure(queues=[...])."
             )
+        with suppress(ConfigurationError):  # a store that is wrongly named is a problem of its own
+            if not unijob.supports("store"):
+                notes.append("Without a store, Celery's revoke, ping and active raise. Give configure(store=...).")
         return notes + _left_behind(self.app)
 
     def worker_defaults(self) -> dict[str, int]:
