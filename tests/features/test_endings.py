@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tarfile
 import tracemalloc
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -211,6 +212,19 @@ def test_a_flow_that_was_not_confirmed_leaves_nothing(job_queue, monkeypatch, wh
     if why == "outage":  # it may have arrived all the same
         deliver(settings().adapter, message.dumps(), message.queue)
         assert (job_queue.enqueued(), job_queue.parked) == ([], [])
+
+
+def test_a_day_old_start_without_a_plan_is_parked_with_both_of_its_causes(job_queue, monkeypatch):
+    refuse(monkeypatch, lambda envelope: "full")
+    with pytest.raises(unijob.EnqueueError) as raised:
+        group(jobs.member.prepare(mark) for mark in "ab").enqueue()
+    [message] = raised.value.uncertain
+    for age in (timedelta(hours=23), timedelta(hours=25)):
+        deliver(settings().adapter, message.replace(enqueued_at=message.enqueued_at - age).dumps(), message.queue)
+
+    recent, old = (parked.error.message for parked in job_queue.parked)
+    assert recent.endswith("give every worker the same store=, and retry it")
+    assert old.endswith("if the flow's enqueue raised an error, discard it")
 
 
 def test_a_later_member_is_routed_in_its_callers_context_and_outlasts_a_broken_route(own_hooks):

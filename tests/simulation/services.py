@@ -11,6 +11,7 @@ import msgspec
 
 from simulation.scheduler import EPOCH, scheduler
 from unijob._config import registry
+from unijob._features.flows.starting import MISSING_OR_REFUSED
 from unijob._serialization.envelope import Envelope
 from unijob.adapter import Adapter, Capabilities
 from unijob.errors import BrokerError, StoreError
@@ -128,8 +129,12 @@ class Broker:
         self._history.note(f"parks {life or parked.job}: {parked.error}")
         if life:
             life.parkings.append((scheduler.now, parked.error.type))
-        else:
+        elif not self._is_of_a_refused_flow(parked):
             self._history.errors.append(f"The control message {parked.job} was parked: {parked.error}")
+
+    def _is_of_a_refused_flow(self, parked):
+        """After a day, nothing in the store tells its first message from one that has come to the wrong store."""
+        return parked.error.message == MISSING_OR_REFUSED and "refused" in self._history.flow_answers.values()
 
 
 class SimulatedAdapter(Adapter):

@@ -13,6 +13,7 @@ from unijob._serialization.parked import Failure, Parked
 from unijob.errors import FlowError
 
 MISSING = "its flow is not in this worker's store; give every worker the same store=, and retry it"
+MISSING_OR_REFUSED = f"{MISSING}; or, if the flow's enqueue raised an error, discard it"
 
 _NO_ARGUMENTS = msgspec.Raw(b"[[],{}]")
 _WITHDRAWN = -1  # the sender claims the flow's start under this number, and a worker under 0
@@ -31,7 +32,9 @@ def start(message: Envelope, plan: Plan, at: int, adapter: Adapter) -> None:
     if plan.exists():
         Advance(plan, adapter, 0).start()
     elif not (plan.store.read(_tombstone(plan)) or is_cancelled(plan.store, plan.id, job=FLOW, enqueued_at=None)):
-        adapter.park(Parked.of(message, Failure.of(FlowError(MISSING))))
+        # The mark of a flow that was withdrawn may have gone by now.
+        is_old = (_clock.now() - message.enqueued_at).total_seconds() >= _MAY_ARRIVE_FOR
+        adapter.park(Parked.of(message, Failure.of(FlowError(MISSING_OR_REFUSED if is_old else MISSING))))
 
 
 def is_stored(plan: Plan) -> bool:
