@@ -19,7 +19,7 @@ log = logging.getLogger("unijob")
 
 # A retired process can leave only once its slots are back, so a thread does not wait with one for longer.
 _WAIT_WITH_A_SLOT = 0.25
-_QUEUE_WITH_A_SLOT = 0.01  # behind the thread that waits, which may itself be short of a slot
+_QUEUE_WITH_A_SLOT = 0.01  # behind the thread that waits for a message
 
 Read = Callable[[Delivery], str | None]
 """It gives the envelope in a backend's message, or None if nothing is left to run. It raises for a foreign message."""
@@ -94,6 +94,8 @@ class _Loop:
 
     def _wait_with_this_slot(self) -> Delivery | None:
         """While messages keep coming, this spares a thread giving its slot back and taking it again."""
+        if self._worker.lacks_a_slot:  # the thread whose turn it is needs this one
+            return None
         if not self._waiting.acquire(timeout=_QUEUE_WITH_A_SLOT):
             return None
         try:
