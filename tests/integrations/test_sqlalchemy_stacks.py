@@ -1,13 +1,13 @@
 """SQLAlchemy as Flask, SQLModel, MariaDB and applications with tenants use it."""
 
 import asyncio
-import subprocess
-import sys
 from contextvars import ContextVar
 
 import flask
 import pytest
 import sqlmodel
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
 from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy import Column, Integer, MetaData, Table, create_engine, event, inspect, text
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
@@ -243,42 +243,24 @@ def test_mariadb_in_autocommit_mode_drops_no_job_and_a_transaction_has_its_outbo
         engine.dispose()
 
 
-MIGRATED_SHOP = """
-import sqlalchemy as sql
-import unijob
-from unijob.contrib.sqlalchemy import install
-
-unijob.configure("huey+sqlite:///jobs.db", store="sqlite:///shop.db")
-engine, metadata = sql.create_engine("sqlite:///shop.db"), sql.MetaData()
-sql.Table("orders", metadata, sql.Column("id", sql.Integer, primary_key=True))
-install(engine)
-"""
-
-ALEMBICS_ENV = """
-from alembic import context
-from shop import engine, metadata
-
-with engine.connect() as connection:
-    context.configure(connection=connection, target_metadata=metadata)
-    context.run_migrations()
-"""
-
-
-def test_alembic_drops_neither_the_outbox_nor_the_store(tmp_path):
-    def python(*arguments):
-        subprocess.run([sys.executable, *arguments], cwd=tmp_path, check=True, capture_output=True)
-
-    (tmp_path / "shop.py").write_text(MIGRATED_SHOP)
-    python("-c", "import shop, unijob; unijob.pause('mail')")
-    engine = create_engine(f"sqlite:///{tmp_path}/shop.db")
+@pytest.mark.parametrize("database", ["sqlite", "postgresql"])
+def test_alembic_drops_no_table_of_the_outbox_the_store_or_the_queue(database, tmp_path, server):
+    if database == "sqlite":
+        url = f"sqlite:///{tmp_path}/shop.db"
+        unijob.configure(f"huey+{url}")
+    else:
+        url = server("postgresql").new_database()
+        unijob.configure(f"procrastinate+{url}")
+    engine, metadata = create_engine(url.replace("postgresql:", "postgresql+psycopg:")), MetaData()
+    Table("orders", metadata, Column("id", Integer, primary_key=True))
+    install(engine)
     Table("obsolete", MetaData(), Column("id", Integer, index=True)).create(engine)
-    python("-m", "alembic", "init", "migrations")
-    (tmp_path / "migrations/env.py").write_text(ALEMBICS_ENV)
-    python("-m", "alembic", "revision", "--autogenerate")
-
-    (revision,) = (tmp_path / "migrations/versions").glob("*.py")
+    jobs.note.enqueue("waits")
+    unijob.pause("mail")
     assert {"unijob_outbox", "unijob_store"} <= set(inspect(engine).get_table_names())
-    assert "unijob" not in revision.read_text()
-    assert "op.create_table('orders'" in revision.read_text()
-    assert "op.drop_table('obsolete')" in revision.read_text()
+
+    with engine.connect() as connection:
+        differences = compare_metadata(MigrationContext.configure(connection, opts={"include_schemas": True}), metadata)
+    changes = {(change, subject.name) for change, subject in differences}
+    assert changes == {("add_table", "orders"), ("remove_table", "obsolete"), ("remove_index", "ix_obsolete_id")}
     engine.dispose()
