@@ -19,7 +19,8 @@ from unijob_celery.compat import DELAY_QUEUES
 from unijob_celery.host import capabilities_of, hosts_queues, namespace, nodes, our_name, queue_name, render_for
 from unijob_celery.stored import as_stored
 from unijob_engine.rabbitmq.address import Address
-from unijob_engine.rabbitmq.connection import Connection, body_of
+from unijob_engine.rabbitmq.connection import Connection
+from unijob_engine.rabbitmq.frames import body_of
 from unijob_engine.rabbitmq.queues import CONSUMER_TIMEOUT_RISK, RabbitMQQueues
 from unijob_engine.rabbitmq.topology import HostTopology, show_holding, sizes
 from unijob_engine.timeouts import url_of

@@ -21,7 +21,8 @@ from unijob_dramatiq.compat import queue_arguments
 from unijob_dramatiq.host import DEAD_LETTER_QUEUES, ENDLESS, capabilities_of
 from unijob_dramatiq.native import content_of, encode
 from unijob_engine.rabbitmq.address import Address
-from unijob_engine.rabbitmq.connection import Connection, body_of
+from unijob_engine.rabbitmq.connection import Connection
+from unijob_engine.rabbitmq.frames import body_of
 from unijob_engine.rabbitmq.queues import CONSUMER_TIMEOUT_RISK, RabbitMQQueues
 from unijob_engine.rabbitmq.topology import HostTopology, sizes
 from unijob_engine.timeouts import url_of

@@ -124,7 +124,7 @@ def prepare_encoded(
         if callable(priority):
             priority = _computed("priority", registry.compute(priority, job, args, kwargs), checks.priority)
         fields: dict[str, Any] = {}
-        if options.features and not incomplete:  # otherwise a worker computes them, once it has all the arguments
+        if not incomplete:  # otherwise a worker computes them, once it has all the arguments
             for middleware in middleware_for(options):
                 fields |= middleware.fields(job, args, kwargs)
     except InvalidOption as error:

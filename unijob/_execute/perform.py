@@ -67,8 +67,7 @@ def _run(
     steps = StepLog(job, envelope, stopping)
     arguments = LoadedArguments(job.codec, envelope.arguments)
     this = Run.of(job.name, envelope, adapter, stopping, arguments)
-    reporter = _reporter(job, envelope) if job.options.features else None
-    if reporter:
+    if reporter := _reporter(job, envelope):
         this = structs.replace(this, _report=reporter)
     directory = scopes = None
     if not this.inline:  # inline, those are the caller's

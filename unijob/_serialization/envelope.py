@@ -113,7 +113,7 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, fo
             version = 2
         else:
             version = VERSION
-        return msgspec.structs.replace(self, v=version)
+        return self.replace(v=version)
 
     def begun(self) -> Envelope:
         """As it is sent on once its first run has begun, whatever cut that off. It no longer expires."""

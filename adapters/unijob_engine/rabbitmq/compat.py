@@ -7,8 +7,9 @@ from typing import Any
 
 import amqp
 
+from unijob_engine.rabbitmq.frames import starts_with_a_whole_frame
+
 _READ_AHEAD = 32_768
-_FRAME_OVERHEAD = 8  # its type, channel and size before the payload, and one byte after it
 
 
 class _ContextTransport(amqp.transport.SSLTransport):  # type: ignore[misc]
@@ -45,8 +46,7 @@ class BufferedTransport(amqp.transport.TCPTransport):  # type: ignore[misc]
 
     def has_a_frame(self) -> bool:
         """Whether a whole one has been read already, so that the socket shows nothing of it."""
-        buffered = self._read_buffer
-        return len(buffered) >= _FRAME_OVERHEAD + int.from_bytes(buffered[3:7])
+        return starts_with_a_whole_frame(self._read_buffer)
 
     def having_timeout(self, timeout: float | None) -> Any:
         if self.has_a_frame():

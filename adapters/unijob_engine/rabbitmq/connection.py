@@ -319,11 +319,6 @@ def readable(descriptor: int, seconds: float) -> bool:
     return bool(poll.poll(seconds * 1000))
 
 
-def body_of(message: Any) -> bytes:
-    """A message's body as bytes. py-amqp leaves an empty body as text."""
-    return bytes(message.body or b"")
-
-
 def _pop(connections: deque[Connection]) -> Connection | None:
     try:
         return connections.pop()

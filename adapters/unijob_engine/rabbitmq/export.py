@@ -13,7 +13,8 @@ import amqp
 from unijob.adapter import Choose, Envelope, Move, Waiting
 from unijob.errors import UnreadableMessage
 from unijob_engine.cursors import BATCH, BATCH_BYTES
-from unijob_engine.rabbitmq.connection import Addressed, Connection, body_of
+from unijob_engine.rabbitmq.connection import Addressed, Connection
+from unijob_engine.rabbitmq.frames import body_of
 from unijob_engine.rabbitmq.topology import RUNG_HEADER, Topology, show_holding, sizes
 
 _BROKERS_HEADERS = (RUNG_HEADER, "x-death", "x-first-death", "x-last-death", "x-delivery-count", "x-acquired-count")

@@ -37,7 +37,7 @@ class Received:
     def of(message: Any) -> "Received":
         """Convert one that py-amqp has read."""
         info = message.delivery_info
-        body = bytes(message.body or b"")  # py-amqp leaves an empty body as text
+        body = body_of(message)
         return Received(
             message.channel, info["consumer_tag"], info["delivery_tag"], info["redelivered"], body, message.properties
         )
@@ -57,6 +57,15 @@ class Received:
         if isinstance(self._properties, bytes) and name.encode() not in self._properties:
             return None
         return self.headers.get(name)
+
+
+def body_of(message: Any) -> bytes:
+    """A message's body as bytes. py-amqp leaves an empty body as text."""
+    return bytes(message.body or b"")
+
+
+def starts_with_a_whole_frame(data: bytes) -> bool:
+    return len(data) >= _OVERHEAD + int.from_bytes(data[3:7])
 
 
 def delivery_in(data: bytes, channel: Any) -> tuple[Received, int] | None:

@@ -25,8 +25,9 @@ from unijob.adapter import (
 )
 from unijob.errors import BrokerError, UnreadableMessage
 from unijob_engine.rabbitmq.address import Address
-from unijob_engine.rabbitmq.connection import Addressed, Connection, ConnectionPool, body_of
+from unijob_engine.rabbitmq.connection import Addressed, Connection, ConnectionPool
 from unijob_engine.rabbitmq.export import Export, Place, copy_of, present_messages
+from unijob_engine.rabbitmq.frames import body_of
 from unijob_engine.rabbitmq.rights import missing_rights
 from unijob_engine.rabbitmq.sending import Addressing, Sending
 from unijob_engine.rabbitmq.topology import FRONT, QUEUE_HEADER, Topology, sizes

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from hashlib import sha256
 from typing import Any
 
-from msgspec import Raw, structs
+from msgspec import Raw
 
 from unijob._adapter.base import Adapter
 from unijob._adapter.bridge import Bridge, HostTask, TaskMessage
@@ -99,7 +99,7 @@ class BridgedTask(Declaration):
             using.pop(option, None)
         prepared = prepare_encoded(self, using, *arguments, as_arguments(message.content), ABSENT)
         fields = {**prepared.fields, "bridge": self.bridge.name, "attempt": message.attempt}
-        prepared = structs.replace(prepared, id=job_id(message.id), fields=fields)
+        prepared = prepared.replace(id=job_id(message.id), fields=fields)
         if message.has_priority or prepared.priority == DEFAULT_PRIORITY or "priority" in self._overridden:
             return prepared
         adapter = settings().named(backend_for(prepared.envelope(), self.options))

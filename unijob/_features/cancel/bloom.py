@@ -14,12 +14,14 @@ class BloomFilter:
 
     def __init__(self) -> None:
         self._bits = bytearray()  # allocated for the first id, since most processes never get one
-        self.is_empty = True
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._bits
 
     def add(self, id: str) -> None:
         if self.is_empty:
             self._bits = bytearray(_BYTES)
-            self.is_empty = False
         for byte, mask in _places(id):
             self._bits[byte] |= mask
 
